@@ -1,0 +1,159 @@
+"""The contract that every engine meets.
+
+An `Engine` is a stateless adapter. The gateway takes a variant through its methods in order:
+`validate`, `inspect`, `probe`, `fit`, `prepare`, `start`. The last gives an `Instance`, which
+serves requests until it is stopped or dies.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from engines.errors import Refused, Unavailable
+from engines.fit import Budget, Fit, NoFit
+from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals
+from engines.progress import Progress
+from engines.shape import Format, Shape
+from engines.spec import Feature, Spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What holds for every variant of an engine."""
+
+    formats: frozenset[Format] = frozenset()
+    """The weights that `gearshift serve WEIGHTS` offers to it."""
+    required: frozenset[str] = frozenset()
+    optional: frozenset[str] = frozenset()
+    """With `required`, the fields of `Spec` that it honours, beyond those that all engines do."""
+    speed: Mapping[int, float] = field(default_factory=dict)
+    """Total tokens a second by concurrency, for an 8B model at 4 bits on an RTX 4090.
+
+    A prior, good for ranking engines until they are measured. Empty if nothing is known.
+    """
+    prompt_speed: float | None = None
+    """Prompt tokens a second, likewise."""
+    start_seconds: float = 10.0
+    external: bool = False
+    """It runs already, perhaps on another machine: starting it only connects."""
+    splits: bool = False
+    """Given several GPUs unasked, it can spread over them when one is too small."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Files:
+    """A variant's weights, on this machine and in the form that its engine reads."""
+
+    weights: Path | None = None
+    draft: Path | None = None
+    mmproj: Path | None = None
+    lora: Mapping[str, Path] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    spec: Spec
+    shape: Shape | None
+    fit: Fit
+    files: Files
+    log_file: Path
+    timeout_seconds: float = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    """What a started engine reports of itself, where that can differ from its `Fit`."""
+
+    buffers: Mapping[str, int] = field(default_factory=dict)
+    """Bytes that it says it allocated, by device name. A driver's own share is not among them."""
+    kv_bytes: int | None = None
+    spilled_bytes: int | None = None
+    context: int | None = None
+    warnings: tuple[str, ...] = ()
+    """Ways in which it runs worse than planned, such as having found no GPU."""
+
+
+class Instance(ABC):
+    """A running engine. Requests raise `Refused` if they are at fault, and `Fault` if it is."""
+
+    loaded: Loaded = Loaded()
+    pid: int | None = None
+    can_sleep: bool = False
+
+    @abstractmethod
+    def generate(self, request: Generation) -> AsyncGenerator[Delta | Finish, None]:
+        """Stream one answer, ending with one `Finish`. Closing the generator cancels the work."""
+
+    async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
+        raise Refused("This engine does not make embeddings.")
+
+    async def rerank(self, query: str, documents: Sequence[str]) -> Ranking:
+        raise Refused("This engine does not rerank.")
+
+    async def count_tokens(self, request: Generation) -> int | None:
+        """The length of the prompt with its template applied, or `None` if it cannot say."""
+        return None
+
+    async def signals(self) -> Signals | None:
+        """Its own load figures, if it has any. Asking never wakes it, and never raises."""
+        return None
+
+    async def sleep(self) -> None:
+        """Give back most device memory and stay alive. Only when idle, and if `can_sleep`."""
+        raise NotImplementedError
+
+    async def wake(self) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
+    async def wait(self) -> str:
+        """Return when it has died or become unreachable, with the cause."""
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """End it and all its children. Safe to call twice, and after it has died."""
+
+
+class Engine(ABC):
+    """An adapter: it states what its engine supports, and translates that engine's quirks."""
+
+    name: ClassVar[str]
+    traits: ClassVar[Traits]
+
+    def validate(self, spec: Spec) -> None:
+        """Raise `BadSpec` for a value that this engine cannot take. Does no I/O."""
+
+    def inspect(self, spec: Spec) -> Shape | None:
+        """Read the headers of the weights as this engine will load them. Blocks.
+
+        Downloads no weights and needs no engine installed. Raises `BadWeights`.
+        """
+        return None
+
+    def probe(self, spec: Spec) -> str:
+        """Return what tells this install of the engine from another, or raise `Unavailable`.
+
+        Blocks, briefly. An engine that `prepare` would install counts as available.
+        """
+        return ""
+
+    @abstractmethod
+    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]: ...
+
+    @abstractmethod
+    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+        """The best settings within the budget. Pure and quick: the scheduler asks often."""
+
+    def prepare(self, spec: Spec, progress: Progress) -> Files:
+        """Download, convert and install what is missing. Blocks; quick and offline once done."""
+        return Files()
+
+    @abstractmethod
+    async def start(self, launch: Launch) -> Instance:
+        """Return once it is ready, or raise `StartFailed`. Failed or cancelled, leaves nothing."""
+
+    def install(self, progress: Progress, *, native: bool = False) -> str:
+        """Put the engine in an environment of its own, and say what was installed. Blocks."""
+        raise Unavailable(f"There is nothing to install for the engine `{self.name}`.")

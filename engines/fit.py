@@ -1,0 +1,75 @@
+"""The memory on offer to a variant, and the settings that make it fit there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class DeviceKind(StrEnum):
+    CUDA = "cuda"
+    ROCM = "rocm"
+    METAL = "metal"
+    CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Device:
+    """A pool of memory and compute: `gpu0`, `host`, or on another node `NODE/gpu0`."""
+
+    name: str
+    kind: DeviceKind
+    total_bytes: int
+    """What the hardware has, whatever cap the user set."""
+    label: str = ""
+    """The product's name, such as "NVIDIA GeForce RTX 4090"."""
+    selector: str | None = None
+    """What picks it out in `CUDA_VISIBLE_DEVICES` or `HIP_VISIBLE_DEVICES`."""
+
+    @property
+    def node(self) -> str:
+        """The machine that has it; empty for this one."""
+        return self.name.rpartition("/")[0]
+
+
+@dataclass(frozen=True)
+class Room:
+    device: Device
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Where a variant is to run. Without a GPU, `compute` holds `host` alone."""
+
+    compute: tuple[Room, ...]
+    host: Room
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """Settings that a variant can start with, and what they are expected to cost."""
+
+    devices: tuple[Device, ...]
+    """Where it computes. Empty for a server that runs elsewhere."""
+    footprint: Mapping[str, int]
+    """Bytes by device name, host RAM included."""
+    context: int | None
+    """Tokens per request; `None` if only the server knows."""
+    slots: int
+    weights_bytes: int = 0
+    kv_bytes: int = 0
+    spilled_bytes: int = 0
+    """Weights that a GPU should hold, and that are left in RAM."""
+    pace: float = 1.0
+    """Expected speed, as a share of what it would be with nothing spilled."""
+    compromises: tuple[str, ...] = ()
+    """What was given up to fit, such as "context lowered to 8,192"."""
+    reason: str = ""
+    options: Mapping[str, int | float | str] = field(default_factory=dict)
+    """The engine's own settings, from its `fit` to its `start`."""
+
+
+@dataclass(frozen=True)
+class NoFit:
+    reason: str
+    """A sentence with the numbers: what it needs, and what there is."""

@@ -1,0 +1,90 @@
+"""What goes to an engine and what comes back, with every engine's quirks already removed.
+
+These are msgspec structs, not dataclasses, because one is made for every token.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+
+class Generation(Struct, frozen=True):
+    """A request for one answer. The gateway serves `n` answers as `n` of these."""
+
+    kind: Literal["chat", "completion"]
+    body: dict[str, Any]
+    """OpenAI's fields and any unknown ones; never to be changed in place.
+
+    A value may be `msgspec.Raw`, except those of the sampling fields, `max_tokens` (the only
+    spelling here), `stop` (a list), `logprobs`, `top_logprobs`, `tool_choice` and
+    `response_format`. There are no nulls, and no `model`, `n`, `stream` or `stream_options`.
+    A trailing assistant message is a finished turn. Past reasoning is under both of its names.
+    """
+    prefix: str = ""
+    """The start of the answer, already written. Only what follows it comes back."""
+    adapter: str | None = None
+    """The name of the LoRA adapter to apply."""
+
+
+class ToolCallDelta(Struct, frozen=True):
+    """A piece of a call. Indexes count from 0; a call's first piece alone has its id and name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+class Logprob(Struct, frozen=True):
+    token: str
+    logprob: float
+    bytes: list[int] | None = None
+    top_logprobs: "list[Logprob]" = []
+
+
+class Delta(Struct, frozen=True, gc=False, tag=True, omit_defaults=True):
+    """More of the answer. Never empty."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]
+
+
+class Finish(Struct, frozen=True, tag=True):
+    """The last event of a whole answer. A stream that lacks one raises `Fault` instead."""
+
+    reason: FinishReason
+    usage: Usage | None = None
+    stop: str | None = None
+    """The stop string that ended the answer, if the engine says."""
+
+
+class Embeddings(Struct, frozen=True):
+    vectors: list[list[float]]
+    """In the order of the inputs."""
+    usage: Usage
+
+
+class Ranking(Struct, frozen=True):
+    scores: list[float]
+    """From 0 to 1, in the order of the documents."""
+    usage: Usage
+
+
+class Signals(Struct, frozen=True):
+    """An engine's own view of its load, which includes clients other than the gateway."""
+
+    running: int
+    waiting: int
+    kv_usage: float | None = None
+    """From 0 to 1."""

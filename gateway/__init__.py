@@ -1,0 +1,1 @@
+"""One OpenAI-compatible server in front of several engines."""

@@ -1,0 +1,1 @@
+"""HTTP in and out: routes, guards, errors and the API's dialects."""

@@ -1,0 +1,190 @@
+"""Every configuration key. The docstrings become the descriptions in the JSON Schema."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from engines.registry import ENGINES
+from engines.spec import Feature, Task
+from gateway.config.units import Duration, RequestRate, Size
+from gateway.scheduling.inputs import Role
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_lower)
+Strings = Annotated[
+    tuple[str, ...], BeforeValidator(_listed, json_schema_input_type=str | list[str])
+]
+Timeout = Annotated[Duration, Field(gt=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+
+class ApiKey(Section):
+    key: str = Field(min_length=1, repr=False)
+    name: str | None = None
+    """Stands for the key in logs."""
+    admin: bool = False
+    """May use /admin/*."""
+    rate: RequestRate | None = None
+    """Most requests in a period, such as 60/min."""
+    concurrency: PositiveInt | None = None
+    """Most requests at once."""
+
+
+def _as_key(value: object) -> object:
+    return {"key": value} if isinstance(value, str | int) else value
+
+
+class Server(Section):
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    api_keys: tuple[
+        Annotated[ApiKey, BeforeValidator(_as_key, json_schema_input_type=str | ApiKey)], ...
+    ] = ()
+    allow_unauthenticated: bool = False
+    """Serve on a non-loopback address although there is no API key."""
+    open_metrics: bool = False
+    """Serve /metrics without a key."""
+    allowed_hosts: Strings = ()
+    """Host names under which a keyless server may be reached, beyond the local ones."""
+    cors_origins: Strings = ()
+    """Web origins whose pages may call the API, such as https://chat.example.org."""
+    fetch_images: bool = False
+    """Let engines fetch http(s) image URLs named in requests."""
+    continue_streams: bool = True
+    """When an engine dies in mid-answer, finish the stream on another variant."""
+    log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+
+
+class Limits(Section):
+    max_queued: int = Field(1024, ge=0)
+    """Requests that may wait."""
+    max_queued_bytes: Size = 256 * 2**20
+    """Total size of the requests that wait."""
+    max_wait: Timeout = 300.0
+    """How long a request may wait for a slot."""
+    max_body: Annotated[Size, Field(gt=0)] = 32 * 2**20
+    client_timeout: Timeout = 30.0
+    """How long a client may take to send a request, or go without reading its answer."""
+    start_timeout: Timeout = 600.0
+    """How long an engine may take to become ready, downloads aside."""
+    stall_timeout: Timeout = 120.0
+    """How long an engine with work may produce nothing. Long prompts get more."""
+    drain_timeout: Duration = 30.0
+    """How long running requests get to finish at shutdown."""
+
+
+class DeviceConfig(Section):
+    memory: Size
+    """What Gearshift may use, with no further reserve."""
+
+
+class Replicas(Section):
+    min: int = Field(0, ge=0)
+    """Copies kept running whatever the load."""
+    max: int = Field(1, ge=1, le=256)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
+class VariantConfig(Section):
+    engine: Annotated[str, AnyCase] = Field(json_schema_extra={"enum": list(ENGINES)})
+    weights: str | None = None
+    """A file, a folder, or owner/repo[@revision][:QUANT] on the Hugging Face hub."""
+    role: Annotated[Role, AnyCase] | None = None
+    """auto; fallback (only when no auto variant can serve); or pinned (only by header)."""
+    device: Strings = ()
+    """Where it runs; a list for several GPUs. Default: the GPU with most free memory."""
+    memory: Size | None = None
+    """Its footprint on each of its devices, in place of the estimate."""
+    context: PositiveInt | None = None
+    """Tokens per request."""
+    slots: PositiveInt | None = None
+    """Requests at once."""
+    replicas: Replicas = Replicas()
+    """Copies on different devices, added as load grows."""
+    preload: bool = False
+    idle_timeout: Annotated[Literal["never"] | Duration, AnyCase] | None = None
+    """Stop when unused for this long. Default: 15m, or never if preloaded."""
+    kv_cache: Annotated[str, AnyCase] | None = None
+    """The cache's precision, such as q8_0 or fp8."""
+    draft: str | None = None
+    """Weights of a draft model, for speculative decoding."""
+    lora: dict[str, str] = {}
+    """LoRA adapters, by the model name under which each is served."""
+    mmproj: str | None = None
+    """A vision projector."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the weights' own template."""
+    trust_remote_code: bool = False
+    """Let the engine run Python code that comes with the weights."""
+    speed: dict[PositiveInt, PositiveFloat] = {}
+    """A prior: total tokens a second by concurrency, such as {1: 187, 8: 156}."""
+    start_time: Duration | None = None
+    """A prior: how long it takes to start."""
+    supports: dict[Annotated[Feature, AnyCase], bool] = {}
+    """Overrides what the adapter states, such as {tools: false}."""
+    executable: str | None = None
+    """Your own install of the engine: its program, or its Python for ExLlama."""
+    args: tuple[str, ...] = ()
+    """Extra flags for the engine."""
+    env: dict[str, str] = Field({}, repr=False)
+    """Extra environment for the engine."""
+    command: tuple[str, ...] = ()
+    """For `command`: the program and its arguments, with {port} or {socket} filled in."""
+    url: str | None = None
+    """For `openai`: the server's base URL, such as http://127.0.0.1:11434/v1."""
+    remote_model: str | None = None
+    """For `command` and `openai`: the model's name on that server."""
+    api_key: str | None = Field(None, repr=False)
+    """For `command` and `openai`: the key that the server wants."""
+
+
+class ModelConfig(Section):
+    task: Annotated[Task, AnyCase] | None = None
+    """Detected from the weights when unset."""
+    aliases: Strings = ()
+    defaults: dict[str, Any] = {}
+    """Request fields to use where a request has none, such as {temperature: 0.7}."""
+    variants: dict[str, VariantConfig] = Field(min_length=1)
+
+
+class Cluster(Section):
+    ray_address: str
+    """The Ray cluster to join: host:port, or auto."""
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    """The format of this file."""
+    server: Server = Server()
+    limits: Limits = Limits()
+    devices: dict[str, DeviceConfig] = {}
+    """Caps a detected device, or declares one that cannot be read."""
+    cluster: Cluster | None = None
+    models: dict[str, ModelConfig] = Field(min_length=1)

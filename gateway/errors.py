@@ -1,0 +1,42 @@
+"""The errors that a client can be given."""
+
+from enum import StrEnum
+
+
+class Code(StrEnum):
+    INVALID_REQUEST = "invalid_request"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    INVALID_API_KEY = "invalid_api_key"
+    FORBIDDEN = "forbidden"
+    MODEL_NOT_FOUND = "model_not_found"
+    NOT_FOUND = "not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    REQUEST_TIMEOUT = "request_timeout"
+    REQUEST_TOO_LARGE = "request_too_large"
+    QUEUE_FULL = "queue_full"
+    RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
+    INTERNAL_ERROR = "internal_error"
+    QUEUE_TIMEOUT = "queue_timeout"
+    INSUFFICIENT_MEMORY = "insufficient_memory"
+    ENGINE_UNAVAILABLE = "engine_unavailable"
+
+
+class GatewayError(Exception):
+    """`message` names the cause and the next step; `param` is the request field at fault.
+
+    Without `retry_seconds`, trying again is not expected to help.
+    """
+
+    def __init__(
+        self,
+        code: Code,
+        message: str,
+        *,
+        param: str | None = None,
+        retry_seconds: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.param = param
+        self.retry_seconds = retry_seconds

@@ -1,0 +1,1 @@
+"""Device readings, and what fits on them."""

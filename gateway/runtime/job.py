@@ -1,0 +1,54 @@
+"""A client's request as the runtime takes it, and what the runtime says about its route."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engines.spec import Feature, Task
+from gateway.scheduling.effects import Reason
+from gateway.scheduling.inputs import Priority
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Model:
+    """What a name that clients may ask for stands for."""
+
+    name: str
+    """The configured model, to which an alias or an adapter's name leads."""
+    adapter: str | None
+    task: Task
+    defaults: Mapping[str, Any]
+    """The model's `defaults`, over the weights' own generation settings."""
+    features: frozenset[Feature]
+    """What at least one variant can do."""
+    context: int | None
+    """The longest of any variant."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """Who is asking and how to route it: all of a request but its content."""
+
+    id: str
+    model: Model
+    size_bytes: int
+    prompt_tokens: int
+    """An estimate."""
+    needs: frozenset[Feature] = frozenset()
+    tools_optional: bool = False
+    """Tools are offered but no call is required, so they are dropped if no variant has them."""
+    pin: str | None = None
+    conversation: int | None = None
+    side_task: bool = False
+    priority: Priority = Priority.NORMAL
+    client: str = ""
+    """The name of the API key."""
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Which variant answers, and why. It precedes that variant's first event."""
+
+    variant: str
+    reason: Reason
+    tools_dropped: bool = False

@@ -1,0 +1,98 @@
+"""What has happened, told to whoever listens: the log, the metrics, the status page."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from gateway.scheduling.effects import Reason
+
+
+class Served(Struct, frozen=True, kw_only=True, tag="request"):
+    """A request has ended. The variant's fields are empty if it never reached one."""
+
+    id: str
+    model: str
+    variant: str = ""
+    engine: str = ""
+    reason: Reason | None = None
+    outcome: str
+    """`ok`, `cancelled`, or an error's code."""
+    client: str = ""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    wait_seconds: float = 0.0
+    first_token_seconds: float | None = None
+    """From arrival, as is `total_seconds`."""
+    total_seconds: float = 0.0
+    predicted_seconds: float | None = None
+    """From dispatch, so to be compared with `total_seconds - wait_seconds`."""
+    tools_dropped: bool = False
+
+
+class Changed(Struct, frozen=True, kw_only=True, tag="variant"):
+    """A variant's engine has done, or begun, something."""
+
+    model: str
+    variant: str
+    engine: str
+    what: Literal["starting", "started", "waking", "woke", "slept", "stopped", "failed", "died"]
+    reason: Reason
+    seconds: float | None = None
+    """How long it took."""
+
+
+class Shifted(Struct, frozen=True, kw_only=True, tag="shift"):
+    """A model's requests now go to another variant."""
+
+    model: str
+    source: str
+    target: str
+    reason: Reason
+
+
+class FailedOver(Struct, frozen=True, kw_only=True, tag="failover"):
+    """A variant failed a request, which is being sent again."""
+
+    id: str
+    model: str
+    variant: str
+    engine: str
+    continued: bool
+    """Part of the answer had been sent, and the rest will follow on from it."""
+    cause: str
+
+
+class Notice(Struct, frozen=True, kw_only=True, tag="notice"):
+    """Something that the operator should know: a spill, a reload, a failing driver."""
+
+    level: Literal["info", "warning"]
+    message: str
+
+
+Entry: TypeAlias = Served | Changed | Shifted | FailedOver | Notice
+Listener: TypeAlias = Callable[[Entry], None]
+
+
+class Journal:
+    """Listeners run on the event loop, in a request's path: they must not block or raise."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Listener] = []
+
+    def write(self, entry: Entry) -> None:
+        for listener in self._listeners:
+            listener(entry)
+
+    def warn(self, message: str) -> None:
+        self.write(Notice(level="warning", message=message))
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)

@@ -1,0 +1,1 @@
+"""Decisions only: events and the time go in, effects come out."""
