@@ -1,5 +1,6 @@
 """Every configuration key. The docstrings become the descriptions in the JSON Schema."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,13 +10,15 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
 from engines.registry import ENGINES
 from engines.spec import Feature, Task
-from gateway.config.units import Duration, RequestRate, Size
+from gateway.config.units import Duration, RequestRate, Size, parse_duration
 from gateway.scheduling.inputs import Role
+from gateway.spelling import suggest
 
 
 def _lower(value: object) -> object:
@@ -38,6 +41,21 @@ class Section(BaseModel):
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_as_people_type_them(cls, data: object) -> object:
+        """`Idle-Timeout` is `idle_timeout`, and a key with nothing after it is unset."""
+        if not isinstance(data, dict):
+            return data
+        section = {}
+        for typed, value in data.items():
+            key = str(typed).lower().replace("-", "_")
+            if key in section:
+                raise ValueError(f"`{key}` is given twice")
+            if value is not None or key not in cls.model_fields:
+                section[key] = value
+        return section
+
 
 class ApiKey(Section):
     key: str = Field(min_length=1, repr=False)
@@ -55,12 +73,13 @@ def _as_key(value: object) -> object:
     return {"key": value} if isinstance(value, str | int) else value
 
 
+KeyOrString = Annotated[ApiKey, BeforeValidator(_as_key, json_schema_input_type=str | ApiKey)]
+
+
 class Server(Section):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
-    api_keys: tuple[
-        Annotated[ApiKey, BeforeValidator(_as_key, json_schema_input_type=str | ApiKey)], ...
-    ] = ()
+    api_keys: tuple[KeyOrString, ...] = ()
     allow_unauthenticated: bool = False
     """Serve on a non-loopback address although there is no API key."""
     open_metrics: bool = False
@@ -164,6 +183,18 @@ class VariantConfig(Section):
     api_key: str | None = Field(None, repr=False)
     """For `command` and `openai`: the key that the server wants."""
 
+    @field_validator("engine")
+    @classmethod
+    def _is_registered(cls, name: str) -> str:
+        if name not in ENGINES:
+            raise ValueError(f"there is no engine `{name}`; {suggest(name, ENGINES)}")
+        return name
+
+    @field_validator("idle_timeout", mode="wrap")
+    @classmethod
+    def _one_error_for_both_forms(cls, value: object, parse: Callable[[object], object]) -> object:
+        return parse(value if _lower(value) == "never" else parse_duration(value))
+
 
 class ModelConfig(Section):
     task: Annotated[Task, AnyCase] | None = None
@@ -180,7 +211,7 @@ class Cluster(Section):
 
 
 class Config(Section):
-    version: Literal[1] = 1
+    version: int = Field(1, ge=1, le=1)
     """The format of this file."""
     server: Server = Server()
     limits: Limits = Limits()

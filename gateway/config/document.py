@@ -1,0 +1,98 @@
+"""Reads a YAML file into plain data, remembering the line of every key.
+
+Scalars stay text, and the schema gives them their types. YAML's own guesses would turn the flag
+value `on` into `True` and the key `0123` into 83.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import yaml
+
+from gateway.config.errors import ConfigError, KeyPath, Mistake, folded
+
+MAX_FILE_BYTES = 2**20
+MAX_VALUES = 100_000  # aliases can make a small file expand without end
+
+_VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)\}")
+_NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
+
+
+class Document:
+    def __init__(self, file: Path) -> None:
+        self.lines: dict[KeyPath, int] = {}
+        self._file = file
+        self._values = 0
+        try:
+            with file.open("rb") as stream:
+                content = stream.read(MAX_FILE_BYTES + 1)
+            if len(content) > MAX_FILE_BYTES:
+                raise ConfigError(f"{file} is over 1 MiB, so it is not a configuration file.")
+            self._loader = yaml.SafeLoader(content)  # tells UTF-8 from UTF-16 by the BOM
+            root = self._loader.get_single_node()
+            self.data = self._convert(root, ()) if root else {}
+        except OSError as error:
+            raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
+        except yaml.MarkedYAMLError as error:
+            line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+            hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+            raise ConfigError(f"{file}{line}: not valid YAML: {error.problem}{hint}") from None
+        except yaml.YAMLError:
+            raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8.") from None
+        except RecursionError:
+            raise ConfigError(f"{file} is nested too deeply, or refers to itself.") from None
+
+    def _convert(self, node: yaml.Node, path: KeyPath) -> object:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise ConfigError(f"{self._file} expands to more than {MAX_VALUES:,} values.")
+        self.lines.setdefault(folded(path), node.start_mark.line + 1)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._convert(item, (*path, i)) for i, item in enumerate(node.value)]
+        if node.tag == _NULL:
+            return None
+        text = _VARIABLE.sub(lambda match: self._variable(match[1], path), node.value)
+        if folded(path[2:3]) == ("defaults",) and not getattr(node, "style", None):
+            return _typed(text)
+        return text
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> object:
+        own = [key for key, _ in node.value if key.tag != _MERGE]
+        if not all(isinstance(key, yaml.ScalarNode) for key in own):
+            raise self._error(path, "a key should be plain text; put it in quotes")
+        if node.flow_style and len(own) == 1 and folded(path[-2:-1]) == ("command",):
+            return f"{{{own[0].value}}}"  # an unquoted {port}
+        seen = set()
+        for key in own:
+            self.lines[folded((*path, key.value))] = key.start_mark.line + 1
+            if key.value in seen:
+                raise self._error((*path, key.value), "this key is given twice")
+            seen.add(key.value)
+        merged = yaml.MappingNode(node.tag, list(node.value))
+        self._loader.flatten_mapping(merged)
+        # Later entries win, as they do when `<<` brings some in.
+        latest = {key.value: value for key, value in merged.value}
+        return {key: self._convert(value, (*path, key)) for key, value in latest.items()}
+
+    def _variable(self, name: str | None, path: KeyPath) -> str:
+        if name is None:
+            return "${"
+        if not os.environ.get(name):
+            raise self._error(path, f"the environment variable {name} is not set")
+        return os.environ[name]
+
+    def _error(self, path: KeyPath, message: str) -> ConfigError:
+        return ConfigError.listing([Mistake(path, message)], str(self._file), self.lines)
+
+
+def _typed(text: str) -> object:
+    """A request default has no schema to give it a type, so it is read as JSON would be."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[-+]?\d{1,30}", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) else text
