@@ -1,9 +1,11 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import DEV_CACHE
+from tests.support.gateway import running_gateway
 
 os.environ["GEARSHIFT_CACHE_DIR"] = str(DEV_CACHE / "cache")
 
@@ -21,3 +23,19 @@ def _no_state_in_the_home_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_state_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GEARSHIFT_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts a real gateway process, as `running_gateway` does, and stops it after the test.
+
+    A test that starts a second gateway finds the state that the first one left.
+    """
+    with ExitStack() as stack:
+
+        def start(config=None, **options):
+            gateway = stack.enter_context(running_gateway(tmp_path, config, **options))
+            stack.callback(lambda: print(gateway.log()[-20_000:]))  # shown if the test fails
+            return gateway
+
+        yield start
