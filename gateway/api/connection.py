@@ -1,0 +1,115 @@
+"""Limits on a connection that no ASGI app can set: it never sees a head arrive or a socket fill."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import msgspec
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from gateway.config.schema import Config
+from gateway.errors import Code
+
+MAX_HEAD_BYTES = 64 * 1024  # twice nginx's default, so whatever a proxy lets through is accepted
+_CHECKS_PER_TIMEOUT = 8  # a timeout is noticed at most an eighth late
+
+
+def protocol(settings: Callable[[], Config]) -> type[asyncio.Protocol]:
+    """The class for `uvicorn.Config(http=...)`."""
+    return type("Connection", (Connection,), {"settings": staticmethod(settings)})
+
+
+class Connection(HttpToolsProtocol):
+    """Drops a client that is slow to send a head or to read a reply. Bodies are `read_json`'s.
+
+    One slow timer looks the connection over, so no request or chunk pays for a timer of its own.
+    """
+
+    settings: ClassVar["staticmethod[[], Config]"]
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._awaited_since: float | None = self.loop.time()  # None while answering or idle
+        self._head_bytes = 0  # received since the last of a body, so trailers count too
+        self._read_at = self.loop.time()
+        self._unread_bytes = 0
+        self._pipelined = False
+        self._check()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._pipelined:
+            return
+        if self._awaited_since is None and not self._answering:
+            self._awaited_since = self.loop.time()
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self._pipelined:
+            self._refuse_head()
+
+    def on_message_begin(self) -> None:
+        # uvicorn would queue pipelined requests without bound, and tell only the last of them that
+        # the client has gone. Closing after this reply has them sent again (RFC 9112, 9.3.2).
+        if self._answering:
+            self._pipelined = True
+            self.cycle.keep_alive = False
+            raise ConnectionAbortedError  # stops the parser
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+        if size > MAX_HEAD_BYTES:
+            self._refuse_head()
+            raise ConnectionAbortedError
+        self._awaited_since, self._head_bytes = None, 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def resume_writing(self) -> None:
+        self._read_at = self.loop.time()
+        super().resume_writing()
+
+    def send_400_response(self, msg: str) -> None:
+        if not self._pipelined:
+            self._refuse(400, Code.INVALID_REQUEST, "That is not HTTP/1.1. Is the URL http://?")
+
+    @property
+    def _answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _check(self) -> None:
+        now, timeout = self.loop.time(), self.settings().limits.client_timeout
+        self._timer: asyncio.TimerHandle = self.loop.call_later(
+            timeout / _CHECKS_PER_TIMEOUT, self._check
+        )
+        unread = self.transport.get_write_buffer_size()
+        if unread < self._unread_bytes or not self._unread_bytes:
+            self._read_at = now
+        self._unread_bytes = unread
+        if now - self._read_at >= timeout:
+            self.transport.abort()  # close() would wait for the very buffer that is stuck
+        elif self._awaited_since is not None and now - self._awaited_since >= timeout:
+            self.transport.close()
+
+    def _refuse_head(self) -> None:
+        message = f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes. Send fewer."
+        self._refuse(431, Code.REQUEST_TOO_LARGE, message)
+
+    def _refuse(self, status: int, code: Code, message: str) -> None:
+        """Answers what never became a request, so has no route and no dialect, and hangs up."""
+        if self.transport.is_closing():
+            return
+        if not (self._answering and self.cycle.response_started):
+            error = {"message": message, "type": "invalid_request_error", "param": None}
+            body = msgspec.json.encode({"error": error | {"code": code}})
+            head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d"
+            self.transport.write(STATUS_LINE[status] + head % len(body) + b"\r\n\r\n" + body)
+        if self._answering:
+            self.cycle.disconnected = True
+        self.transport.close()
