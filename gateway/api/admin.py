@@ -1,0 +1,106 @@
+"""The operator's routes: watch the gateway, and tell it what to load. The guards say who may."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from sse_starlette import EventSourceResponse
+
+from gateway.api.guards.body import read_json
+from gateway.errors import Code, GatewayError
+from gateway.telemetry.history import History
+
+if TYPE_CHECKING:
+    from gateway.runtime.core import Runtime
+
+UPDATE_SECONDS = 1.0
+MAX_LOG_LINES = 5000
+
+_UNCACHED = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+class Target(msgspec.Struct, forbid_unknown_fields=True):
+    """A model, and perhaps one of its variants."""
+
+    model: str
+    variant: str | None = None
+
+
+_TARGET_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": msgspec.json.schema(Target)["$defs"]["Target"]}},
+    }
+}
+
+
+def router(runtime: "Runtime") -> APIRouter:
+    routes = APIRouter(prefix="/admin", tags=["admin"])
+    history = History()
+    runtime.journal.listen(history.record)
+
+    @routes.get("/status")
+    async def status() -> Response:
+        """Devices, variants, queues and speeds."""
+        body = msgspec.json.encode(runtime.status())
+        return Response(body, media_type="application/json", headers=_UNCACHED)
+
+    @routes.get("/events", response_class=EventSourceResponse)
+    async def events() -> Response:
+        """An event a second: the status, and what has happened since the last one."""
+        timeout_seconds = runtime.config.limits.client_timeout
+        return EventSourceResponse(_updates(runtime, history), ping=0, send_timeout=timeout_seconds)
+
+    @routes.post("/load", openapi_extra=_TARGET_BODY)
+    async def load(request: Request) -> Response:
+        """Start a variant, or the model's best one, and give the status."""
+        target = await _read_target(request, runtime)
+        await runtime.load(target.model, target.variant)
+        return await status()
+
+    @routes.post("/unload", openapi_extra=_TARGET_BODY)
+    async def unload(request: Request) -> Response:
+        """Drain and stop a variant, or all of the model's, and give the status."""
+        target = await _read_target(request, runtime)
+        await runtime.unload(target.model, target.variant)
+        return await status()
+
+    @routes.post("/reload")
+    async def reload() -> Response:
+        """Read the configuration file again. If it has a mistake, the old one stays in force."""
+        await runtime.reload()
+        return await status()
+
+    @routes.get("/log", response_class=PlainTextResponse)
+    async def log(
+        model: str, variant: str, lines: Annotated[int, Query(ge=1, le=MAX_LOG_LINES)] = 200
+    ) -> Response:
+        """The end of a variant's engine log."""
+        return PlainTextResponse(await runtime.engine_log(model, variant, lines), headers=_UNCACHED)
+
+    return routes
+
+
+async def _updates(runtime: "Runtime", history: History) -> AsyncIterator[bytes]:
+    """Ends when the keys change, so that a viewer whose key was withdrawn has to knock again."""
+    cursor, keys = 0, runtime.config.server.api_keys
+    while runtime.config.server.api_keys == keys:
+        entries, cursor = history.since(cursor), history.cursor
+        update = {"time": time.time(), "status": runtime.status(), "entries": entries}
+        yield b"data: %b\n\n" % msgspec.json.encode(update)
+        await asyncio.sleep(UPDATE_SECONDS)
+
+
+async def _read_target(request: Request, runtime: "Runtime") -> Target:
+    fields, _ = await read_json(request.scope, request.receive, runtime.config.limits)
+    try:
+        return msgspec.json.decode(msgspec.json.encode(fields), type=Target)
+    except msgspec.ValidationError as error:
+        raise GatewayError(
+            Code.INVALID_REQUEST,
+            f'{str(error)[:200]}. Send {{"model": NAME}}, with "variant": NAME to pick one.',
+        ) from None

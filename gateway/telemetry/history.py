@@ -1,0 +1,53 @@
+"""The recent past of the journal, for whoever opens the event stream."""
+
+import time
+from collections import deque
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.runtime.journal import Entry, FailedOver, Served
+from gateway.telemetry.wording import describe
+
+# About 400 kB of JSON when full. The status page rebuilds its charts from these requests.
+KEPT_REQUESTS = 1000
+KEPT_DECISIONS = 200
+
+
+class _Kept(NamedTuple):
+    number: int
+    time: float
+    entry: Entry
+
+
+class History:
+    """Readers keep a cursor and have no queue, so a slow one misses entries and holds nothing."""
+
+    def __init__(self) -> None:
+        self.cursor = 0
+        """The number of the newest entry."""
+        # Apart, so that a burst of requests does not push out the decisions that it caused.
+        self._requests: deque[_Kept] = deque(maxlen=KEPT_REQUESTS)
+        self._decisions: deque[_Kept] = deque(maxlen=KEPT_DECISIONS)
+
+    def record(self, entry: Entry) -> None:
+        """A journal listener."""
+        self.cursor += 1
+        kept = self._requests if isinstance(entry, Served | FailedOver) else self._decisions
+        kept.append(_Kept(self.cursor, time.time(), entry))
+
+    def since(self, cursor: int) -> list[dict[str, Any]]:
+        """What is still kept of the entries after `cursor`, oldest first."""
+        fresh = [
+            kept
+            for ring in (self._requests, self._decisions)
+            for kept in takewhile(lambda kept: kept.number > cursor, reversed(ring))
+        ]
+        return [_told(kept) for kept in sorted(fresh)]
+
+
+def _told(kept: _Kept) -> dict[str, Any]:
+    level, message = describe(kept.entry)
+    fields: dict[str, Any] = msgspec.to_builtins(kept.entry)
+    return {"time": kept.time, "level": level, "message": message} | fields

@@ -1,0 +1,102 @@
+"""The log: one line an event on standard error, as text for people or JSON for machines."""
+
+import json
+import logging
+import os
+import sys
+import time
+from functools import lru_cache
+from typing import Literal
+
+import msgspec
+
+from gateway.runtime.journal import Entry
+from gateway.telemetry.wording import describe, printable
+
+_journal = logging.getLogger("gateway.journal")
+
+_LEVELS = {"info": logging.INFO, "warning": logging.WARNING}
+_DIM, _YELLOW, _RED = 2, 33, 31  # ANSI's codes
+_COLOURS = {logging.WARNING: _YELLOW, logging.ERROR: _RED, logging.CRITICAL: _RED}
+
+
+def configure(level: str, format: Literal["text", "json"]) -> None:
+    """Send every logger's records to standard error. Calling it again replaces the settings."""
+    colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    _handler.setFormatter(_Json() if format == "json" else _Text(colour))
+    threshold = logging.getLevelNamesMapping()[level.upper()]
+    # Below `warning`, libraries log URLs, headers and bodies, which hold keys and prompts.
+    logging.root.setLevel(max(threshold, logging.WARNING))
+    logging.root.addHandler(_handler)
+    for package in ("gateway", "engines"):
+        logging.getLogger(package).setLevel(threshold)
+    logging.captureWarnings(True)
+
+
+def log_entry(entry: Entry) -> None:
+    """A journal listener."""
+    name, text = describe(entry)
+    level = _LEVELS[name]
+    if _journal.isEnabledFor(level):
+        # Made by hand, because `Logger.log` walks the stack to find its caller.
+        record = logging.LogRecord(_journal.name, level, "", 0, text, None, None)
+        record.entry = entry
+        _journal.handle(record)
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up for each line, since progress bars replace it while they run."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
+_handler = _Stderr()
+
+
+class _Text(logging.Formatter):
+    def __init__(self, colour: bool) -> None:
+        super().__init__()
+        self._colour = colour
+
+    def format(self, record: logging.LogRecord) -> str:
+        clock, level = _local_time(int(record.created)), f"{record.levelname.lower():<7}"
+        if self._colour:
+            clock = f"\x1b[{_DIM}m{clock}\x1b[0m"
+            level = f"\x1b[{_COLOURS.get(record.levelno, _DIM)}m{level}\x1b[0m"
+        line = f"{clock} {level} {printable(record.getMessage().rstrip())}"
+        if record.exc_info:
+            # Indented, so that nothing in an exception's text can pass for a line of the log.
+            for part in self.formatException(record.exc_info).split("\n"):
+                line += f"\n    {printable(part)}"
+        return line
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": f"{_utc_time(int(record.created))}.{int(record.msecs):03d}Z",
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if entry := getattr(record, "entry", None):
+            fields |= msgspec.to_builtins(entry)
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        # Unlike msgspec, this escapes everything outside printable ASCII.
+        return json.dumps(fields)
+
+
+@lru_cache(maxsize=1)
+def _local_time(second: int) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(second))
+
+
+@lru_cache(maxsize=1)
+def _utc_time(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
