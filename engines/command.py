@@ -1,0 +1,50 @@
+"""Any OpenAI-compatible server, started from the user's own command line."""
+
+import os
+import shutil
+
+from engines.base import Engine, Instance, Launch, Traits
+from engines.errors import BadSpec, Unavailable
+from engines.fit import Budget, Fit, NoFit
+from engines.recognise import recognise
+from engines.server import launched
+from engines.shape import Shape
+from engines.sizing import declared
+from engines.spec import Feature, Spec
+
+
+class Command(Engine):
+    name = "command"
+    traits = Traits(
+        required=frozenset({"command"}),
+        optional=frozenset({"args", "env", "remote_model", "api_key"}),
+    )
+
+    def validate(self, spec: Spec) -> None:
+        texts = (*spec.command, *spec.args, *spec.env.values())
+        blanks = [blank for blank in ("{port}", "{socket}") if any(blank in text for text in texts)]
+        if len(blanks) != 1:
+            raise BadSpec(
+                "`command` (or `env`) must hold either {port} or {socket}, where the server is to "
+                'listen, as in [my-server, --port, "{port}"]. For a server that is already '
+                "running, use `engine: openai`."
+            )
+
+    def probe(self, spec: Spec) -> str:
+        program = spec.command[0]
+        found = shutil.which(program, path=spec.env.get("PATH"))
+        if found is None:
+            where = "is not an executable file" if os.sep in program else "is not on PATH"
+            raise Unavailable(f"`{program}` {where}. Install it, or correct `command`.")
+        return ""
+
+    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
+        return frozenset(Feature) - {Feature.CONTINUATION}
+
+    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+        return declared.fit(spec, shape, budget)
+
+    async def start(self, launch: Launch) -> Instance:
+        spec = launch.spec
+        async with launched(launch, (*spec.command, *spec.args), api_key=spec.api_key) as server:
+            return await recognise(server, spec)

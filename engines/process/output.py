@@ -1,0 +1,69 @@
+"""What an engine prints: kept in a rotating log, and recently in memory."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+LOG_BYTES = 10 * 2**20
+OLD_LOGS = 2
+RECENT_BYTES = 512 * 2**10  # Ten times what llama-server or vLLM prints while it starts.
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# What vLLM and llama.cpp put before a message: the process, level, time and place in the source.
+_PREAMBLE = re.compile(
+    r"^(\(\w+ pid=\d+\) ?)?([A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] ?)?(\d+\.\d+\.\d+\.\d+ )?"
+)
+_ERROR = re.compile(
+    r"^(E |[\w.]*(Error|Exception)\b)|\b(error|fatal|failed|unable to|out of memory)\b", re.I
+)
+# These follow every failure, and say only that there was one.
+_GENERIC = re.compile(r"See root cause above|exiting due to|^raise |^File \"")
+
+
+class Output:
+    def __init__(self, log_file: Path) -> None:
+        self.log_file = log_file
+        self._recent = bytearray()
+
+    def drain(self, pipe: IO[bytes]) -> None:
+        """Read to the end. Blocks. An engine stalls if its pipe fills, so nothing may stop this."""
+        with pipe:
+            while data := os.read(pipe.fileno(), 2**16):
+                self._recent += data
+                del self._recent[:-RECENT_BYTES]
+                with suppress(OSError):  # On a full disk, the log has a gap and the engine goes on.
+                    self._append(data)
+
+    def text(self) -> str:
+        """What it has printed lately, or since `forget`."""
+        return _COLOUR.sub("", self._recent.decode(errors="replace"))
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def cause(self) -> str:
+        """The few lines that most likely say why it failed."""
+        lines = [_PREAMBLE.sub("", line).rstrip() for line in self.text().splitlines()]
+        lines = [line for line in lines if line and not line[0].isspace()]
+        errors = [line for line in lines if _ERROR.search(line) and not _GENERIC.search(line)]
+        # The first error is the root of those that follow.
+        chosen = list(dict.fromkeys(errors[-20:]))[:3] or lines[-2:]
+        return " | ".join(line.removeprefix("E ")[:400] for line in chosen)
+
+    def _append(self, data: bytes) -> None:
+        # Opening it each time survives the file's deletion, and another writer's rotation.
+        self.log_file.parent.mkdir(parents=True, exist_ok=True)
+        with open(self.log_file, "ab", opener=_privately) as log:
+            log.write(data)
+            full = log.tell() >= LOG_BYTES
+        if full:
+            names = [self.log_file, *(Path(f"{self.log_file}.{n + 1}") for n in range(OLD_LOGS))]
+            for age in reversed(range(OLD_LOGS)):
+                with suppress(FileNotFoundError):
+                    names[age].replace(names[age + 1])
+
+
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

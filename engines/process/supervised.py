@@ -1,0 +1,142 @@
+"""One engine process, as the gateway holds it. `warden.py` is the other end."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from engines.errors import StartFailed
+from engines.process.output import Output
+
+_WARDEN = Path(__file__).with_name("warden.py")
+_WARDEN_NEEDS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE")
+_LAST_WORDS_SECONDS = 2.0  # The pipe ends at once, unless a process that escaped still holds it.
+
+
+class Process:
+    """A program in a process group of its own, which ends with its children and with us."""
+
+    pid: int | None = None
+
+    def __init__(self, argv: Sequence[str], log_file: Path, folder: Path | None) -> None:
+        self.name = Path(argv[0]).name
+        self.output = Output(log_file)
+        self._folder = folder
+        self._error: str | None = None
+        self._status: int | None = None
+        self._running = asyncio.Event()
+        self._lifeline, theirs = socket.socketpair()
+        self._lifeline.setblocking(False)
+        with theirs:
+            try:
+                self._warden = subprocess.Popen(
+                    [sys.executable, "-I", "-S", _WARDEN],
+                    stdin=theirs,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env={name: os.environ[name] for name in _WARDEN_NEEDS if name in os.environ},
+                    start_new_session=True,  # Ctrl-C is for the gateway, which drains first.
+                )
+            except OSError:
+                self._lifeline.close()
+                raise
+        self._drain = threading.Thread(
+            target=self.output.drain, args=[self._warden.stdout], name=self.name, daemon=True
+        )
+        self._drain.start()
+        self._watch = asyncio.create_task(self._follow())
+
+    @classmethod
+    async def spawn(
+        cls,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str],
+        log_file: Path,
+        folder: Path | None = None,
+    ) -> Self:
+        """Run `argv` in exactly `env`, or raise `StartFailed`. `folder` is deleted when it ends."""
+        try:
+            process = cls(argv, log_file, folder)
+        except OSError as error:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise StartFailed(f"Cannot run {argv[0]}: {error.strerror}.") from error
+        order = {"argv": list(argv), "env": dict(env), "folder": folder and str(folder)}
+        try:
+            with suppress(OSError):  # A warden that is dead already is reported below.
+                line = json.dumps(order).encode() + b"\n"
+                await asyncio.get_running_loop().sock_sendall(process._lifeline, line)
+            await process._running.wait()
+            if process.pid is None:
+                cause = process._error or process.output.cause()
+                raise StartFailed(f"Cannot run {argv[0]}: {cause}. Check its name and permissions.")
+        except BaseException:
+            await process.stop()
+            raise
+        return process
+
+    @property
+    def ended(self) -> bool:
+        return self._watch.done()
+
+    @property
+    def was_killed(self) -> bool:
+        return self._status == -signal.SIGKILL
+
+    async def wait(self) -> str:
+        """Return how it ended, once it and all its children are gone."""
+        await asyncio.shield(self._watch)
+        if self._status is None:
+            return f"{self.name} was ended, because its supervising process died"
+        if self._status < 0:
+            ending = f"{self.name} was ended by signal {-self._status}"
+            ending += f" ({signal.strsignal(-self._status)})"
+        else:
+            ending = f"{self.name} exited with status {self._status}"
+        cause = self.output.cause()
+        return f"{ending}: {cause}" if cause else ending
+
+    async def stop(self) -> None:
+        """SIGTERM, then SIGKILL. Runs to its end even if the caller is cancelled."""
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+        await asyncio.shield(self._watch)
+
+    async def _follow(self) -> None:
+        loop = asyncio.get_running_loop()
+        unread = b""
+        with self._lifeline, suppress(ConnectionError):
+            while data := await loop.sock_recv(self._lifeline, 4096):
+                *lines, unread = (unread + data).split(b"\n")
+                for line in lines:
+                    self._note(json.loads(line))
+        if self._status is None:
+            self._clear_up()
+        deadline = loop.time() + _LAST_WORDS_SECONDS
+        while self._warden.poll() is None or (self._drain.is_alive() and loop.time() < deadline):  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        self._running.set()
+
+    def _note(self, report: dict[str, Any]) -> None:
+        self._error, self._status = report.get("error"), report.get("status")
+        if "pid" in report:
+            self.pid = report["pid"]
+            self._running.set()
+
+    def _clear_up(self) -> None:
+        """Do the work of a warden that was itself killed."""
+        if self.pid is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)

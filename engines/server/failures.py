@@ -1,0 +1,65 @@
+"""An engine's error, in whichever shape it came, as one of ours."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from engines.errors import ContextOverflow, EngineError, Fault, Refused
+
+# Any other status is the engine's trouble or the gateway's, such as a wrong key or model name.
+_REQUEST_AT_FAULT = {400, 413, 415, 422}
+_MESSAGE_CHARACTERS = 600
+
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size_error|maximum (context|model) length"
+    r"|exceeds? the (available |maximum )?context|context length of only"
+    r"|too large to process|larger than the max context size|greater than max_seq_len",
+    re.I,
+)
+_PROMPT_TOKENS = re.compile(
+    r"(\d+) (?:input tokens|in the messages|in the prompt|tokens in the (?:input|messages))"
+    r"|(?:request|input|prompt) \((?:length )?(\d+)|(?:resulted in|Request length) (\d+)"
+)
+_CONTEXT = re.compile(
+    r"(?:context length is(?: only)?|length of(?: only)?|max_seq_len|batch size:) (\d+)"
+    r"|context size \((\d+)"
+)
+
+
+def failure_of_reply(status: int, body: bytes) -> EngineError:
+    try:
+        error = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        error = body.decode(errors="replace")
+    if isinstance(error, dict):
+        error = error.get("error") or error.get("detail") or error
+    return failure(error, status)
+
+
+def failure(error: Any, status: int | None = None) -> EngineError:
+    """`status` is `None` for an error inside a stream, which may carry a status of its own."""
+    fields = error if isinstance(error, dict) else {}
+    message = str(fields.get("message") or error).strip()[:_MESSAGE_CHARACTERS]
+    if status is None and isinstance(fields.get("code"), int):
+        status = fields["code"]
+    if _OVERFLOW.search(f"{fields.get('code')} {fields.get('type')} {message}"):
+        return ContextOverflow(
+            message,
+            _number(fields.get("n_prompt_tokens"), _PROMPT_TOKENS, message),
+            _number(fields.get("n_ctx"), _CONTEXT, message),
+        )
+    if status in _REQUEST_AT_FAULT or (
+        not status and fields.get("type") == "invalid_request_error"
+    ):
+        return Refused(message)
+    if status in (401, 403):
+        return Fault(f"The engine answered {status}: {message} Check the variant's `api_key`.")
+    return Fault(f"The engine answered {status or 'with an error'}: {message}")
+
+
+def _number(stated: object, pattern: re.Pattern[str], message: str) -> int | None:
+    if isinstance(stated, int):
+        return stated
+    match = pattern.search(message)
+    return int(match[match.lastindex or 0]) if match else None

@@ -1,0 +1,142 @@
+"""A server that the gateway starts, and that only the gateway can reach."""
+
+import asyncio
+import os
+import re
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines.base import Launch
+from engines.errors import Fault, OutOfMemory, Refused, StartFailed
+from engines.process import Process, device_variables, inherited_variables
+from engines.server.connection import Connection, Endpoint
+
+_POLL_SECONDS = 0.05
+_SOCKET_PARENT_BYTES = 70  # A socket's whole path must fit in 104 bytes on macOS, 108 on Linux.
+# In the words of torch and C++, then of llama.cpp, vLLM and ExLlama.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|\bMemoryError|bad_alloc|(Cannot|can't) allocate memory"
+    r"|cudaMalloc failed|(failed|unable) to allocate|OutOfDeviceMemory"
+    r"|Free memory on device|No available memory for the cache|To serve at least one request"
+    r"|Error in memory profiling|maximum number of tokens that can be stored in KV cache"
+    r"|Available memory on node|Insufficient VRAM",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class ManagedServer:
+    connection: Connection
+    process: Process
+
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid
+
+    async def wait(self) -> str:
+        return await self.process.wait()
+
+    async def stop(self) -> None:
+        try:
+            await self.connection.close()
+        finally:
+            await self.process.stop()
+
+
+@asynccontextmanager
+async def launched(
+    launch: Launch,
+    argv: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    api_key: str | None = None,
+    ready_path: str = "models",
+) -> AsyncIterator[ManagedServer]:
+    """Run `argv`, with `{socket}` or `{port}` filled in, and enter once `ready_path` gives 200.
+
+    The server stays up after the block, unless the block fails. Its environment is the gateway's
+    without secrets, then the choice of devices, then `env`, then the variant's own.
+    """
+    server = await _spawn(launch, argv, {**(env or {}), **launch.spec.env}, api_key)
+    try:
+        await _until_ready(server, launch, ready_path)
+        yield server
+    except BaseException as error:
+        await server.stop()
+        if isinstance(error, Fault | Refused):
+            raise StartFailed(f"{error} See {launch.log_file}.") from error
+        raise
+    server.process.output.forget()  # A later death is explained by what it prints from now on.
+
+
+async def _spawn(
+    launch: Launch, argv: Sequence[str], env: Mapping[str, str], api_key: str | None
+) -> ManagedServer:
+    if any("{socket}" in text for text in (*argv, *env.values())):
+        folder = _private_folder()
+        endpoint = Endpoint("http://localhost/v1", folder / "engine.sock", api_key)
+        blank = ("{socket}", str(endpoint.socket))
+    else:
+        folder, port = None, _free_port()
+        endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", None, api_key)
+        blank = ("{port}", str(port))
+    process = await Process.spawn(
+        [word.replace(*blank) for word in argv],
+        env=inherited_variables()
+        | device_variables(launch.fit.devices)
+        | {name: value.replace(*blank) for name, value in env.items()},
+        log_file=launch.log_file,
+        folder=folder,
+    )
+    return ManagedServer(Connection(endpoint), process)
+
+
+async def _until_ready(server: ManagedServer, launch: Launch, path: str) -> None:
+    process, last = server.process, "no answer"
+    try:
+        async with asyncio.timeout(launch.timeout_seconds):
+            while not process.ended:
+                with suppress(Fault):
+                    status, _ = await server.connection.get(path)
+                    if status == 200:
+                        return
+                    if status in (401, 403):
+                        raise StartFailed(
+                            f"{process.name} answers {status}: it wants a key. Give it as the "
+                            "variant's `api_key`, or start the server without one."
+                        )
+                    last = f"status {status}"
+                await asyncio.sleep(_POLL_SECONDS)
+    except TimeoutError:
+        raise StartFailed(
+            f"{process.name} was not ready after {launch.timeout_seconds:g} s ({last} from "
+            f"{server.connection.address}). See {launch.log_file}, or raise limits.start_timeout."
+        ) from None
+    message = f"{(await process.wait()).rstrip('.')}. Its log is {launch.log_file}."
+    # A SIGKILL that we did not send is how the kernel ends a process when RAM runs out.
+    if process.was_killed or _OUT_OF_MEMORY.search(process.output.text()):
+        raise OutOfMemory(message)
+    raise StartFailed(message)
+
+
+def _private_folder() -> Path:
+    """A new folder of mode 0700."""
+    try:
+        parent = tempfile.gettempdir()
+        if len(os.fsencode(parent)) > _SOCKET_PARENT_BYTES:
+            parent = "/tmp"
+        return Path(tempfile.mkdtemp(prefix="gearshift-", dir=parent))
+    except OSError as error:
+        raise StartFailed(
+            f"Cannot make a folder for a socket: {error}. Free some space, or set TMPDIR."
+        ) from error
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

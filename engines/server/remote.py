@@ -1,0 +1,61 @@
+"""A server that somebody else runs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from engines.errors import Fault, Refused, StartFailed
+from engines.server.connection import Connection, Endpoint
+
+CHECK_SECONDS = 2.0
+_MISSES = 2  # One failed check may be a hiccup, and giving up cuts the answers under way.
+
+
+class RemoteServer:
+    pid = None
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.connection = Connection(endpoint)
+        self._stopped = False
+
+    async def check(self) -> None:
+        """Raise `Fault` unless it answers. Listing models loads none, on any server we know."""
+        status, _ = await self.connection.get("models")
+        if status in (200, 429):
+            return
+        advice = {
+            401: "Check the variant's `api_key`.",
+            403: "Check the variant's `api_key`.",
+            404: "Check the variant's `url`, which usually ends in /v1.",
+        }.get(status, "Check the server, and the variant's `url`.")
+        raise Fault(f"{self.connection.address} answers {status} when asked for models. {advice}")
+
+    async def wait(self) -> str:
+        misses = 0
+        while not self._stopped:
+            await asyncio.sleep(CHECK_SECONDS / (1 + misses * 3))
+            try:
+                await self.check()
+                misses = 0
+            except Fault as fault:
+                if (misses := misses + 1) == _MISSES:
+                    return str(fault)
+        return f"Disconnected from {self.connection.address}."
+
+    async def stop(self) -> None:
+        self._stopped = True
+        await self.connection.close()
+
+
+@asynccontextmanager
+async def connected(endpoint: Endpoint) -> AsyncIterator[RemoteServer]:
+    """Enter if the server answers. The connection stays open afterwards, unless the block fails."""
+    server = RemoteServer(endpoint)
+    try:
+        await server.check()
+        yield server
+    except BaseException as error:
+        await server.stop()
+        if isinstance(error, Fault | Refused):
+            raise StartFailed(str(error)) from error
+        raise

@@ -1,0 +1,51 @@
+"""Server-sent events, framed on bytes so that it does not matter how they were split."""
+
+from engines.errors import Fault
+
+MAX_EVENT_BYTES = 16 * 2**20  # Far above any chunk; it bounds memory if a server goes astray.
+_BOM = b"\xef\xbb\xbf"
+
+
+class EventFramer:
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+        self._after_cr = False
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The data of each event that these bytes complete."""
+        if self._after_cr or b"\r" in data:
+            data = self._with_plain_newlines(data)
+        if unfinished := self._unfinished:
+            # Looking only at what is new keeps the cost linear, however small the pieces.
+            complete = b"\n\n" in unfinished[-1:] + data
+            unfinished += data
+            if not complete:
+                if len(unfinished) > MAX_EVENT_BYTES:
+                    raise Fault(f"The engine sent an event of over {MAX_EVENT_BYTES:,} bytes.")
+                return []
+            data = bytes(unfinished)
+            unfinished.clear()
+        *events, rest = data.split(b"\n\n")
+        unfinished += rest
+        return [payload for event in events if (payload := _data_of(event))]
+
+    def _with_plain_newlines(self, data: bytes) -> bytes:
+        if not data:
+            return data
+        after_cr, self._after_cr = self._after_cr, data.endswith(b"\r")
+        if after_cr:
+            data = data.removeprefix(b"\n")
+        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _data_of(event: bytes) -> bytes:
+    if event.startswith(b"data: ") and b"\n" not in event:
+        return event[6:]
+    lines = []
+    for line in event.removeprefix(_BOM).split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            lines.append(value.removeprefix(b" "))
+        elif field == b"error":  # How llama-server reported a failure until late 2025.
+            return b'{"error":%b}' % value
+    return b"\n".join(lines)
