@@ -1,0 +1,103 @@
+"""A `GatewayError` as HTTP, in OpenAI's shape or Anthropic's."""
+
+import math
+
+import msgspec
+from msgspec import Struct
+from starlette.responses import Response
+from starlette.types import Scope
+
+from gateway.errors import Code, GatewayError
+
+STATUS = {
+    Code.INVALID_REQUEST: 400,
+    Code.CONTEXT_LENGTH_EXCEEDED: 400,
+    Code.INVALID_API_KEY: 401,
+    Code.FORBIDDEN: 403,
+    Code.MODEL_NOT_FOUND: 404,
+    Code.NOT_FOUND: 404,
+    Code.METHOD_NOT_ALLOWED: 405,
+    Code.REQUEST_TIMEOUT: 408,
+    Code.REQUEST_TOO_LARGE: 413,
+    Code.QUEUE_FULL: 429,
+    Code.RATE_LIMIT_EXCEEDED: 429,
+    Code.INTERNAL_ERROR: 500,
+    Code.QUEUE_TIMEOUT: 503,
+    Code.INSUFFICIENT_MEMORY: 503,
+    Code.ENGINE_UNAVAILABLE: 503,
+}
+
+_OPENAI_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 500: "api_error", 503: "api_error"}
+
+_MAX_RETRY_SECONDS = 60  # The longest that both SDKs wait; told more, OpenAI's gives up.
+
+
+class Problem(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: Code
+
+
+class OpenAIError(Struct):
+    error: Problem
+
+
+class AnthropicError(Struct, tag="error"):
+    error: Problem
+
+
+def in_openai_shape(error: GatewayError) -> OpenAIError:
+    return OpenAIError(_problem(error, _OPENAI_TYPES))
+
+
+def in_anthropic_shape(error: GatewayError) -> AnthropicError:
+    problem = _problem(error, _ANTHROPIC_TYPES)
+    if error.code is Code.CONTEXT_LENGTH_EXCEEDED:
+        # Anthropic's errors have no codes: its clients know an overflow by these words.
+        problem.message = f"prompt is too long: {problem.message}"
+    return AnthropicError(problem)
+
+
+def error_response(error: GatewayError, scope: Scope) -> Response:
+    """The whole reply for an error, in the dialect of the request."""
+    anthropic = scope["path"].startswith("/v1/messages") or any(
+        name == b"anthropic-version" for name, _ in scope["headers"]
+    )
+    body = in_anthropic_shape(error) if anthropic else in_openai_shape(error)
+    return Response(
+        msgspec.json.encode(body), STATUS[error.code], _advice(error), "application/json"
+    )
+
+
+def internal_error() -> GatewayError:
+    return GatewayError(
+        Code.INTERNAL_ERROR, "Gearshift failed on this request. Its log has the traceback."
+    )
+
+
+def _problem(error: GatewayError, types: dict[int, str]) -> Problem:
+    # A path or an engine's log may hold bytes that are not UTF-8, which JSON cannot carry.
+    message = error.message.encode(errors="replace").decode()
+    kind = types.get(STATUS[error.code], "invalid_request_error")
+    return Problem(message, kind, error.param, error.code)
+
+
+def _advice(error: GatewayError) -> dict[str, str]:
+    """The SDKs retry every 429 and 5xx, unless told when to or not to."""
+    status = STATUS[error.code]
+    if status == 401:
+        return {"www-authenticate": "Bearer"}
+    if error.retry_seconds is None and status != 429:
+        return {"x-should-retry": "false"} if status >= 500 else {}
+    seconds = max(error.retry_seconds or 0, 1)
+    if error.code is not Code.RATE_LIMIT_EXCEEDED:  # That wait is exact; the others are guesses.
+        seconds = min(seconds, _MAX_RETRY_SECONDS)
+    return {"retry-after": str(math.ceil(seconds))}

@@ -1,0 +1,65 @@
+"""The HTTP headers that Gearshift reads and writes."""
+
+import re
+from random import getrandbits
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.runtime.job import Route
+
+REQUEST_ID = b"x-request-id"
+VARIANT = b"x-gearshift-variant"
+CONVERSATION = b"x-gearshift-conversation"
+TASK = b"x-gearshift-task"
+PRIORITY = b"x-gearshift-priority"
+REASON = b"x-gearshift-reason"
+TOOLS_DROPPED = b"x-gearshift-tools-dropped"
+ESTIMATED = b"x-gearshift-estimated"
+
+Header = tuple[bytes, bytes]
+
+_MAX_VALUE_CHARACTERS = 256  # Escaped, still within the 4 kB that nginx gives a reply's headers.
+_PRINTABLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
+_USABLE_ID = re.compile(rb"[\w.:/=+@-]{1,128}")  # It goes into log lines unquoted.
+
+
+def as_value(text: str) -> bytes:
+    """Anything but printable ASCII is percent-encoded, so that no text can end a header."""
+    return quote(text[:_MAX_VALUE_CHARACTERS].strip(), _PRINTABLE, errors="replace").encode()
+
+
+def of_route(route: Route) -> list[Header]:
+    return [(VARIANT, as_value(route.variant)), (REASON, as_value(route.reason.text))]
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{getrandbits(96):024x}"
+
+
+def request_id(scope: Scope) -> str:
+    """The client's own id if it sent a usable one, else a new one. The same on every call."""
+    known: str | None = scope.get("gearshift.request_id")
+    if known is None:
+        sent = dict(scope["headers"]).get(REQUEST_ID, b"")
+        known = sent.decode() if _USABLE_ID.fullmatch(sent) else new_id("req_")
+        scope["gearshift.request_id"] = known
+    return known
+
+
+def with_request_id(app: ASGIApp) -> ASGIApp:
+    """Put `x-request-id` on every reply."""
+
+    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        header = (REQUEST_ID, request_id(scope).encode())
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), header]
+            await send(message)
+
+        return await app(scope, receive, send_with_id)
+
+    return identified
