@@ -12,7 +12,7 @@ from gateway.telemetry.metrics import CONTENT_TYPE, Metrics
 if TYPE_CHECKING:
     from gateway.runtime.core import Runtime
 
-# Stated here because `mimetypes` trusts the host's tables, and a module of the wrong type won't run.
+# `mimetypes` trusts the host's tables, and browsers refuse a module of the wrong type.
 _MEDIA_TYPES = {
     "html": "text/html",
     "css": "text/css",

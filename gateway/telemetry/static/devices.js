@@ -1,0 +1,46 @@
+// Each device's memory as a stacked bar, under its node's name if there are several nodes.
+
+import { legend } from "./chart.js";
+import { tint } from "./colours.js";
+import { byId, h, render } from "./dom.js";
+import { bytes, sum } from "./format.js";
+
+export function showDevices({ devices, models }) {
+  const nodes = [...new Set(devices.map((device) => device.node))];
+  render(byId("devices"), nodes.map((node) => [
+    nodes.length > 1 && h("h3", {}, node ? `Node ${node}` : "This machine"),
+    devices.filter((device) => device.node === node).map((device) => gauge(device, models)),
+  ]));
+}
+
+function gauge(device, models) {
+  const tenants = models.flatMap((model) =>
+    model.variants.map((variant) => ({
+      name: models.length > 1 ? `${model.name} ${variant.name}` : variant.name,
+      style: tint(model, variant.name),
+      size: variant.memory_bytes[device.name] ?? 0,
+    })),
+  );
+  const others = { name: "other programs", style: "--colour: var(--neutral)", size: device.others_bytes };
+  const parts = [...tenants, others].filter((part) => part.size > 0);
+  const usedBytes = sum(parts.map((part) => part.size));
+  const freeBytes = Math.max(0, device.total_bytes - usedBytes);
+  const percent = (size) => (100 * size) / Math.max(device.total_bytes, usedBytes, 1);
+  const isCapped = device.capacity_bytes < device.total_bytes;
+
+  return h("div", { class: "device", "data-name": device.name },
+    h("p", {},
+      h("b", {}, device.name),
+      h("span", { class: "quiet small label", title: device.label }, device.label),
+      h("span", { class: "small" }, h("b", {}, bytes(usedBytes)), ` of ${bytes(device.total_bytes)}`),
+    ),
+    h("div", { class: "bar" }, parts.map(({ name, style, size }) =>
+      h("i", { style: `${style}; width: ${percent(size)}%`, title: `${name}: ${bytes(size)}` }),
+    )),
+    legend([
+      ...parts.map((part) => ({ ...part, figure: bytes(part.size) })),
+      { name: "free", style: "--colour: var(--track)", figure: bytes(freeBytes) },
+      ...(isCapped ? [{ name: "may use", figure: bytes(device.capacity_bytes) }] : []),
+    ]),
+  );
+}

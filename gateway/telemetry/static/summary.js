@@ -1,0 +1,58 @@
+// The top of the page: which model is shown, who is serving it and why, and four figures.
+
+import { swatch, tint } from "./colours.js";
+import { byId, h, render } from "./dom.js";
+import { count, duration, rate, sentence, sum } from "./format.js";
+
+const COMING_UP = new Set(["preparing", "starting", "waking"]);
+
+const runningOf = (model) => sum(model.variants.map((variant) => variant.running));
+
+export function showModels(models, shown) {
+  byId("models").hidden = models.length < 2;
+  render(byId("models"), models.map((model) => {
+    const ready = model.variants.find((variant) => variant.state === "ready");
+    const load = runningOf(model) + model.queued;
+    const link = { href: `#${encodeURIComponent(model.name)}`, "aria-current": model === shown };
+    return h("a", link, swatch(tint(model, ready?.name)), model.name, load > 0 && h("b", {}, load));
+  }));
+}
+
+export function showSummary(model, timeline) {
+  const [headline, reason] = whoServes(model, timeline.requests);
+  const waits = timeline.requests.flatMap((request) => request.first_token_seconds ?? []);
+  const medianWait = waits.sort((a, b) => a - b)[Math.floor(waits.length / 2)];
+  const figures = [
+    ["Running", count(runningOf(model))],
+    ["Queued", count(model.queued)],
+    ["Tokens/s", rate(sum([...timeline.points.at(-1).output.values()]))],
+    ["First token", waits.length ? duration(medianWait) : "–", "The median of recent requests"],
+  ];
+  render(
+    byId("summary"),
+    h("div", {}, h("p", { class: "headline" }, model.name, " ", headline), h("p", { class: "quiet" }, reason)),
+    h("dl", {}, figures.map(([name, figure, title]) =>
+      h("div", { title }, h("dt", {}, name), h("dd", {}, figure)),
+    )),
+  );
+}
+
+function whoServes(model, requests) {
+  const plain = (text) => h("span", { class: "quiet" }, text);
+  const named = ({ name }) => h("span", { class: "gear", style: tint(model, name) }, name);
+  if (!model.variants.length) return [plain("is being read"), "Looking at its weights."];
+
+  const ready = model.variants.filter((variant) => variant.state === "ready");
+  const serving = ready.find((v) => v.chosen) ?? ready.find((v) => v.running) ?? ready[0];
+  if (serving) {
+    const last = requests.findLast((request) => request.variant === serving.name && request.reason);
+    const why = last?.reason.text ?? serving.detail;
+    return [[plain("is on "), named(serving)], sentence(why || "ready for requests")];
+  }
+  const coming = model.variants.find((variant) => COMING_UP.has(variant.state));
+  if (coming) return [[plain("is starting on "), named(coming)], sentence(coming.detail)];
+  if (model.variants.every(({ state }) => state === "failed" || state === "unavailable")) {
+    return [h("span", { class: "bad" }, "cannot be served"), "Each variant says why, below."];
+  }
+  return [plain("is not loaded"), "The next request starts it."];
+}
