@@ -60,7 +60,7 @@ class Keyring:
         # Some Anthropic clients send both headers, one of them a placeholder: either may match.
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         bearer = token if scheme.lower() == b"bearer" else b""
-        offered = [text for text in (bearer, headers.get(b"x-api-key")) if text]
+        offered = [text for text in (bearer, headers.get(b"x-api-key", b"")) if text.strip()]
         for text in offered:
             if client := self._holder(text):
                 return client
