@@ -1,0 +1,147 @@
+"""Weights on the Hugging Face hub, kept in the cache that its other clients share."""
+
+import io
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from engines.atomic import locked, write_atomically
+from engines.errors import BadWeights
+from engines.progress import Progress
+from engines.weights.base import Weights, fingerprint
+from engines.weights.disk import require_space
+from engines.weights.gguf_names import is_gguf_name
+from engines.weights.listing import Listing, ask, recall, remember
+from engines.weights.local import locate_on_disk
+from engines.weights.reference import Reference
+from engines.weights.transfer import RangeReader, Remote, partial_of
+
+# A GGUF header is up to 10 MB of vocabulary, read a few bytes at a time.
+_READ_AHEAD_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubWeights(Weights):
+    reference: Reference
+    listing: Listing
+
+    def open(self, name: str) -> BinaryIO:
+        if name not in self.files:
+            raise BadWeights(f"{self.source} has no file {name}.")
+        if self.has(name):
+            return (self._snapshot / name).open("rb")
+        return io.BufferedReader(RangeReader(self._remote(name)), _READ_AHEAD_BYTES)
+
+    def fetch(self, progress: Progress, *, tensors: bool = True) -> Path:
+        wanted = [name for name in self.files if tensors or not name.endswith(".safetensors")]
+        if missing := [name for name in wanted if not self.has(name)]:
+            try:
+                self._download(missing, progress)
+            except OSError as error:
+                raise BadWeights(
+                    f"Could not save {self.source}: {error}. HF_HOME can name another folder for "
+                    "downloads."
+                ) from error
+        return self._entry_point(self._snapshot)
+
+    def has(self, name: str) -> bool:
+        return _size(self._snapshot / name) == self.files[name]
+
+    @property
+    def _folder(self) -> Path:
+        return _repo_folder(self.reference)
+
+    @property
+    def _snapshot(self) -> Path:
+        return self._folder / "snapshots" / self.listing.commit
+
+    def _remote(self, name: str) -> Remote:
+        return Remote(self.reference, self.listing.commit, name, self.listing.files[name])
+
+    def _store(self, name: str) -> Path:
+        """A large file is stored by its digest, so that revisions share it."""
+        digest = self.listing.files[name].sha256
+        return self._folder / "blobs" / digest if digest else self._snapshot / name
+
+    def _download(self, names: list[str], progress: Progress) -> None:
+        total_bytes = sum(self.files[name] for name in names)
+        held_bytes = sum(
+            max(0, _size(path), _size(partial_of(path))) for path in map(self._store, names)
+        )
+        require_space(
+            self._folder, total_bytes - held_bytes, f"Downloading {self.source}", "HF_HOME"
+        )
+        title = Path(names[0]).name if self.is_gguf else self.source
+        with progress.step(f"Downloading {title}", total_bytes) as advance:
+            for name in names:
+                self._download_file(name, advance, progress)
+        revision = self.reference.revision or "main"
+        if revision != self.listing.commit:
+            write_atomically(self._folder / "refs" / revision, self.listing.commit.encode())
+
+    def _download_file(self, name: str, advance: Callable[[int], None], progress: Progress) -> None:
+        file, store, entry = self.listing.files[name], self._store(name), self._snapshot / name
+        locks = self._folder.parent / ".locks" / self._folder.name
+        with locked(locks / f"{file.sha256 or fingerprint(name)}.lock", progress):
+            for folder in (store.parent, entry.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            if _size(store) == file.size:
+                advance(file.size)
+            else:
+                self._remote(name).download(store, advance)
+            if not self.has(name):
+                entry.unlink(missing_ok=True)
+                entry.symlink_to(os.path.relpath(store, entry.parent))
+
+
+def locate_on_hub(reference: Reference, projector: bool) -> Weights:
+    """Once downloaded, a reference keeps its meaning: no request, and no unasked update."""
+    if listing := recall(reference, projector):
+        weights = _weights(reference, listing)
+        if all(map(weights.has, weights.files)):
+            return weights
+    try:
+        listing = ask(reference, projector)
+    except BadWeights:
+        if found := _left_by_another_client(reference, projector):
+            return found
+        raise
+    remember(reference, projector, listing)
+    return _weights(reference, listing)
+
+
+def _weights(reference: Reference, listing: Listing) -> HubWeights:
+    return HubWeights(
+        source=str(reference),
+        identity=fingerprint(listing.files),
+        files={name: file.size for name, file in listing.files.items()},
+        is_gguf=is_gguf_name(next(iter(listing.files))),
+        reference=reference,
+        listing=listing,
+    )
+
+
+def _left_by_another_client(reference: Reference, projector: bool) -> Weights | None:
+    """What `hf download` or vLLM has saved can serve while the hub does not answer."""
+    folder, revision = _repo_folder(reference), reference.revision or "main"
+    try:
+        ref = folder / "refs" / revision
+        snapshot = folder / "snapshots" / (ref.read_text().strip() if ref.exists() else revision)
+        if snapshot.is_dir():
+            return locate_on_disk(str(reference), snapshot, projector, reference.quant)
+    except (OSError, BadWeights):
+        pass
+    return None
+
+
+def _repo_folder(reference: Reference) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute() / f"models--{reference.repo.replace('/', '--')}"
+
+
+def _size(path: Path) -> int:
+    """-1 for a file that is absent, which an empty one is not."""
+    return path.stat().st_size if path.is_file() else -1

@@ -1,0 +1,59 @@
+"""Weights that are on this machine already."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from engines.errors import BadWeights
+from engines.progress import Progress
+from engines.weights.base import Weights, fingerprint
+from engines.weights.choice import choose
+from engines.weights.gguf_names import is_gguf_name, require_shards, shards_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalWeights(Weights):
+    folder: Path
+
+    def open(self, name: str) -> BinaryIO:
+        try:
+            return (self.folder / name).open("rb")
+        except OSError as error:
+            raise BadWeights(f"{self.folder / name} cannot be read: {error.strerror}.") from error
+
+    def fetch(self, progress: Progress, *, tensors: bool = True) -> Path:
+        return self._entry_point(self.folder)
+
+
+def locate_on_disk(source: str, path: Path, projector: bool, quant: str | None = None) -> Weights:
+    folder = path if path.is_dir() else path.parent
+    if path.is_dir() or path.suffix == ".safetensors" or path.name == "config.json":
+        files = choose(source, _sizes(folder), quant, projector)
+        is_gguf = is_gguf_name(next(iter(files)))
+    elif path.is_file() and (is_gguf_name(path.name) or _begins_as_gguf(path)):
+        shards = shards_of(path.name)
+        require_shards(source, shards, {name for name in shards if (folder / name).is_file()})
+        files = {name: (folder / name).stat().st_size for name in shards}
+        is_gguf = True
+    else:
+        raise BadWeights(f"{source} is not a GGUF file. For safetensors, name the model's folder.")
+    stamps = [(folder / name).stat().st_mtime_ns for name in files]
+    return LocalWeights(
+        source=source,
+        identity=fingerprint(str(folder.resolve()), files, stamps),
+        files=files,
+        is_gguf=is_gguf,
+        folder=folder,
+    )
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    """Two levels are all that any layout uses, and the folder may be somebody's whole home."""
+    paths = [*folder.iterdir(), *folder.glob("[!.]*/*")]
+    return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}
+
+
+def _begins_as_gguf(path: Path) -> bool:
+    """Ollama's files have a digest for a name."""
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"

@@ -1,0 +1,27 @@
+"""`gearshift install`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.console import Console
+
+from engines.errors import Unavailable
+from engines.registry import ENGINES, engine_named
+from gateway.cli.progress import Bars
+from gateway.spelling import suggest
+
+
+def install(engine: str, /, *, native: Annotated[bool, Parameter(negative=())] = False) -> None:
+    """Install an engine in an environment of its own.
+
+    Parameters
+    ----------
+    engine
+        llamacpp, vllm, exllamav2 or exllamav3.
+    native
+        Compile llama.cpp for this machine, in place of the slower build that is ready made.
+    """
+    name = engine.lower()
+    if name not in ENGINES:
+        raise Unavailable(f"There is no engine {engine!r}: {suggest(engine, ENGINES)}")
+    print(engine_named(name).install(Bars(Console(stderr=True)), native=native))
