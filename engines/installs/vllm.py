@@ -7,6 +7,8 @@ from engines.installs import environment
 from engines.progress import Progress
 
 VERSION = "0.32.0"
+REQUIREMENTS = (f"vllm=={VERSION}", "--only-binary=vllm")
+_CUDA = (13, 0)  # what that release's torch is built for
 _NAME = "vllm"
 
 
@@ -19,4 +21,28 @@ def find(executable: str | None) -> Path | None:
 
 
 def install(progress: Progress) -> str:
-    raise NotImplementedError
+    if sys.platform != "linux":
+        raise Unavailable("vLLM's official wheel is for Linux and WSL2. Use llama.cpp here.")
+    # It is installed all the same: an image is often built on a machine other than its own.
+    if warning := _hardware_warning():
+        progress.say(warning)
+    if not environment.installed(_NAME):
+        progress.say(f"vLLM {VERSION}, with torch and CUDA, takes about 8 GB of disk.")
+    python = environment.python_environment(_NAME, REQUIREMENTS, progress, check="import vllm")
+    return f"vLLM {VERSION} is installed: {python.with_name('vllm')}\n{warning or ''}".rstrip()
+
+
+def _hardware_warning() -> str | None:
+    cuda = cuda_version()
+    if cuda is None:
+        return (
+            "No working NVIDIA GPU was found, and vLLM's official wheel has no CPU kernels, so it "
+            "cannot serve on this machine. Use llama.cpp, or name a build of vLLM for this "
+            "hardware as the variant's `executable`."
+        )
+    if cuda < _CUDA:
+        return (
+            f"vLLM {VERSION} needs CUDA {_CUDA[0]}, and this driver goes up to "
+            f"{cuda[0]}.{cuda[1]}. Update it to release 580 or later."
+        )
+    return None
