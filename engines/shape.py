@@ -1,8 +1,11 @@
 """What a model's headers say about it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
 
 from engines.spec import Task
 
@@ -17,6 +20,27 @@ class Format(StrEnum):
     EXL3 = "exl3"
 
 
+class Cache(NamedTuple):
+    """What one layer remembers of a request. Sizes count elements, not bytes."""
+
+    heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+    """Zero under MLA, which stores one latent vector for both keys and values."""
+    window: int | None = None
+    """The most tokens that it looks back, if it does not see them all."""
+    state_size: int = 0
+    """A recurrent layer's state, which does not grow with the context."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    weights_bytes: int
+    expert_bytes: int = 0
+    """The part of `weights_bytes` in routed experts."""
+    cache: Cache = field(default_factory=Cache)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Shape:
     identity: str
@@ -28,7 +52,56 @@ class Shape:
     task: Task
     trained_context: int
     weights_bytes: int
+    """The model's own tensors: not those of a draft, a projector or an adapter."""
     vision: bool = False
     chat_template: str | None = None
     sampling: Mapping[str, float] = field(default_factory=dict)
     """The publisher's sampling defaults, under the API's names: `temperature`, `top_k`, ..."""
+    pooling: str | None = None
+    """How token vectors become one result: "mean", "cls", "last" or "rank"."""
+
+    layers: tuple[Layer, ...] = field(default=(), repr=False)
+    embedding_bytes: int = 0
+    """The token table, which llama.cpp and ExLlama leave in RAM."""
+    tied: bool = False
+    """The token table is the output head too, so a GPU needs a copy of it."""
+    width: int = 0
+    heads: int = 0
+    feed_forward: int = 0
+    """The widest feed-forward activation of one token."""
+    vocabulary: int = 0
+    active_experts: float = 1.0
+    """The share of the routed experts that one token uses."""
+    layer_bits: float = 16
+    """Bits per weight in the layers of safetensors."""
+    float_bits: int = 16
+    """Bits per weight in their tensors that are not quantised."""
+    converted: bool = False
+    """It describes a GGUF file that conversion makes, at a cost in disk of `weights_bytes`."""
+
+    draft: "Shape | None" = None
+    projector_bytes: int = 0
+    lora_bytes: int = 0
+    lora_rank: int = 0
+    """The highest among the adapters, or zero if they do not say."""
+
+    @cached_property
+    def caches(self) -> Mapping[Cache, int]:
+        """How many layers have each kind of cache. Most models have one kind."""
+        return Counter(layer.cache for layer in self.layers)
+
+    @cached_property
+    def layer_bytes(self) -> int:
+        return sum(layer.weights_bytes for layer in self.layers)
+
+    @property
+    def output_bytes(self) -> int:
+        """What a GPU holds beside the layers: the output head and the final norm."""
+        rest = self.weights_bytes - self.layer_bytes
+        return rest if self.tied else rest - self.embedding_bytes
+
+    @property
+    def loaded_bytes(self) -> int:
+        """All the weights that the variant loads."""
+        draft_bytes = self.draft.weights_bytes if self.draft else 0
+        return self.weights_bytes + draft_bytes + self.projector_bytes + self.lora_bytes

@@ -1,0 +1,63 @@
+"""Typed access to a header's metadata, which anybody may have written."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+MOST_LAYERS = 2048  # the deepest published models have under 200
+_LARGEST_COUNT = 2**40
+
+
+class Damaged(Exception):
+    """A header makes no sense. The message completes "FILE cannot be read: ..."."""
+
+
+class Fields:
+    """Each getter takes the names that a value goes by, and reads the first that is set."""
+
+    def __init__(self, values: object, prefix: str = "") -> None:
+        self._values: Mapping[str, Any] = values if isinstance(values, Mapping) else {}
+        self._prefix = prefix
+
+    def get(self, *names: str) -> Any:
+        found = (self._values.get(self._prefix + name) for name in names)
+        return next((value for value in found if value is not None), None)
+
+    def section(self, *names: str) -> "Fields":
+        return Fields(self.get(*names))
+
+    def text(self, *names: str) -> str:
+        value = self.get(*names)
+        return value if isinstance(value, str) else ""
+
+    def items(self, *names: str) -> list[Any]:
+        value = self.get(*names)
+        return value if isinstance(value, list) else []
+
+    def number(self, *names: str) -> float | None:
+        value = self.get(*names)
+        usable = isinstance(value, int | float) and abs(value) < _LARGEST_COUNT
+        return value if usable and math.isfinite(value) else None
+
+    def count(self, *names: str) -> int:
+        """Zero if unset. Of one value for each layer, the largest."""
+        return max(self.per_layer(1, *names) + self._counts(names))
+
+    def per_layer(self, layers: int, *names: str, default: int = 0) -> list[int]:
+        counts = self._counts(names) or [default]
+        return (counts + counts[-1:] * layers)[:layers]
+
+    def layer_count(self, *names: str) -> int:
+        count = self.count(*names)
+        if not 0 < count <= MOST_LAYERS:
+            found = f"is {count:,}" if self.get(*names) is not None else "is missing"
+            raise Damaged(f"its number of layers (`{self._prefix}{names[0]}`) {found}")
+        return count
+
+    def _counts(self, names: tuple[str, ...]) -> list[int]:
+        value = self.get(*names)
+        counts = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(isinstance(count, int) and count < _LARGEST_COUNT for count in counts):
+            raise Damaged(f"`{self._prefix}{names[0]}` is not a count")
+        # Some publishers write -1 for "none".
+        return [max(0, int(count)) for count in counts]

@@ -1,0 +1,143 @@
+"""A model's shape from a Hugging Face folder: its safetensors headers and its JSON files."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from engines.headers.config_caches import HEADS, WIDTH, caches_of
+from engines.headers.fields import Damaged, Fields
+from engines.headers.layers import DEFAULT_CONTEXT, gather_layers, sampling_of
+from engines.headers.safetensors import Tensor
+from engines.shape import Cache, Format, Shape
+from engines.spec import Task
+
+DOCUMENTS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "quantize_config.json",
+    "quant_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+)
+"""The files that `shape_of` reads, of those that there are."""
+
+_LAYER = re.compile(r"(?!.*(?:vis(?:ion|ual)|audio))(?:\w+\.)*?(?:layers?|h|blocks)\.(\d{1,9})\.")
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embeddings.weight", "embed_in.weight")
+_FLOATS = {"F32": ("float32", 32), "F16": ("float16", 16), "BF16": ("bfloat16", 16)}
+_POOLING = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+def shape_of(
+    identity: str, documents: Mapping[str, object], tensors: Mapping[str, Tensor]
+) -> Shape:
+    files = Fields(documents)
+    outer = files.section("config.json")
+    config = outer.section("text_config", "llm_config") if _nested(outer) else outer
+    sizes = {name: tensor.size_bytes for name, tensor in tensors.items()}
+    if not sizes:
+        raise Damaged("it holds no tensors")
+
+    count = config.layer_count("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    architecture = outer.text("model_type") or config.text("model_type")
+    encoder = "bert" in architecture or architecture in ("mpnet", "new", "electra")
+    task, pooling = _task(files, encoder)
+    floats = Counter(t.dtype for t in tensors.values() if t.dtype in _FLOATS).most_common(1)
+    float_name, float_bits = _FLOATS[floats[0][0] if floats else "F16"]
+    weights_format, precision, bits = _quantisation(files, tensors)
+    experts, used = config.count(*_EXPERTS), config.count("num_experts_per_tok")
+    width = config.count(*WIDTH)
+    dense = config.count("intermediate_size", "n_inner", "hidden_dim", "ffn_dim") or 4 * width
+    return Shape(
+        identity=identity,
+        format=weights_format,
+        precision=precision or float_name,
+        architecture=architecture,
+        task=task,
+        trained_context=_trained_context(config),
+        weights_bytes=sum(sizes.values()),
+        vision=outer.get("vision_config") is not None,
+        chat_template=_chat_template(files),
+        sampling=sampling_of(files.section("generation_config.json")),
+        pooling=pooling,
+        layers=gather_layers(
+            sizes, [Cache()] * count if encoder else caches_of(config, count), _LAYER, ".experts."
+        ),
+        embedding_bytes=max(
+            (size for n, size in sizes.items() if n.endswith(_EMBEDDINGS) and not _LAYER.match(n)),
+            default=0,
+        ),
+        tied=not encoder and not any("lm_head." in n or "embed_out." in n for n in sizes),
+        width=width,
+        heads=config.count(*HEADS),
+        feed_forward=max(dense, used * config.count("moe_intermediate_size")),
+        vocabulary=config.count("vocab_size") or outer.count("vocab_size"),
+        active_experts=used / experts if 0 < used < experts else 1.0,
+        layer_bits=max(1, bits or float_bits),
+        float_bits=float_bits,
+    )
+
+
+def _nested(config: Fields) -> bool:
+    return isinstance(config.get("text_config", "llm_config"), dict)
+
+
+def _task(files: Fields, encoder: bool) -> tuple[Task, str | None]:
+    classes = [str(name) for name in files.section("config.json").items("architectures")]
+    if any(name.endswith("ForSequenceClassification") for name in classes):
+        return Task.RERANK, "rank"
+    modes = files.section("1_Pooling/config.json")
+    pooling = next((v for k, v in _POOLING.items() if modes.get(f"pooling_mode_{k}")), None)
+    pooled = any("Pooling" in Fields(step).text("type") for step in files.items("modules.json"))
+    # A class such as MistralModel has no head with which to predict a token.
+    headless = any(
+        name.endswith("Model") and not name.endswith(("LMHeadModel", "ChatModel", "GLMModel"))
+        for name in classes
+    )
+    return (Task.EMBEDDING if encoder or pooling or pooled or headless else Task.CHAT), pooling
+
+
+def _quantisation(files: Fields, tensors: Mapping[str, Tensor]) -> tuple[Format, str, float | None]:
+    """The format, its name for people, and its bits per weight."""
+    settings = Fields(
+        files.section("config.json").get("quantization_config")
+        or files.get("quantize_config.json", "quant_config.json")
+    )
+    method = settings.text("quant_method").lower()
+    scheme = settings.section("config_groups").section("group_0").section("weights")
+    bits = settings.number("bits", "w_bit") or scheme.number("num_bits")
+    # Early EXL2 and GPTQ folders have no method in their configuration, so the tensors decide.
+    endings = {name.rpartition(".")[2] for name in tensors}
+    for kind, mark in ((Format.EXL2, "q_invperm"), (Format.EXL3, "trellis")):
+        if method == kind or mark in endings:
+            return kind, f"{bits:.2f}".removesuffix("0") + " bpw" if bits else kind.upper(), bits
+    if method in ("awq", "gptq") or (not method and "qweight" in endings):
+        kind = Format.AWQ if method == "awq" or settings.get("w_bit") else Format.GPTQ
+        return kind, f"{kind.upper()} {bits or 4:g}-bit", bits or 4
+    if method == "fp8" or (bits != 4 and any(t.dtype.startswith("F8") for t in tensors.values())):
+        return Format.FP8, "FP8", 8
+    if method:
+        bits = bits or (8 if settings.get("load_in_8bit") else 4)
+        return Format.SAFETENSORS, f"{method} {bits:g}-bit", bits
+    return Format.SAFETENSORS, "", None
+
+
+def _trained_context(config: Fields) -> int:
+    length = config.count("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    if "roberta" in config.text("model_type") and length > 2:
+        return length - 2  # its positions begin after the padding index
+    return length or DEFAULT_CONTEXT
+
+
+def _chat_template(files: Fields) -> str | None:
+    template = files.text("chat_template.jinja") or (
+        files.section("tokenizer_config.json").get("chat_template")
+        or files.section("chat_template.json").get("chat_template")
+    )
+    if isinstance(template, list):
+        named = Fields({Fields(t).text("name"): Fields(t).text("template") for t in template})
+        template = named.text("tool_use", "default")
+    return template if isinstance(template, str) and template else None

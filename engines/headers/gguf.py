@@ -1,0 +1,169 @@
+"""The header of one GGUF file, read in bounded time and memory.
+
+The `gguf` package needs numpy and a whole file on disk, and builds an object for each of a
+vocabulary's 400,000 strings. This reads any stream, and steps over them.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
+
+from engines.headers.fields import MOST_LAYERS, Damaged
+
+# Each is several times what the largest published model needs.
+_MOST_HEADER_BYTES = 128 * 2**20
+_MOST_STRINGS = 4_000_000
+_MOST_ENTRIES = 65_536
+_MOST_KEPT_NUMBERS = 2**20
+
+# Over the network a read is a round trip, and a header with a large vocabulary is 6 to 12 MiB.
+_FIRST_READ_BYTES = 2**18
+_READ_BYTES = 8 * 2**20
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
+
+# ggml's types: name, weights in a block, bytes in a block.
+_TYPES = {
+    0: ("F32", 1, 4), 1: ("F16", 1, 2), 2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20),
+    6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24), 8: ("Q8_0", 32, 34), 10: ("Q2_K", 256, 84),
+    11: ("Q3_K", 256, 110), 12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210), 16: ("IQ2_XXS", 256, 66), 17: ("IQ2_XS", 256, 74),
+    18: ("IQ3_XXS", 256, 98), 19: ("IQ1_S", 256, 50), 20: ("IQ4_NL", 32, 18),
+    21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136),
+    24: ("I8", 1, 1), 25: ("I16", 1, 2), 26: ("I32", 1, 4), 27: ("I64", 1, 8), 28: ("F64", 1, 8),
+    29: ("IQ1_M", 256, 56), 30: ("BF16", 1, 2), 34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66),
+    39: ("MXFP4", 32, 17),
+}  # fmt: skip
+
+
+class Tensor(NamedTuple):
+    name: str
+    type: str
+    size_bytes: int
+
+
+class Skipped(NamedTuple):
+    """Stands for an array that was too long to be worth keeping."""
+
+    length: int
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: list[Tensor]
+
+
+def read_header(file: BinaryIO, file_bytes: int) -> Header:
+    """Raises `Damaged`, also if the file is shorter than its tensors."""
+    cursor = _Cursor(file, file_bytes)
+    if (magic := cursor.take(4)) != b"GGUF":
+        pointer = magic == b"vers"
+        raise Damaged("it is a Git LFS pointer" if pointer else "it is not a GGUF file")
+    version, tensor_count, field_count = cursor.unpack("IQQ")
+    if version not in (2, 3):
+        raise Damaged(f"it is GGUF version {version}, and only little-endian 2 and 3 are known")
+    if max(tensor_count, field_count) > _MOST_ENTRIES:
+        raise Damaged(f"it claims {tensor_count:,} tensors and {field_count:,} fields")
+
+    metadata = {cursor.text(): cursor.value() for _ in range(field_count)}
+    entries = sorted(_tensor_entry(cursor) for _ in range(tensor_count))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise Damaged("`general.alignment` is not a count")
+    data_start = cursor.position + -cursor.position % alignment
+
+    tensors = []
+    ends = [*(entry[0] for entry in entries[1:]), file_bytes - data_start]
+    for (offset, name, type_id, weights), end in zip(entries, ends, strict=False):
+        # A type newer than the table takes up the space before the next tensor.
+        type_name, block, block_bytes = _TYPES.get(type_id, (f"type {type_id}", 1, 0))
+        size = weights // block * block_bytes or max(0, end - offset)
+        if data_start + offset + size > file_bytes:
+            raise Damaged(f"it is cut off at {file_bytes:,} bytes, before its tensors end")
+        tensors.append(Tensor(name, type_name, size))
+    return Header(metadata, tensors)
+
+
+def _tensor_entry(cursor: "_Cursor") -> tuple[int, str, int, int]:
+    name = cursor.text()
+    (rank,) = cursor.unpack("I")
+    if rank > 4:
+        raise Damaged(f"a tensor claims {rank:,} dimensions")
+    *dimensions, type_id, offset = cursor.unpack(f"{rank}QIQ")
+    return offset, name, type_id, math.prod(dimensions)
+
+
+class _Cursor:
+    def __init__(self, file: BinaryIO, file_bytes: int) -> None:
+        self._file, self._file_bytes = file, file_bytes
+        self._buffer, self._start, self._at = b"", 0, 0
+        self._strings = self._numbers = 0
+
+    @property
+    def position(self) -> int:
+        return self._start + self._at
+
+    def take(self, size: int) -> bytes:
+        if self._at + size > len(self._buffer):
+            self._refill(size)
+        self._at += size
+        return self._buffer[self._at - size : self._at]
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
+
+    def text(self) -> str:
+        return self.take(*self.unpack("Q")).decode(errors="replace")
+
+    def value(self) -> Any:
+        (kind,) = self.unpack("I")
+        if kind == _STRING:
+            return self.text()
+        if kind != _ARRAY:
+            return self.unpack(_scalar(kind))[0]
+        kind, length = self.unpack("IQ")
+        if kind == _STRING:
+            self._skip_strings(length)
+        elif length > MOST_LAYERS or self._numbers > _MOST_KEPT_NUMBERS:
+            self._at += length * struct.calcsize(_scalar(kind))
+        else:
+            self._numbers += length
+            return list(self.unpack(f"{length}{_scalar(kind)}"))
+        self.take(0)  # checks that the array ended within the file
+        return Skipped(length)
+
+    def _skip_strings(self, count: int) -> None:
+        self._strings += count
+        if self._strings > _MOST_STRINGS:
+            raise Damaged(f"it claims {self._strings:,} strings")
+        length_at = struct.Struct("<Q").unpack_from
+        buffer, at, last = self._buffer, self._at, len(self._buffer) - 8
+        for _ in range(count):
+            if at > last:
+                self._at = at
+                self._refill(8)
+                buffer, at, last = self._buffer, self._at, len(self._buffer) - 8
+            at += 8 + length_at(buffer, at)[0]
+        self._at = at
+
+    def _refill(self, size: int) -> None:
+        start = self.position
+        if start + size > self._file_bytes:
+            raise Damaged(f"it is cut off at {self._file_bytes:,} bytes, within its header")
+        if start + size > _MOST_HEADER_BYTES:
+            raise Damaged(f"its header is over the limit of {_MOST_HEADER_BYTES >> 20} MiB")
+        self._file.seek(start)
+        wanted = max(size, _READ_BYTES if start else _FIRST_READ_BYTES)
+        self._buffer = self._file.read(min(wanted, self._file_bytes - start))
+        self._start, self._at = start, 0
+        if len(self._buffer) < size:
+            raise Damaged("it is shorter than it was a moment ago")
+
+
+def _scalar(kind: int) -> str:
+    if kind not in _SCALARS:
+        raise Damaged(f"it has a field of the unknown type {kind}")
+    return _SCALARS[kind]

@@ -1,0 +1,164 @@
+"""All that can be known of a variant before it starts."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from engines.base import Engine, Loaded
+from engines.errors import EngineError
+from engines.fit import Budget, Device, DeviceKind, Fit, NoFit, Room
+from engines.registry import engine_named
+from engines.shape import Shape
+from engines.sizing import format_bytes, on_offer
+from engines.spec import Feature, Spec, Task
+from engines.weights.base import fingerprint
+from gateway.config.schema import VariantConfig
+from gateway.memory import corrections
+from gateway.memory.budgets import chosen_budget, default_budgets, host_of
+from gateway.memory.devices import HOST, UnifiedDevice
+
+_NOWHERE = Budget((), Room(Device(HOST, DeviceKind.CPU, 0), 0))
+
+
+@dataclass(kw_only=True, eq=False)
+class Blueprint:
+    spec: Spec
+    engine: Engine
+    shape: Shape | None
+    features: frozenset[Feature]
+    version: str
+    identity: str
+    """Changes with the engine's version, the weights, the settings and the hardware."""
+    flaw: str | None
+    """What is wrong with its settings or weights. With a flaw, it cannot even be sized."""
+    missing_engine: str | None
+    chosen_devices: tuple[str, ...]
+    devices: Mapping[str, Device]
+    """Not a copy: nodes may join."""
+    error_bytes: Mapping[str, int] = field(default_factory=dict)
+    """Measured less estimated, by device."""
+
+    @property
+    def task(self) -> Task:
+        return self.spec.task or (self.shape.task if self.shape else Task.CHAT)
+
+    @property
+    def unavailable(self) -> str | None:
+        return self.flaw or self.missing_engine
+
+    def fit(self, room: Mapping[str, int]) -> Fit | NoFit:
+        """The best place and settings within the bytes on offer, by device. Pure and quick."""
+        if self.flaw:
+            return NoFit(self.flaw)
+        if self.engine.traits.external:
+            return self.engine.fit(self.spec, self.shape, _NOWHERE)
+        # An estimate that proved too high leaves the difference to others, but is not talked into
+        # larger settings: those would be a guess, and vLLM checks that its whole share is free.
+        room = {name: size - max(0, self.error_bytes.get(name, 0)) for name, size in room.items()}
+        if self.chosen_devices:
+            budget = chosen_budget(self.chosen_devices, self.devices, room)
+            return budget if isinstance(budget, NoFit) else self._best([budget])
+        return self._best(default_budgets(self.devices, room, splits=self.engine.traits.splits))
+
+    def correct(self, fit: Fit, loaded: Loaded, measured: Mapping[str, int]) -> None:
+        """Learn from a load with these settings, for this run and later ones. Blocks."""
+        # A load that did not go as planned says nothing about the plan.
+        if self.spec.memory_bytes is not None or loaded.warnings:
+            return
+        errors = {
+            name: self.error_bytes.get(name, 0) + size - fit.footprint.get(name, 0)
+            for name, size in corrections.footprint_seen(fit, loaded, measured).items()
+        }
+        if errors:
+            self.error_bytes = {**self.error_bytes, **errors}
+            corrections.remember(self.identity, self.error_bytes)
+
+    def _best(self, budgets: Iterable[Budget]) -> Fit | NoFit:
+        """The first that spills nothing, or else the fastest."""
+        best: Fit | NoFit = NoFit("No device that it could run on is on offer.")
+        for budget in budgets:
+            result = self._within(budget)
+            if isinstance(result, Fit) and not result.spilled_bytes:
+                return result
+            if isinstance(best, NoFit) or (isinstance(result, Fit) and result.pace > best.pace):
+                best = result
+        return best
+
+    def _within(self, budget: Budget) -> Fit | NoFit:
+        if self.spec.memory_bytes is None:
+            fit = self.engine.fit(self.spec, self.shape, budget)
+        else:
+            fit = self._within_stated(self.spec.memory_bytes, budget)
+        if isinstance(fit, NoFit):
+            return fit
+        footprint = dict(fit.footprint)
+        offered = {room.device.name: room.free_bytes for room in budget.compute}
+        for device in fit.devices:
+            error = self.error_bytes.get(device.name, 0)
+            if error > 0 and not offered.get(device.name):
+                need = format_bytes(footprint.get(device.name, 0) + error)
+                return NoFit(f"It last took {need} on {device.name}, and there is less free.")
+            footprint[device.name] = max(0, footprint.get(device.name, 0) + error)
+            if isinstance(device, UnifiedDevice):
+                host = host_of(device)
+                footprint[host] = footprint.get(host, 0) + footprint[device.name]
+        return replace(fit, footprint=footprint)
+
+    def _within_stated(self, size: int, budget: Budget) -> Fit | NoFit:
+        """`memory` is the footprint, and the estimate only chooses settings to suit it."""
+        if any(room.free_bytes < size for room in budget.compute):
+            return NoFit(
+                f"It needs {format_bytes(size)} by its `memory` setting, and "
+                f"{on_offer(*budget.compute)}."
+            )
+        # Where the estimate says that nothing fits, the user is believed, and the most modest
+        # settings are found by pretending to more room.
+        for doublings in range(16):
+            rooms = tuple(Room(room.device, size << doublings) for room in budget.compute)
+            host = rooms[0] if rooms[0].device == budget.host.device else budget.host
+            fit = self.engine.fit(self.spec, self.shape, Budget(rooms, host))
+            if isinstance(fit, Fit):
+                stated = {device.name: size for device in fit.devices}
+                return replace(fit, footprint={**fit.footprint, **stated})
+        return fit
+
+
+def draw(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> Blueprint:
+    """Read a variant's headers and probe its engine. Blocks. Its own faults are not raised."""
+    engine = engine_named(spec.engine)
+    shape, version, flaw, missing_engine = None, "", None, None
+    features: frozenset[Feature] = frozenset()
+    try:
+        engine.validate(spec)
+        shape = engine.inspect(spec)
+        features = engine.features(spec, shape)
+    except EngineError as error:
+        flaw = str(error)
+    try:
+        version = engine.probe(spec)
+    except EngineError as error:
+        missing_engine = str(error)
+
+    # Renaming a variant or changing its key changes nothing that was measured.
+    settings = replace(spec, model="", variant="", api_key=None)
+    hardware = [(d.name, d.label, d.total_bytes) for d in list(devices.values()) if not d.node]
+    identity = fingerprint(
+        version,
+        shape.identity if shape else spec.remote_model or spec.model,
+        settings,
+        sorted(spec.env.items()),
+        variant.device,
+        hardware,
+    )
+    return Blueprint(
+        spec=spec,
+        engine=engine,
+        shape=shape,
+        features=frozenset(f for f in Feature if variant.supports.get(f, f in features)),
+        version=version,
+        identity=identity,
+        flaw=flaw,
+        missing_engine=missing_engine,
+        chosen_devices=variant.device,
+        devices=devices,
+        error_bytes=corrections.recall(identity),
+    )

@@ -1,0 +1,62 @@
+"""Where a variant could run, given the memory on offer. Pure."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from engines.fit import Budget, Device, DeviceKind, NoFit, Room
+from gateway.memory.devices import HOST, UnifiedDevice
+from gateway.spelling import suggest
+
+_UNIFIED_GPU_SHARE = 0.85  # the rest is for what the engine keeps in ordinary RAM
+
+
+def host_of(device: Device) -> str:
+    return f"{device.node}/{HOST}" if device.node else HOST
+
+
+def chosen_budget(
+    names: Sequence[str], devices: Mapping[str, Device], room: Mapping[str, int]
+) -> Budget | NoFit:
+    """On exactly the devices that the user listed."""
+    for name in names:
+        if name not in devices:
+            return NoFit(
+                f"There is no device `{name}`, only {', '.join(devices)}.{suggest(name, devices)} "
+                "One that cannot be read can be declared under `devices`."
+            )
+        if name not in room:
+            return NoFit(f"It runs on {name}, which is not on offer.")
+    compute = [devices[name] for name in dict.fromkeys(names)]
+    if len({device.kind for device in compute}) > 1:
+        return NoFit(f"One engine cannot run on {' and '.join(names)}: list devices of one kind.")
+    return _budget(compute, devices, room)
+
+
+def default_budgets(
+    devices: Mapping[str, Device], room: Mapping[str, int], *, splits: bool
+) -> Iterator[Budget]:
+    """In order of preference: the GPU with most room on each node, then two together, and so on.
+
+    While there is a GPU, even a full one, no CPU is offered: that would be a silent slowdown.
+    """
+    known = list(devices.values())
+    usable = [device for device in known if device.kind is not DeviceKind.CPU] or known
+    groups: dict[tuple[str, DeviceKind], list[Device]] = {}
+    for device in sorted((d for d in usable if d.name in room), key=lambda d: -room[d.name]):
+        groups.setdefault((device.node, device.kind), []).append(device)
+    widest = max(map(len, groups.values()), default=0) if splits else 1
+    for count in range(1, widest + 1):
+        for group in groups.values():
+            if len(group) >= count:
+                yield _budget(sorted(group[:count], key=known.index), devices, room)
+
+
+def _budget(
+    compute: Sequence[Device], devices: Mapping[str, Device], room: Mapping[str, int]
+) -> Budget:
+    name = host_of(compute[0])
+    host = Room(devices.get(name) or Device(name, DeviceKind.CPU, 0), max(0, room.get(name, 0)))
+    rooms = [Room(device, max(0, room[device.name])) for device in compute]
+    if isinstance(compute[0], UnifiedDevice):
+        share = min(rooms[0].free_bytes, int(host.free_bytes * _UNIFIED_GPU_SHARE))
+        rooms[0], host = Room(compute[0], share), Room(host.device, host.free_bytes - share)
+    return Budget(tuple(rooms), host)

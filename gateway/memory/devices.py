@@ -1,0 +1,101 @@
+"""This machine's devices: those that drivers report, with those that the user declared."""
+
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+
+from engines.fit import Device, DeviceKind
+from engines.sizing import MIB, format_bytes
+from gateway.memory import amd, apple, host, nvidia
+from gateway.memory.pool import Pool, Unreadable
+from gateway.scheduling.inputs import Reading
+
+HOST = "host"
+
+# Left alone unless the user sets a device's `memory`: for a desktop to grow into, and in RAM for
+# the gateway and the system. A small device gives up no more than a tenth.
+_GPU_RESERVE_BYTES = 512 * MIB
+_HOST_RESERVE_BYTES = 1024 * MIB
+
+
+class UnifiedDevice(Device):
+    """A GPU that has no memory of its own: what it holds is taken from its host too."""
+
+
+def usual_reserve_bytes(device: Device) -> int:
+    most = _HOST_RESERVE_BYTES if device.kind is DeviceKind.CPU else _GPU_RESERVE_BYTES
+    return min(most, device.total_bytes // 10)
+
+
+class Devices:
+    """Reading blocks, for about a millisecond. `root` is where /sys and /proc are found."""
+
+    def __init__(self, declared: Mapping[str, int], root: Path = Path("/")) -> None:
+        # Those of other nodes are theirs to apply.
+        self._declared = {name: size for name, size in declared.items() if "/" not in name}
+        self._stack = ExitStack()
+        self._found_problems: list[str] = []
+        self._read_problems: list[str] = []
+        report = self._found_problems.append
+
+        ram = host.find(root)
+        gpus = nvidia.find(root, ram, report, self._stack) + amd.find(root, report)
+        gpus = sorted(gpus + apple.find(ram), key=lambda pool: pool.pci_address)
+        self._pools = {f"gpu{index}": pool for index, pool in enumerate(gpus)} | {HOST: ram}
+        devices = {name: _detected(name, pool) for name, pool in self._pools.items()}
+        for name, size in self._declared.items():
+            if name not in devices:
+                number = re.fullmatch(r"gpu(\d+)", name)
+                selector = number[1] if number else None
+                devices[name] = Device(name, DeviceKind.CUDA, size, "declared", selector)
+            elif size > devices[name].total_bytes * 1.1:  # a "24 GB" card shows 22 to 24 GiB
+                report(
+                    f"`devices.{name}.memory` is {format_bytes(size)}, but {name} has only "
+                    f"{format_bytes(devices[name].total_bytes)}. Lower it, or leave it out."
+                )
+        self.all: Mapping[str, Device] = {
+            name: devices[name] for name in sorted(devices, key=lambda n: (n == HOST, len(n), n))
+        }
+
+    @property
+    def problems(self) -> list[str]:
+        """Drivers that failed, at the start or at the last reading, and what to do about each."""
+        return self._found_problems + self._read_problems
+
+    def reserve_bytes(self, name: str) -> int:
+        """What a reading of this device leaves out."""
+        return 0 if name in self._declared else usual_reserve_bytes(self.all[name])
+
+    def read(self) -> dict[str, Reading]:
+        readings, problems = {}, []
+        for name, device in self.all.items():
+            reserve, free = self.reserve_bytes(name), None
+            total = device.total_bytes - reserve
+            capacity = min(total, self._declared.get(name, total))
+            try:
+                if pool := self._pools.get(name):
+                    free = max(0, pool.free_bytes() - reserve)
+            except Unreadable as error:
+                problems.append(str(error))
+            readings[name] = Reading(capacity, free, total)
+        self._read_problems = problems
+        return readings
+
+    def usage(self, pid: int) -> dict[str, int]:
+        """What a process and its descendants hold, on the devices that can tell."""
+        try:
+            pids = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+        except psutil.Error:
+            return {}
+        return {name: size for name, p in self._pools.items() if (size := p.held_bytes(pids))}
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _detected(name: str, pool: Pool) -> Device:
+    kind = UnifiedDevice if pool.unified else Device
+    return kind(name, pool.kind, pool.total_bytes, pool.label, pool.selector)
