@@ -1,0 +1,112 @@
+"""The whole HTTP surface, put together."""
+
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from gateway.api import admin, monitoring
+from gateway.api.endpoint import Endpoint
+from gateway.api.errors import error_response, internal_error
+from gateway.api.guards import guard
+from gateway.api.headers import with_request_id
+from gateway.api.models import find_model, list_models
+from gateway.api.openapi import complete_document
+from gateway.api.operations import OPERATIONS
+from gateway.api.validation import invalid
+from gateway.errors import Code, GatewayError
+from gateway.runtime.core import Runtime
+
+
+def create_app(runtime: Runtime) -> ASGIApp:
+    app = FastAPI(title="Gearshift", redoc_url=None, redirect_slashes=False)
+    # Routes are tried in order, so the busy ones go first.
+    app.router.routes[:0] = [
+        Route(each.path, Endpoint(runtime, each.task, each.handle), methods=["POST"])
+        for each in OPERATIONS
+    ]
+    for router in (_discovery, monitoring.router, admin.router):
+        app.include_router(router(runtime))
+    for kind in (GatewayError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _refuse)
+
+    def document() -> dict[str, Any]:
+        if app.openapi_schema is None:
+            made = get_openapi(title=app.title, version=runtime.status().version, routes=app.routes)
+            app.openapi_schema = complete_document(made, _example_model(runtime))
+        return app.openapi_schema
+
+    app.openapi = document  # type: ignore[method-assign]
+    return with_request_id(guard(app, lambda: runtime.config))
+
+
+def _discovery(runtime: Runtime) -> APIRouter:
+    routes = APIRouter(tags=["discovery"])
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        """Every name that a request may use, with its context length, features and state."""
+        return _json(list_models(runtime.status()))
+
+    @routes.get("/v1/models/{id:path}")
+    async def model(id: str) -> Response:
+        """One model. Its name may contain `/`."""
+        return _json(find_model(runtime.status(), id))
+
+    @routes.head("/health", include_in_schema=False)
+    @routes.get("/health")
+    async def health() -> Response:
+        """The gateway is alive, whatever its engines are doing."""
+        return JSONResponse({"status": "ok"})
+
+    @routes.head("/ready", include_in_schema=False)
+    @routes.get("/ready", responses={503: {"description": "Not yet, or no longer"}})
+    async def ready() -> Response:
+        """Each preloaded model has a ready variant."""
+        if runtime.ready:
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "not ready"}, 503)
+
+    return routes
+
+
+def _example_model(runtime: Runtime) -> str:
+    """The document is open to all, so it names a real model only where there are no keys."""
+    return "MODEL" if runtime.config.server.api_keys else next(iter(runtime.config.models))
+
+
+def _json(body: msgspec.Struct) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    """Every error has the API's shape, those of the framework too."""
+    response = error_response(_explain(error, request), request.scope)
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def _explain(error: Exception, request: Request) -> GatewayError:
+    route = f"{request.method} {request.scope['path'][:100]}"
+    match error:
+        case GatewayError():
+            return error
+        case RequestValidationError():
+            first = error.errors()[0]
+            return invalid(str(first["loc"][-1]), f"{first['msg']}.")
+        case HTTPException(status_code=405):
+            return GatewayError(Code.METHOD_NOT_ALLOWED, f"{route}: wrong method. See /docs.")
+        case HTTPException(status_code=404):
+            return GatewayError(
+                Code.NOT_FOUND,
+                f"{route}: no such route. /docs lists them. The base URL ends in /v1 for "
+                "OpenAI's clients, and has no /v1 for Anthropic's.",
+            )
+    return internal_error()

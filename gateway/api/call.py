@@ -1,0 +1,113 @@
+"""A request to one of the inference routes: its body, its model, and how to route it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Annotated, Self
+from urllib.parse import unquote
+
+from msgspec import Meta, Raw, Struct
+from starlette.types import Scope
+
+from engines.spec import Feature, Task
+from gateway.api import headers
+from gateway.api.validation import decode, invalid
+from gateway.runtime.core import Runtime
+from gateway.runtime.job import Job, Model
+from gateway.scheduling.inputs import Priority
+
+CHARACTERS_PER_TOKEN = 4  # OpenAI's rule of thumb for English; the engine has the last word.
+
+_NULL = Raw(b"null")
+_ROUTES = {
+    Task.CHAT: "/v1/chat/completions",
+    Task.EMBEDDING: "/v1/embeddings",
+    Task.RERANK: "/v1/rerank",
+}
+
+
+class ModelRequest(Struct, kw_only=True):
+    model: Annotated[str, Meta(description="A name from /v1/models.")]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    id: str
+    name: str
+    """The model as the client named it, which is how the reply names it."""
+    model: Model
+    fields: dict[str, Raw]
+    """The body, without its nulls."""
+    size_bytes: int
+    client: str
+    pin: str | None
+    conversation: bytes | None
+    side_task: bool
+    priority: Priority
+    may_fetch: bool
+    """Engines may be given http(s) URLs."""
+
+    @classmethod
+    async def of(
+        cls, scope: Scope, body: dict[str, Raw], size_bytes: int, runtime: Runtime, task: Task
+    ) -> Self:
+        fields = {name: value for name, value in body.items() if value != _NULL}
+        if "model" not in fields:
+            raise invalid("model", "This field is required. GET /v1/models lists the names.")
+        name = decode(str, fields["model"], "model")
+        model = await runtime.model(name)
+        if model.task is not task:
+            raise invalid(
+                "model", f"The task of `{name}` is {model.task}. Use {_ROUTES[model.task]}."
+            )
+        sent: dict[bytes, bytes] = dict(scope["headers"])
+        side_task = bool(sent.get(headers.TASK))
+        return cls(
+            id=headers.request_id(scope),
+            name=name,
+            model=model,
+            fields=fields,
+            size_bytes=size_bytes,
+            client=scope.get("gearshift.client") or "",
+            pin=unquote(sent.get(headers.VARIANT, b"")) or None,
+            conversation=sent.get(headers.CONVERSATION),
+            side_task=side_task,
+            priority=_priority(sent.get(headers.PRIORITY), side_task),
+            may_fetch=runtime.config.server.fetch_images,
+        )
+
+    def job(
+        self,
+        prompt_tokens: int,
+        *,
+        needs: frozenset[Feature] = frozenset(),
+        tools_optional: bool = False,
+        opening: Hashable = None,
+    ) -> Job:
+        """`opening` is the part of the prompt that later turns will repeat."""
+        conversation = self.conversation or opening
+        return Job(
+            id=self.id,
+            model=self.model,
+            size_bytes=self.size_bytes,
+            prompt_tokens=prompt_tokens,
+            needs=needs,
+            tools_optional=tools_optional,
+            pin=self.pin,
+            conversation=None if conversation is None else hash(conversation),
+            side_task=self.side_task,
+            priority=self.priority,
+            client=self.client,
+        )
+
+
+def estimate_tokens(prompt: str | list[int]) -> int:
+    return len(prompt) // CHARACTERS_PER_TOKEN + 1 if isinstance(prompt, str) else len(prompt)
+
+
+def _priority(sent: bytes | None, side_task: bool) -> Priority:
+    if not sent:
+        return Priority.LOW if side_task else Priority.NORMAL
+    try:
+        return Priority[sent.decode("latin-1").upper()]
+    except KeyError:
+        raise invalid(headers.PRIORITY.decode(), "Expected high, normal or low.") from None

@@ -1,0 +1,1 @@
+"""Chat Completions. The other chat dialects are translated to this one."""

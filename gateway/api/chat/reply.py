@@ -1,0 +1,133 @@
+"""A chat completion, whole or in chunks."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from engines.messages import Delta, Finish, FinishReason, Logprob, ToolCallDelta
+from gateway.api.chat.history import FunctionCall, ToolCall
+from gateway.api.choices import ChoicesReply, CompletionUsage, Envelope
+from gateway.api.reply import data
+
+
+class Alternative(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class Logprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class AssistantMessage(Struct, omit_defaults=True):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+
+
+class Choice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: Logprobs | None
+    finish_reason: FinishReason
+
+
+class ChatCompletion(Envelope[Choice], tag_field="object", tag="chat.completion"):
+    pass
+
+
+class FunctionPiece(Struct, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+
+
+class CallPiece(Struct, omit_defaults=True):
+    index: int
+    function: FunctionPiece
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
+class MessagePiece(Struct, omit_defaults=True, gc=False):
+    content: str | None = None
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[CallPiece] = []
+    role: Literal["assistant"] | None = None
+
+
+class ChunkChoice(Struct, gc=False):
+    index: int
+    delta: MessagePiece
+    logprobs: Logprobs | None = None
+    finish_reason: FinishReason | None = None
+
+
+class ChatCompletionChunk(Envelope[ChunkChoice], tag_field="object", tag="chat.completion.chunk"):
+    pass
+
+
+class ChatReply(ChoicesReply):
+    def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> ChatCompletion:
+        choices = [
+            Choice(index, _message(answer), _logprobs(answer), finish.reason)
+            for index, (answer, finish) in enumerate(answers)
+        ]
+        return ChatCompletion(*self._head, self.variant, choices, self._total(answers))
+
+    def begin(self, index: int) -> bytes:
+        return self._chunk(ChunkChoice(index, MessagePiece("", role="assistant")))
+
+    def delta(self, index: int, delta: Delta) -> bytes:
+        piece = MessagePiece(delta.text or None, delta.reasoning, delta.reasoning)
+        if delta.tool_calls:
+            piece.tool_calls = [_piece(call) for call in delta.tool_calls]
+        return self._chunk(ChunkChoice(index, piece, _logprobs(delta)))
+
+    def finish(self, index: int, finish: Finish) -> bytes:
+        self._finishes[index] = finish
+        return self._chunk(ChunkChoice(index, MessagePiece(), None, finish.reason))
+
+    def _chunk(self, choice: ChunkChoice) -> bytes:
+        return data(ChatCompletionChunk(*self._head, self.variant, [choice]))
+
+    def _last_chunk(self, usage: CompletionUsage) -> ChatCompletionChunk:
+        return ChatCompletionChunk(*self._head, self.variant, [], usage)
+
+
+def token_logprobs(logprobs: Sequence[Logprob]) -> list[TokenLogprob]:
+    return [
+        TokenLogprob(*_scored(token), [Alternative(*_scored(top)) for top in token.top_logprobs])
+        for token in logprobs
+    ]
+
+
+def _scored(token: Logprob) -> tuple[str, float, list[int]]:
+    # JSON has no infinity; OpenAI writes -9999 for a token that cannot occur.
+    return token.token, max(-9999.0, token.logprob), token.bytes or list(token.token.encode())
+
+
+def _logprobs(delta: Delta) -> Logprobs | None:
+    return Logprobs(token_logprobs(delta.logprobs)) if delta.logprobs else None
+
+
+def _message(answer: Delta) -> AssistantMessage:
+    calls = [
+        ToolCall(call.id or "", FunctionCall(call.name or "", call.arguments))
+        for call in answer.tool_calls
+    ]
+    content = None if calls and not answer.text else answer.text
+    return AssistantMessage("assistant", content, answer.reasoning, answer.reasoning, calls)
+
+
+def _piece(call: ToolCallDelta) -> CallPiece:
+    function = FunctionPiece(call.arguments, call.name)
+    return CallPiece(call.index, function, call.id, "function" if call.id else None)

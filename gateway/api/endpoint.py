@@ -1,0 +1,50 @@
+"""An inference route as plain ASGI. FastAPI's own handling would cost more than the whole relay."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from starlette.types import Receive, Scope, Send
+
+from engines.spec import Task
+from gateway.api.call import Call
+from gateway.api.errors import error_response
+from gateway.api.guards.body import read_json
+from gateway.api.headers import request_id
+from gateway.api.outlet import Outlet
+from gateway.errors import GatewayError
+from gateway.runtime.core import Runtime
+from gateway.runtime.journal import Served
+
+Handler: TypeAlias = Callable[[Runtime, Call, Outlet], Awaitable[None]]
+"""Calling it validates the request; awaiting the result hands it to the runtime and replies.
+
+Either may raise `GatewayError`, but not once the reply has started.
+"""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    runtime: Runtime
+    task: Task
+    handle: Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = answering = None
+        try:
+            body, size_bytes = await read_json(scope, receive, self.runtime.config.limits)
+            async with Outlet(receive, send) as outlet:
+                call = await Call.of(scope, body, size_bytes, self.runtime, self.task)
+                answering = self.handle(self.runtime, call, outlet)
+                await answering
+        except GatewayError as error:
+            if answering is None:  # The runtime records the requests that reach it.
+                self._record_refusal(scope, call, error)
+            await error_response(error, scope)(scope, receive, send)
+
+    def _record_refusal(self, scope: Scope, call: Call | None, error: GatewayError) -> None:
+        model = call.model.name if call else ""  # Never the client's text: it labels a metric.
+        client = scope.get("gearshift.client") or ""
+        self.runtime.journal.write(
+            Served(id=request_id(scope), model=model, outcome=error.code, client=client)
+        )

@@ -1,0 +1,130 @@
+"""A Messages request, and the chat that it amounts to."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Struct, field
+
+from gateway.api.call import Call, ModelRequest
+from gateway.api.chat import tools as chat
+from gateway.api.chat.history import MAX_MESSAGES, History
+from gateway.api.chat.request import MAX_TOOLS, order_chat
+from gateway.api.chat.turns import Turns
+from gateway.api.messages.content import Content, Text, add_content
+from gateway.api.relay import Order
+from gateway.api.sampling import Count, Fraction, Stops, TopK, present
+from gateway.api.validation import invalid
+
+# Claude Code opens its system prompt with this line, which holds a checksum of the request. Left
+# in, it would make an engine read the whole prompt anew at every turn.
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+_MODES: dict[str, chat.Mode] = {"auto": "auto", "any": "required", "none": "none"}
+
+System: TypeAlias = str | list[Text]
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Content]
+
+
+class AnthropicTool(Struct):
+    type: Annotated[str, Meta(description="Any type but `custom` is skipped.")] | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: chat.Schema | None = None
+    strict: bool | None = None
+
+
+class AnthropicToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class ThinkingConfig(Struct):
+    type: Annotated[str, Meta(description="Any type but `disabled` turns reasoning on.")]
+
+
+class OutputFormat(Struct, tag="json_schema"):
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    format: OutputFormat | None = None
+
+
+class CountRequest(ModelRequest, kw_only=True):
+    messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: System = ""
+    tools: Annotated[list[AnthropicTool], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
+    tool_choice: AnthropicToolChoice | None = None
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig | None = None
+
+
+class MessagesRequest(CountRequest, kw_only=True):
+    """Fields that are not listed here are ignored."""
+
+    max_tokens: Count
+    stream: bool = False
+    temperature: Fraction | None = None
+    top_p: Fraction | None = None
+    top_k: TopK | None = None
+    stop_sequences: Stops | None = None
+
+
+def order_message(call: Call, request: CountRequest) -> Order:
+    fields = _tools(request)
+    if request.output_config and (wanted := request.output_config.format):
+        fields["response_format"] = {"type": "json_schema", "json_schema": wanted}
+    if isinstance(request, MessagesRequest):
+        fields |= present(
+            max_tokens=request.max_tokens,
+            stream=request.stream,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
+            stop=request.stop_sequences,
+        )
+    thinking = request.thinking.type != "disabled" if request.thinking else None
+    return order_chat(call, _history(call, request), fields | {"n": 1}, thinking=thinking)[1]
+
+
+def _history(call: Call, request: CountRequest) -> History:
+    turns = Turns()
+    system = [Text(request.system)] if isinstance(request.system, str) else request.system
+    stable: list[Content] = [Text(_without_billing_line(block.text)) for block in system]
+    add_content(turns, "system", stable, "system", call.may_fetch)
+    for index, turn in enumerate(request.messages):
+        add_content(turns, turn.role, turn.content, f"messages[{index}].content", call.may_fetch)
+    messages = turns.messages()
+    if all(message.role == "system" for message in messages):
+        raise invalid("messages", "They are all empty.")
+    # In this dialect a last assistant message is the start of the answer.
+    prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
+    return History.of(messages, continued=prefilled)
+
+
+def _without_billing_line(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
+
+
+def _tools(request: CountRequest) -> dict[str, Any]:
+    tools = []
+    for index, tool in enumerate(request.tools):
+        if tool.type not in (None, "custom"):
+            tools.append(chat.Tool(tool.type or ""))
+        elif not tool.name:
+            raise invalid(f"tools[{index}].name", "This field is required.")
+        else:
+            function = chat.Function(tool.name, tool.description, tool.input_schema, tool.strict)
+            tools.append(chat.Tool("function", function))
+    fields: dict[str, Any] = {"tools": tools}
+    if choice := request.tool_choice:
+        if choice.type == "tool" and not choice.name:
+            raise invalid("tool_choice.name", "This field is required.")
+        named = chat.NamedChoice(chat.Function(choice.name))
+        fields["tool_choice"] = _MODES.get(choice.type, named)
+        fields["parallel_tool_calls"] = not choice.disable_parallel_tool_use
+    return fields

@@ -1,0 +1,95 @@
+"""The names that clients may ask for. Answered from the status snapshot, so never slow."""
+
+import time
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from engines.spec import Feature, Task
+from gateway.errors import Code, GatewayError
+from gateway.runtime.status import ModelStatus, Status
+from gateway.scheduling.views import State
+from gateway.spelling import suggest
+
+_SOONEST_FIRST = (
+    State.READY,
+    State.WAKING,
+    State.ASLEEP,
+    State.FALLING_ASLEEP,
+    State.STARTING,
+    State.PREPARING,
+    State.DRAINING,
+    State.STOPPING,
+    State.STOPPED,
+    State.FAILED,
+    State.UNAVAILABLE,
+)
+_STARTED = int(time.time())
+
+
+class VariantCard(Struct):
+    name: str
+    engine: str
+    state: State
+    context_length: int | None
+
+
+class ModelCard(Struct, kw_only=True, tag_field="object", tag="model"):
+    """OpenAI's fields, Gearshift's own, and then those that Anthropic's SDK requires."""
+
+    id: str
+    created: int = _STARTED
+    owned_by: str = "gearshift"
+    root: Annotated[str, Meta(description="The model behind an alias or an adapter.")]
+    task: Task
+    context_length: Annotated[int | None, Meta(description="The longest of any variant.")]
+    features: list[Feature]
+    state: Annotated[State, Meta(description="That of the variant that could answer soonest.")]
+    variants: list[VariantCard]
+    type: Literal["model"] = "model"
+    display_name: str
+    created_at: datetime = datetime.fromtimestamp(_STARTED, UTC)
+    lifecycle: Literal["active"] = "active"
+    max_input_tokens: int | None
+
+
+class ModelList(Struct, tag_field="object", tag="list"):
+    data: list[ModelCard]
+    has_more: bool = False
+
+
+def list_models(status: Status) -> ModelList:
+    return ModelList(
+        [
+            _card(name, model)
+            for model in status.models
+            for name in (model.name, *model.aliases, *model.adapters)
+        ]
+    )
+
+
+def find_model(status: Status, name: str) -> ModelCard:
+    cards = {card.id: card for card in list_models(status).data}
+    if name not in cards:
+        message = f"There is no model `{name[:200]}`; {suggest(name, cards)}"
+        raise GatewayError(Code.MODEL_NOT_FOUND, message, param="model")
+    return cards[name]
+
+
+def _card(name: str, model: ModelStatus) -> ModelCard:
+    states = [variant.state for variant in model.variants]
+    return ModelCard(
+        id=name,
+        root=model.name,
+        task=model.task,
+        context_length=model.context,
+        features=model.features,
+        state=min(states, key=_SOONEST_FIRST.index, default=State.PREPARING),
+        variants=[
+            VariantCard(variant.name, variant.engine, variant.state, variant.context)
+            for variant in model.variants
+        ],
+        display_name=name,
+        max_input_tokens=model.context,
+    )

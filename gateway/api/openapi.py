@@ -1,0 +1,89 @@
+"""The OpenAPI document, with schemas made from the very types that validate and encode."""
+
+from typing import Any
+
+import msgspec
+
+from gateway.api import headers
+from gateway.api.errors import OpenAIError
+from gateway.api.models import ModelCard, ModelList
+from gateway.api.operations import OPERATIONS, Operation
+
+Json = dict[str, Any]
+
+_REQUEST_HEADERS = {
+    headers.VARIANT: "Use this variant and no other.",
+    headers.CONVERSATION: "Names a conversation, so that its turns find their cached prompt.",
+    headers.TASK: "Any value marks a side task, such as a chat's title.",
+    headers.PRIORITY: "`high`, `normal` or `low`.",
+}
+_REPLY_HEADERS = {
+    headers.REQUEST_ID: "The request's name in the log: the client's own, if it sent one.",
+    headers.VARIANT: "The variant that answered.",
+    headers.REASON: "Why it was chosen.",
+    headers.TOOLS_DROPPED: "`all`, or the types of the tools that the model was not shown.",
+}
+_KEYS = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
+
+def complete_document(document: Json, example_model: str) -> Json:
+    """Add what FastAPI cannot see to the document that it made."""
+    types: list[type] = [ModelList, ModelCard, OpenAIError]
+    for operation in OPERATIONS:
+        types += filter(None, (operation.request, operation.reply, operation.event))
+        types.append(operation.error)
+    references, schemas = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
+    )
+    schema = dict(zip(types, references, strict=True))
+    components = document.setdefault("components", {})
+    components["schemas"] = components.get("schemas", {}) | schemas
+    components["securitySchemes"] = _KEYS
+    document["security"] = [{}, *({name: []} for name in _KEYS)]
+
+    for path, reply in (("/v1/models", ModelList), ("/v1/models/{id}", ModelCard)):
+        document["paths"][path]["get"]["responses"] = {
+            "200": {"description": "OK", "content": _json(schema[reply])},
+            "4XX": {"description": "Refused", "content": _json(schema[OpenAIError])},
+        }
+    inference = {each.path: {"post": _describe(each, schema, example_model)} for each in OPERATIONS}
+    document["paths"] = inference | document["paths"]
+    return document
+
+
+def _describe(operation: Operation, schema: dict[type, Json], example_model: str) -> Json:
+    content = _json(schema[operation.reply])
+    if operation.event:
+        content["text/event-stream"] = {"schema": schema[operation.event]}
+    error = _json(schema[operation.error])
+    request = _json(schema[operation.request])
+    request["application/json"]["example"] = {"model": example_model, **operation.example}
+    return {
+        "tags": ["inference"],
+        "summary": operation.handle.__doc__,
+        "operationId": operation.handle.__name__,
+        "parameters": [
+            {"name": name, "in": "header", **header}
+            for name, header in _headers(_REQUEST_HEADERS).items()
+        ],
+        "requestBody": {"required": True, "content": request},
+        "responses": {
+            "200": {"description": "OK", "headers": _headers(_REPLY_HEADERS), "content": content},
+            "4XX": {"description": "Refused; a 429 has Retry-After", "content": error},
+            "503": {"description": "No variant could serve it in time", "content": error},
+        },
+    }
+
+
+def _json(schema: Json) -> Json:
+    return {"application/json": {"schema": schema}}
+
+
+def _headers(descriptions: dict[bytes, str]) -> Json:
+    return {
+        name.decode(): {"description": text, "schema": {"type": "string"}}
+        for name, text in descriptions.items()
+    }

@@ -1,0 +1,97 @@
+"""The inference routes, each with the types that it reads and writes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from engines.spec import Task
+from gateway.api.chat.reply import ChatCompletion, ChatCompletionChunk
+from gateway.api.chat.request import ChatRequest
+from gateway.api.chat.route import chat
+from gateway.api.completions import Completion, CompletionRequest, complete
+from gateway.api.embeddings import EmbeddingList, EmbeddingRequest, embed
+from gateway.api.endpoint import Handler
+from gateway.api.errors import AnthropicError, OpenAIError
+from gateway.api.messages.reply import AnthropicMessage, MessageEvent
+from gateway.api.messages.request import CountRequest, MessagesRequest
+from gateway.api.messages.route import TokenCount, count_tokens, create_message
+from gateway.api.rerank import RankedList, RerankRequest, rerank
+from gateway.api.responses.output import Response, ResponseEvent
+from gateway.api.responses.request import ResponsesRequest
+from gateway.api.responses.route import respond
+
+_HELLO = [{"role": "user", "content": "Say hello."}]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    path: str
+    handle: Handler
+    task: Task = Task.CHAT
+    request: type[Struct]
+    example: dict[str, Any]
+    reply: type[Struct]
+    event: type[Struct] | None = None
+    error: type[Struct] = OpenAIError
+
+
+OPERATIONS = (
+    Operation(
+        path="/v1/chat/completions",
+        handle=chat,
+        request=ChatRequest,
+        example={"messages": _HELLO},
+        reply=ChatCompletion,
+        event=ChatCompletionChunk,
+    ),
+    Operation(
+        path="/v1/completions",
+        handle=complete,
+        request=CompletionRequest,
+        example={"prompt": "Once upon a time"},
+        reply=Completion,
+        event=Completion,
+    ),
+    Operation(
+        path="/v1/embeddings",
+        handle=embed,
+        task=Task.EMBEDDING,
+        request=EmbeddingRequest,
+        example={"input": ["A cat", "A kitten"]},
+        reply=EmbeddingList,
+    ),
+    Operation(
+        path="/v1/rerank",
+        handle=rerank,
+        task=Task.RERANK,
+        request=RerankRequest,
+        example={"query": "What purrs?", "documents": ["Dogs bark.", "Cats purr."]},
+        reply=RankedList,
+    ),
+    Operation(
+        path="/v1/responses",
+        handle=respond,
+        request=ResponsesRequest,
+        example={"input": "Say hello."},
+        reply=Response,
+        event=ResponseEvent,
+    ),
+    Operation(
+        path="/v1/messages",
+        handle=create_message,
+        request=MessagesRequest,
+        example={"messages": _HELLO, "max_tokens": 64},
+        reply=AnthropicMessage,
+        event=MessageEvent,
+        error=AnthropicError,
+    ),
+    Operation(
+        path="/v1/messages/count_tokens",
+        handle=count_tokens,
+        request=CountRequest,
+        example={"messages": _HELLO},
+        reply=TokenCount,
+        error=AnthropicError,
+    ),
+)

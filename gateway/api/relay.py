@@ -1,0 +1,114 @@
+"""Runs a request's generations, and sends what comes back in the client's dialect."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from engines.messages import Delta, Finish, Generation
+from engines.spec import Feature
+from gateway.api import headers
+from gateway.api.errors import internal_error
+from gateway.api.outlet import Outlet
+from gateway.api.reply import Reply, joined
+from gateway.errors import GatewayError
+from gateway.runtime.core import Runtime
+from gateway.runtime.job import Job, Route
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What a request of any dialect comes down to."""
+
+    work: Sequence[tuple[Job, Generation]]
+    """One for each answer."""
+    stream: bool
+    skipped_tools: Sequence[str] = ()
+    """The types of the tools that were offered and that no engine could call."""
+
+
+async def relay(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
+    work = _numbered(order.work)
+    if not order.stream:
+        answers = await _together([runtime.complete(*each) for each in work])
+        route = answers[0][0]
+        reply.variant = route.variant
+        outlet.headers = _headers(order, route)
+        await outlet.json(reply.whole([(joined(deltas), end) for _, deltas, end in answers]))
+        return
+
+    async def stream(index: int, job: Job, generation: Generation) -> bytes:
+        variant, unsent = None, b""
+        async with aclosing(runtime.stream(job, generation)) as events:
+            async for event in events:
+                if isinstance(event, Route):
+                    if not outlet.started:
+                        outlet.headers = _headers(order, event)
+                    reply.variant = event.variant
+                    if variant is None:
+                        unsent = reply.begin(index)  # A route comes with an event: one write.
+                    variant = event.variant
+                    continue
+                reply.variant = variant or ""
+                if isinstance(event, Delta):
+                    unsent += reply.delta(index, event)
+                else:
+                    unsent += reply.finish(index, event)
+                if unsent and not (isinstance(event, Finish) and len(work) == 1):
+                    await outlet.write(unsent)
+                    unsent = b""
+        return unsent
+
+    outlet.streaming = True
+    outlet.headers = _headers(order, None)
+    try:
+        last = await _together([stream(index, *each) for index, each in enumerate(work)])
+        ending = b"".join(last) + reply.end()
+    except Exception as error:
+        if not outlet.started:
+            raise
+        if not isinstance(error, GatewayError):
+            log.exception("Request %s failed in mid-stream", work[0][0].id)
+        ending = reply.fail(error if isinstance(error, GatewayError) else internal_error())
+    await outlet.end(ending)
+
+
+def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Generation]]:
+    """Several answers share one request's id and its bytes."""
+    if len(work) == 1:
+        return work
+    return [
+        (replace(job, id=f"{job.id}.{index}", size_bytes=job.size_bytes // len(work)), generation)
+        for index, (job, generation) in enumerate(work)
+    ]
+
+
+async def _together(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run all at once. The first to fail cancels the others, and its error is the result."""
+    if len(calls) == 1:
+        return [await calls[0]]
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(call) for call in calls]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def _headers(order: Order, route: Route | None) -> list[headers.Header]:
+    """Without a route, what can be said to a stream that has waited too long for one."""
+    job = order.work[0][0]
+    if route is None:
+        found, dropped = [], job.tools_optional and Feature.TOOLS not in job.model.features
+    else:
+        found, dropped = headers.of_route(route), route.tools_dropped
+    if dropped or order.skipped_tools:
+        which = "all" if dropped else ", ".join(order.skipped_tools)
+        found.append((headers.TOOLS_DROPPED, headers.as_value(which)))
+    return found

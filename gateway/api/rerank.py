@@ -1,0 +1,60 @@
+"""Reranking, in the shape that Cohere, Jina, vLLM and llama.cpp share."""
+
+from collections.abc import Awaitable
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gateway.api.call import Call, ModelRequest, estimate_tokens
+from gateway.api.embeddings import MAX_INPUTS, InputUsage
+from gateway.api.headers import new_id, of_route
+from gateway.api.outlet import Outlet
+from gateway.api.sampling import Count
+from gateway.api.validation import parse
+from gateway.runtime.core import Runtime
+
+
+class Document(Struct):
+    text: str
+
+
+class RerankRequest(ModelRequest, kw_only=True):
+    query: Annotated[str, Meta(min_length=1)]
+    documents: Annotated[list[str | Document], Meta(min_length=1, max_length=MAX_INPUTS)]
+    top_n: Count | None = None
+    return_documents: bool = True
+
+
+class Ranked(Struct, omit_defaults=True):
+    index: int
+    relevance_score: Annotated[float, Meta(description="From 0 to 1.")]
+    document: Document | None = None
+
+
+class RankedList(Struct):
+    id: str
+    model: str
+    results: list[Ranked]
+    usage: InputUsage
+
+
+def rerank(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
+    """Sort documents by how well they answer a query."""
+    request = parse(RerankRequest, {**call.model.defaults, **call.fields})
+    texts = [each if isinstance(each, str) else each.text for each in request.documents]
+    job = call.job(estimate_tokens(request.query) + max(map(estimate_tokens, texts)))
+
+    async def answer() -> None:
+        route, ranking = await runtime.rerank(job, request.query, texts)
+        best = sorted(enumerate(ranking.scores), key=lambda scored: -scored[1])[: request.top_n]
+        results = [
+            Ranked(index, score, Document(texts[index]) if request.return_documents else None)
+            for index, score in best
+        ]
+        tokens = ranking.usage.prompt_tokens
+        outlet.headers = of_route(route)
+        await outlet.json(
+            RankedList(new_id("rerank-"), call.name, results, InputUsage(tokens, tokens))
+        )
+
+    return answer()
