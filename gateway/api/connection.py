@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
@@ -46,7 +47,14 @@ class Connection(HttpToolsProtocol):
         if self._awaited_since is None and not self._answering:
             self._awaited_since = self.loop.time()
         self._head_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            if not self._pipelined:
+                self._refuse_malformed()
         if self._head_bytes > MAX_HEAD_BYTES and not self._pipelined:
             self._refuse_head()
 
@@ -75,9 +83,22 @@ class Connection(HttpToolsProtocol):
         self._read_at = self.loop.time()
         super().resume_writing()
 
-    def send_400_response(self, msg: str) -> None:
-        if not self._pipelined:
-            self._refuse(400, Code.INVALID_REQUEST, "That is not HTTP/1.1. Is the URL http://?")
+    def _should_upgrade(self) -> bool:
+        return True  # keeps uvicorn from starting a request that `_decline_upgrade` will repeat
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer HTTP/2, whereupon the parser skips the body.
+
+        So the request is parsed again, without the offer.
+        """
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            self._refuse_malformed()
+            return
+        lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(b"\r\n".join([*lines, b"", rest]))
 
     @property
     def _answering(self) -> bool:
@@ -96,6 +117,9 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()  # close() would wait for the very buffer that is stuck
         elif self._awaited_since is not None and now - self._awaited_since >= timeout:
             self.transport.close()
+
+    def _refuse_malformed(self) -> None:
+        self._refuse(400, Code.INVALID_REQUEST, "Expected an HTTP/1.1 request, without TLS.")
 
     def _refuse_head(self) -> None:
         message = f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes. Send fewer."

@@ -146,8 +146,17 @@ def test_a_client_refused_early_can_finish_sending_and_then_read_why(site):
         assert read(client, b".").endswith(b"read 0.")
 
 
-def test_what_is_not_http_gets_a_json_error(site):
-    with site.connect(b"\x16\x03\x01 a TLS greeting") as client:
+def test_an_offer_of_http2_is_declined_without_losing_the_body(site):
+    offer = head("/read", "connection: Upgrade", "upgrade: h2c", "content-length: 5")
+    with site.connect() as client:
+        for _ in range(2):
+            client.sendall(offer + b"hello")
+            assert read(client, b".").endswith(b"read 5.")
+
+
+@pytest.mark.parametrize("data", [b"\x16\x03\x01 TLS", b"CONNECT localhost:1 HTTP/1.1\r\n\r\n"])
+def test_what_is_not_a_request_gets_a_json_error(site, data):
+    with site.connect(data) as client:
         status, _, body = read(client).partition(b"\r\n\r\n")
     assert status.startswith(b"HTTP/1.1 400")
     assert json.loads(body)["error"]["code"] == "invalid_request"
