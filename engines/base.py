@@ -60,6 +60,8 @@ class Launch:
     files: Files
     log_file: Path
     timeout_seconds: float = 600.0
+    withheld: frozenset[str] = frozenset()
+    """Environment variables of the gateway that hold its secrets."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +124,7 @@ class Engine(ABC):
     name: ClassVar[str]
     traits: ClassVar[Traits]
 
-    def validate(self, spec: Spec) -> None:
+    def validate(self, spec: Spec) -> None:  # noqa: B027 (optional)
         """Raise `BadSpec` for a value that this engine cannot take. Does no I/O."""
 
     def inspect(self, spec: Spec) -> Shape | None:
@@ -138,6 +140,10 @@ class Engine(ABC):
         Blocks, briefly. An engine that `prepare` would install counts as available.
         """
         return ""
+
+    def advice(self, spec: Spec) -> list[str]:
+        """What would make this install of the engine work better. Blocks, briefly."""
+        return []
 
     @abstractmethod
     def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]: ...

@@ -30,8 +30,7 @@ class Document:
                 content = stream.read(MAX_FILE_BYTES + 1)
             if len(content) > MAX_FILE_BYTES:
                 raise ConfigError(f"{file} is over 1 MiB, so it is not a configuration file.")
-            self._loader = yaml.SafeLoader(content)  # tells UTF-8 from UTF-16 by the BOM
-            root = self._loader.get_single_node()
+            root = yaml.compose(content, yaml.SafeLoader)  # tells UTF-8 from UTF-16 by the BOM
             self.data = self._convert(root, ()) if root else {}
         except OSError as error:
             raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
@@ -72,11 +71,18 @@ class Document:
             if key.value in seen:
                 raise self._error((*path, key.value), "this key is given twice")
             seen.add(key.value)
-        merged = yaml.MappingNode(node.tag, list(node.value))
-        self._loader.flatten_mapping(merged)
-        # Later entries win, as they do when `<<` brings some in.
-        latest = {key.value: value for key, value in merged.value}
-        return {key: self._convert(value, (*path, key)) for key, value in latest.items()}
+        mapping = {
+            key.value: self._convert(value, (*path, key.value))
+            for key, value in node.value
+            if key.tag != _MERGE
+        }
+        for source in (value for key, value in node.value if key.tag == _MERGE):
+            merged = self._convert(source, path)
+            for part in merged if isinstance(merged, list) else [merged]:
+                if not isinstance(part, dict):
+                    raise self._error(path, "`<<` should name a set of `key: value` lines")
+                mapping |= {key: value for key, value in part.items() if key not in mapping}
+        return mapping
 
     def _variable(self, name: str | None, path: KeyPath) -> str:
         if name is None:

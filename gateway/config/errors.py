@@ -28,7 +28,9 @@ class Mistake:
 
 class ConfigError(Exception):
     @classmethod
-    def listing(cls, mistakes: Sequence[Mistake], origin: str, lines: Mapping[KeyPath, int]) -> Self:
+    def listing(
+        cls, mistakes: Sequence[Mistake], origin: str, lines: Mapping[KeyPath, int]
+    ) -> Self:
         def place(path: KeyPath) -> str:
             parents = (folded(path[:length]) for length in range(len(path), 0, -1))
             line = next((f":{lines[parent]}" for parent in parents if parent in lines), "")

@@ -21,8 +21,7 @@ def broken_rules(config: Config) -> Iterator[Mistake]:
 def _clashing_names(config: Config) -> Iterator[Mistake]:
     owners = {name: name for name in config.models}
     for name, model in config.models.items():
-        adapters = {adapter for variant in model.variants.values() for adapter in variant.lora}
-        for other in (*model.aliases, *sorted(adapters)):
+        for other in (*model.aliases, *model.adapters):
             if other in owners:
                 message = f"the name `{other}` already belongs to the model `{owners[other]}`"
                 yield Mistake(("models", name), message)

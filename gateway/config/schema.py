@@ -1,6 +1,7 @@
 """Every configuration key. The docstrings become the descriptions in the JSON Schema."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -204,6 +205,10 @@ class ModelConfig(Section):
     """Request fields to use where a request has none, such as {temperature: 0.7}."""
     variants: dict[str, VariantConfig] = Field(min_length=1)
 
+    @cached_property
+    def adapters(self) -> list[str]:
+        return sorted({name for variant in self.variants.values() for name in variant.lora})
+
 
 class Cluster(Section):
     ray_address: str
@@ -211,7 +216,7 @@ class Cluster(Section):
 
 
 class Config(Section):
-    version: int = Field(1, ge=1, le=1)
+    version: int = Field(1, ge=1)
     """The format of this file."""
     server: Server = Server()
     limits: Limits = Limits()
@@ -219,3 +224,23 @@ class Config(Section):
     """Caps a detected device, or declares one that cannot be read."""
     cluster: Cluster | None = None
     models: dict[str, ModelConfig] = Field(min_length=1)
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version > 1:
+            raise ValueError("this file is for a later Gearshift; this one reads version 1")
+        return version
+
+    @property
+    def device_memory(self) -> dict[str, int]:
+        return {name: device.memory for name, device in self.devices.items()}
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """Every name that a client may ask for, and the model that it leads to."""
+        return {
+            name: owner
+            for owner, model in self.models.items()
+            for name in (owner, *model.aliases, *model.adapters)
+        }

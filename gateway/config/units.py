@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 
-_QUANTITY = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]*)")
+_QUANTITY = re.compile(r"(\d{1,18}(?:\.\d+)?|\.\d+)\s*([a-z]*)")
 
 # A "24 GB" card holds 24 GiB: memory is sold in binary units whatever the label says.
 _BYTES = {"b": 1} | {

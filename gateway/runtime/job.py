@@ -21,8 +21,6 @@ class Model:
     """The model's `defaults`, over the weights' own generation settings."""
     features: frozenset[Feature]
     """What at least one variant can do."""
-    context: int | None
-    """The longest of any variant."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

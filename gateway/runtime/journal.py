@@ -1,12 +1,15 @@
 """What has happened, told to whoever listens: the log, the metrics, the status page."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from gateway.scheduling.effects import Reason
+
+Change: TypeAlias = Literal[
+    "starting", "started", "waking", "woke", "slept", "stopped", "failed", "died"
+]
 
 
 class Served(Struct, frozen=True, kw_only=True, tag="request"):
@@ -38,7 +41,7 @@ class Changed(Struct, frozen=True, kw_only=True, tag="variant"):
     model: str
     variant: str
     engine: str
-    what: Literal["starting", "started", "waking", "woke", "slept", "stopped", "failed", "died"]
+    what: Change
     reason: Reason
     seconds: float | None = None
     """How long it took."""
@@ -89,10 +92,5 @@ class Journal:
     def warn(self, message: str) -> None:
         self.write(Notice(level="warning", message=message))
 
-    @contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
+    def listen(self, listener: Listener) -> None:
         self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)

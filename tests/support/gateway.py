@@ -61,15 +61,16 @@ class Gateway:
         self.process = process
         self.config_file = folder / "gearshift.yaml"
         self._log_file = folder / "gateway.log"
-        self.url = eventually(self._announced_url, 240)
+        self.port = int(eventually(self._announced_port, 240))
+        self.url = f"http://127.0.0.1:{self.port}"
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=280, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
 
-    def _announced_url(self):
+    def _announced_port(self):
         assert self.process.poll() is None, f"the gateway exited:\n{self.log()}"
         port = re.search(r"Listening on http://\S+:(\d+)", self.log())
-        return port and f"http://127.0.0.1:{port[1]}"
+        return port and port[1]
 
     def log(self):
         return self._log_file.read_text()
@@ -105,6 +106,19 @@ class Gateway:
         body = {"model": model, "messages": [{"role": "user", "content": prompt}], **fields}
         pinned = {"x-gearshift-variant": pin} if pin else {}
         return self.http.post("/v1/chat/completions", json=body, headers=pinned | (headers or {}))
+
+    def stream(self, prompt="Hi", *, model="m", **fields):
+        """One streamed request, with usage; gives the SDK's stream."""
+        return self.openai.chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": prompt}],
+            stream=True,
+            stream_options={"include_usage": True},
+            **fields,
+        )
+
+    def rewrite_config(self, config):
+        self.config_file.write_text(yaml.safe_dump(config, sort_keys=False))
 
     def descendants(self):
         with suppress(psutil.NoSuchProcess):
@@ -145,3 +159,18 @@ def running_gateway(folder, config=None, *, args=(), env=None, key=None, program
     finally:
         process.kill()
         process.wait()
+
+
+def one_model(limits=None, server=None, **variants):
+    """A configuration that serves these variants under the name `m`."""
+    return {"server": server, "limits": limits, "models": {"m": {"variants": variants}}}
+
+
+def read_stream(stream, on_chunk=None):
+    """The text of one of the SDK's chat streams, and its chunks. `on_chunk` gets their count."""
+    chunks = []
+    for chunk in stream:
+        chunks.append(chunk)
+        if on_chunk:
+            on_chunk(len(chunks))
+    return "".join(c.choices[0].delta.content or "" for c in chunks if c.choices), chunks

@@ -1,0 +1,73 @@
+"""`gearshift serve`."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import uvloop
+from cyclopts import Parameter, validators
+from rich.console import Console
+
+from engines.spec import Task
+from gateway.cli.progress import Bars
+from gateway.cli.source import config_from
+from gateway.config.schema import Config
+from gateway.runtime.core import Runtime
+from gateway.server import Server
+
+_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+    Task.CHAT: ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    Task.EMBEDDING: ("embeddings", {"input": "Hello!"}),
+    Task.RERANK: ("rerank", {"query": "A greeting", "documents": ["Hello!", "Goodbye."]}),
+}
+
+
+def serve(
+    *weights: str,
+    config: Path | None = None,
+    name: str | None = None,
+    host: str | None = None,
+    port: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=65535))] = None,
+) -> None:
+    """Serve one model from its weights, or all that a configuration file names.
+
+    Parameters
+    ----------
+    weights
+        Forms of one model: files, folders or Hugging Face repositories
+        (`owner/repo[@revision][:QUANT]`). Their formats pick the engines.
+    config
+        A configuration file, in place of weights.
+    name
+        The name that clients ask for. Default: taken from the first weights.
+    host
+        The address to listen on. Default: 127.0.0.1.
+    port
+        The port to listen on; 0 picks a free one. Default: 8000.
+    """
+    flags = {key: value for key, value in {"host": host, "port": port}.items() if value is not None}
+
+    def read() -> Config:
+        found = config_from(weights, config, name)
+        return found.model_copy(update={"server": found.server.model_copy(update=flags)})
+
+    server = Server(read(), read if config else None, Bars(Console(stderr=True)))
+    uvloop.run(server.run(on_ready=_show_example))
+
+
+async def _show_example(runtime: Runtime, url: str) -> None:
+    if runtime.config.server.log_format != "text":
+        return
+    model = await runtime.model(next(iter(runtime.config.models)))
+    route, fields = _EXAMPLES[model.task]
+    body = json.dumps({"model": model.name, **fields}, ensure_ascii=False)
+    key = ' -H "Authorization: Bearer $KEY"' if runtime.config.server.api_keys else ""
+    print(
+        f"\nReady. The status page is at {url}/ and the API at {url}/v1. Try:\n\n"
+        f"  curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(body)}\n",
+        file=sys.stderr,
+        flush=True,
+    )

@@ -1,0 +1,160 @@
+"""Turns a configuration into units, and the next configuration into as few changes as it can."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from time import monotonic
+
+from engines.spec import Spec
+from gateway.config.schema import Config, VariantConfig
+from gateway.config.specs import specs_of
+from gateway.errors import Code, GatewayError
+from gateway.memory.blueprint import Blueprint, draw
+from gateway.runtime.background import Tasks, in_thread
+from gateway.runtime.dispatcher import Dispatcher
+from gateway.runtime.job import Model
+from gateway.runtime.journal import Journal
+from gateway.runtime.lineup import Lineup, for_scheduler, roles
+from gateway.runtime.machines import Machines
+from gateway.runtime.profiles import Profiles
+from gateway.runtime.unit import Unit
+from gateway.spelling import suggest
+
+# An engine may be installed, or the hub come back, while the gateway runs.
+FIRST_RECHECK_SECONDS = 10.0
+LONGEST_RECHECK_SECONDS = 300.0
+
+
+class Catalog:
+    def __init__(
+        self,
+        config: Config,
+        dispatcher: Dispatcher,
+        machines: Machines,
+        journal: Journal,
+        tasks: Tasks,
+    ) -> None:
+        self.config = config
+        self.lineups: dict[str, Lineup] = {}
+        """By model. One is missing until its weights have first been read."""
+        self._dispatcher = dispatcher
+        self._machines = machines
+        self._journal = journal
+        self._tasks = tasks
+        self._profiles = Profiles()
+        self._ids = itertools.count()
+        self._first_surveys: dict[str, asyncio.Task[None]] = {}
+        self._changing = asyncio.Lock()
+
+    def open(self) -> None:
+        """Each model is surveyed on its own, so that a slow hub holds up no other."""
+        for model in self.config.models:
+            self._first_surveys[model] = self._tasks.spawn(self._refresh(model))
+        self._tasks.spawn(self._recheck_unavailable())
+
+    async def model(self, name: str) -> Model:
+        owner = self.config.names.get(name)
+        if owner is None:
+            message = f"There is no model `{name[:200]}`; {suggest(name, self.config.names)}"
+            raise GatewayError(Code.MODEL_NOT_FOUND, message, param="model")
+        if owner not in self.lineups:
+            await asyncio.shield(self._first_surveys[owner])
+        return self.lineups[owner].known_as(name)
+
+    async def change_to(self, config: Config) -> None:
+        await asyncio.wait(self._first_surveys.values())
+        async with self._changing:
+            lineups = await asyncio.gather(*(self._survey(config, name) for name in config.models))
+            self._refuse_regressions(lineups)
+            await self._adopt(config, lineups)
+
+    async def _refresh(self, model: str) -> None:
+        await self._adopt(self.config, [await self._survey(self.config, model)])
+
+    async def _recheck_unavailable(self) -> None:
+        seconds = FIRST_RECHECK_SECONDS
+        while True:
+            await asyncio.sleep(seconds)
+            seconds = min(2 * seconds, LONGEST_RECHECK_SECONDS)
+            async with self._changing:
+                for lineup in list(self.lineups.values()):
+                    if len(lineup.usable) < len(lineup.units):
+                        await self._refresh(lineup.name)
+
+    async def _survey(self, config: Config, model: str) -> Lineup:
+        """Read a model's weights and probe its engines, changing nothing yet.
+
+        A variant that is as it was keeps its units, and so its running engine.
+        """
+        settings = config.models[model]
+        wanted = [(spec, variant) for spec, variant in specs_of(config) if spec.model == model]
+        blueprints = await asyncio.gather(*itertools.starmap(self._blueprint, wanted))
+        units = []
+        for (spec, variant), blueprint, role in zip(
+            wanted, blueprints, roles(settings, blueprints), strict=True
+        ):
+            kept = [u for u in self._units(spec) if u.blueprint is blueprint and u.role is role]
+            units += kept or [
+                Unit(
+                    id=next(self._ids),
+                    replica=replica,
+                    config=variant,
+                    role=role,
+                    blueprint=blueprint,
+                    identity=blueprint.identity,
+                )
+                for replica in range(variant.replicas.max)
+            ]
+        return Lineup(model, settings, units)
+
+    def _refuse_regressions(self, lineups: Sequence[Lineup]) -> None:
+        """A slip in a path must not take down a variant that works."""
+        for unit in (unit for lineup in lineups for unit in lineup.units):
+            works = any(not old.blueprint.unavailable for old in self._units(unit.spec))
+            if works and (cause := unit.blueprint.unavailable):
+                message = f"{unit.spec.model} / {unit.spec.variant} would stop working: {cause}"
+                raise GatewayError(Code.INVALID_REQUEST, message)
+
+    async def _adopt(self, config: Config, lineups: Sequence[Lineup]) -> None:
+        """Put a configuration in force with these lineups, all in one step."""
+        dispatcher, scheduler = self._dispatcher, self._dispatcher.scheduler
+        new = [u for lineup in lineups for u in lineup.units if u.id not in dispatcher.units]
+        await self.save_profiles()
+        profiles = {u.id: await in_thread(self._profiles.load, u.identity) for u in new}
+
+        before = self._current_ids()
+        self.config = config
+        self.lineups = {name: each for name, each in self.lineups.items() if name in config.models}
+        self.lineups |= {lineup.name: lineup for lineup in lineups}
+        dispatcher.units |= {unit.id: unit for unit in new}
+        variants = [for_scheduler(unit, profiles[unit.id]) for unit in new]
+        dispatcher.apply(scheduler.add(variants, monotonic()))
+        dispatcher.apply(scheduler.retire(sorted(before - self._current_ids()), monotonic()))
+        for unit in new:
+            if unit.replica == 0 and (cause := unit.blueprint.unavailable):
+                name = f"{unit.spec.model} / {unit.spec.variant}"
+                self._journal.warn(f"{name} is unavailable: {cause}")
+
+    async def save_profiles(self) -> None:
+        scheduler = self._dispatcher.scheduler
+        usable = [unit for lineup in self.lineups.values() for unit in lineup.usable]
+        # Copies of a variant share an identity, and the best measured speaks for them.
+        usable.sort(key=lambda unit: scheduler.view(unit.id).samples)
+        learnt = {unit.identity: (unit.spec, scheduler.profile(unit.id)) for unit in usable}
+        for identity, (spec, profile) in learnt.items():
+            await in_thread(self._profiles.save, identity, spec, profile)
+
+    async def _blueprint(self, spec: Spec, variant: VariantConfig) -> Blueprint:
+        same = (u.blueprint for u in self._units(spec) if u.spec == spec and u.config == variant)
+        old = next(same, None)
+        if old and not old.unavailable:
+            return old
+        new = await in_thread(draw, spec, variant, self._machines.devices)
+        return old if old and old.unavailable == new.unavailable else new
+
+    def _units(self, spec: Spec) -> list[Unit]:
+        lineup = self.lineups.get(spec.model)
+        return [u for u in lineup.units if u.spec.variant == spec.variant] if lineup else []
+
+    def _current_ids(self) -> set[int]:
+        return {unit.id for lineup in self.lineups.values() for unit in lineup.units}

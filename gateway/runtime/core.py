@@ -1,0 +1,173 @@
+"""The runtime as the rest of the gateway sees it: its parts, wired together."""
+
+import asyncio
+from collections.abc import Callable
+from importlib.metadata import version
+from time import monotonic
+from typing import Self
+
+from engines.progress import Progress
+from gateway.config.errors import ConfigError
+from gateway.config.schema import Config
+from gateway.errors import Code, GatewayError
+from gateway.runtime.background import Tasks, in_thread
+from gateway.runtime.catalog import Catalog
+from gateway.runtime.controls import Controls
+from gateway.runtime.dispatcher import Dispatcher
+from gateway.runtime.gauge import Gauge
+from gateway.runtime.health import Health
+from gateway.runtime.journal import Journal, Notice
+from gateway.runtime.lifecycle import Lifecycle
+from gateway.runtime.machines import Machines
+from gateway.runtime.passage import Desk
+from gateway.runtime.quarantine import Quarantine
+from gateway.runtime.relay import Relay
+from gateway.runtime.report import device_statuses, model_status
+from gateway.runtime.status import Status
+from gateway.scheduling.inputs import Limits
+from gateway.scheduling.views import State
+
+TICK_SECONDS = 0.25
+POLL_SECONDS = 1.0
+SAVE_SECONDS = 60.0
+
+
+class Runtime:
+    """An async context manager: no engine runs before it is entered, or after it is left."""
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        reread: Callable[[], Config] | None = None,
+        progress: Progress | None = None,
+        machines: Machines | None = None,
+    ) -> None:
+        self.journal = journal = Journal()
+        self.on_reload: list[Callable[[Config], None]] = []
+        self._reread = reread
+        self._started = monotonic()
+        self._version = version("gearshift")
+        self._tasks = Tasks()
+        self._machines = machines = machines or Machines(progress or Progress())
+        self._dispatcher = dispatcher = Dispatcher(_queue_limits(config), journal)
+        self._catalog = catalog = Catalog(config, dispatcher, machines, journal, self._tasks)
+
+        def current() -> Config:
+            return catalog.config
+
+        self._gauge = Gauge(machines, dispatcher, journal)
+        self._health = health = Health(dispatcher, journal, self._tasks, current)
+        self._lifecycle = Lifecycle(dispatcher, machines, self._gauge, health, journal, current)
+        self._reloading = asyncio.Lock()
+
+        relay = Relay(Desk(catalog, dispatcher, health, journal, Quarantine()), current)
+        controls = Controls(catalog, dispatcher)
+        self.model = catalog.model
+        self.stream = relay.stream
+        self.complete = relay.complete
+        self.embed = relay.embed
+        self.rerank = relay.rerank
+        self.count_tokens = relay.count_tokens
+        self.load = controls.load
+        self.unload = controls.unload
+        self.engine_log = controls.engine_log
+
+    async def __aenter__(self) -> Self:
+        await self._machines.open(self.config)
+        await self._gauge.read()
+        self._catalog.open()
+        self._tasks.spawn(self._lifecycle.take_orders())
+        self._tasks.every(TICK_SECONDS, self._tick)
+        self._tasks.every(POLL_SECONDS, self._gauge.read)
+        self._tasks.every(POLL_SECONDS, self._health.poll_signals)
+        self._tasks.every(SAVE_SECONDS, self._catalog.save_profiles)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.abort()
+        await self._tasks.cancel()
+        await self._lifecycle.close()
+        await self._catalog.save_profiles()
+        await self._machines.close()
+
+    @property
+    def config(self) -> Config:
+        return self._catalog.config
+
+    @property
+    def ready(self) -> bool:
+        """Every model's weights have been read, and each preloaded model has a ready variant."""
+        state = self._dispatcher.scheduler.state
+        for name in self.config.models:
+            lineup = self._catalog.lineups.get(name)
+            if lineup is None:
+                return False
+            preloaded = any(u.config.preload or u.config.replicas.min for u in lineup.units)
+            if preloaded and not any(state(unit.id) is State.READY for unit in lineup.units):
+                return False
+        return True
+
+    def status(self) -> Status:
+        scheduler = self._dispatcher.scheduler
+        return Status(
+            version=self._version,
+            uptime_seconds=monotonic() - self._started,
+            ready=self.ready,
+            problems=self._machines.problems,
+            devices=device_statuses(self._machines, self._gauge.readings, scheduler),
+            models=[
+                model_status(name, model, self._catalog.lineups.get(name), scheduler)
+                for name, model in self.config.models.items()
+            ],
+        )
+
+    async def reload(self) -> None:
+        """Put the file's present contents in force, or raise and change nothing."""
+        # Shielded: a client that hangs up must not leave a configuration half applied.
+        if problem := await asyncio.shield(self._tasks.spawn(self._reload())):
+            raise GatewayError(Code.INVALID_REQUEST, problem)
+
+    def abort(self) -> None:
+        """End every request, queued or running, with an error that its client can see."""
+        error = GatewayError(Code.ENGINE_UNAVAILABLE, "The server is stopping.", retry_seconds=5)
+        self._dispatcher.refuse_all(error)
+        for unit in self._dispatcher.units.values():
+            if unit.run:
+                unit.run.pulse.interrupt_all(error)
+
+    async def _reload(self) -> str | None:
+        if self._reread is None:
+            self.journal.warn(problem := "There is nothing to reload without --config.")
+            return problem
+        async with self._reloading:
+            old = self.config
+            try:
+                new = await in_thread(self._reread)
+                await self._use_devices(new)
+                await self._catalog.change_to(new)
+            except (ConfigError, GatewayError) as error:
+                await self._use_devices(old)
+                self.journal.warn(problem := f"The configuration in force is unchanged. {error}")
+                return problem
+            self._dispatcher.scheduler.limits = _queue_limits(new)
+            for follow in self.on_reload:
+                follow(new)
+            self.journal.write(Notice(level="info", message="Reloaded the configuration."))
+            return None
+
+    async def _use_devices(self, config: Config) -> None:
+        await self._machines.open(config)
+        await self._gauge.read()
+
+    def _tick(self) -> None:
+        self._dispatcher.apply(self._dispatcher.scheduler.tick(monotonic()))
+        self._health.check_stalls()
+
+
+def _queue_limits(config: Config) -> Limits:
+    return Limits(
+        max_queued=config.limits.max_queued,
+        max_queued_bytes=config.limits.max_queued_bytes,
+        max_wait_seconds=config.limits.max_wait,
+    )

@@ -1,0 +1,88 @@
+"""The door to the scheduler: every event goes in here, and every effect comes out here.
+
+All of it runs on the event loop with no `await` between an event and its effects, so the
+scheduler's state needs no lock.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from time import monotonic
+from typing import TypeAlias
+
+from gateway.errors import GatewayError
+from gateway.runtime.journal import Journal, Shifted
+from gateway.runtime.unit import Unit
+from gateway.scheduling.effects import (
+    Dispatch,
+    Effect,
+    Forget,
+    Prepare,
+    Reject,
+    Shift,
+    Sleep,
+    Start,
+    Stop,
+    Wake,
+)
+from gateway.scheduling.inputs import Limits, Request, RequestId, Sample, VariantId
+from gateway.scheduling.scheduler import Scheduler
+
+Order: TypeAlias = Prepare | Start | Stop | Sleep | Wake
+
+
+class Dispatcher:
+    def __init__(self, limits: Limits, journal: Journal) -> None:
+        self.scheduler = Scheduler(limits)
+        self.units: dict[VariantId, Unit] = {}
+        """Every unit that the scheduler knows, including retired ones that still drain."""
+        self.orders: asyncio.Queue[tuple[Unit, Order]] = asyncio.Queue()
+        """The effects that take time."""
+        self.refusal: GatewayError | None = None
+        self._journal = journal
+        self._waiting: dict[RequestId, asyncio.Future[Dispatch | Reject]] = {}
+
+    async def acquire(self, request: Request) -> Dispatch:
+        """Wait for a slot. Whatever happens next, `release` must follow."""
+        if self.refusal:
+            raise self.refusal
+        ticket = self._waiting[request.id] = asyncio.get_running_loop().create_future()
+        self.apply(self.scheduler.submit(request, monotonic()))
+        answer = await ticket
+        if isinstance(answer, Reject):
+            raise answer.error
+        return answer
+
+    def release(self, request: RequestId, sample: Sample | None = None) -> None:
+        self._waiting.pop(request, None)
+        self.apply(self.scheduler.release(request, sample, monotonic()))
+
+    def refuse_all(self, error: GatewayError) -> None:
+        """Turn away whatever waits, and whatever comes."""
+        self.refusal = error
+        self.apply([Reject(request, error) for request in self._waiting])
+
+    def apply(self, effects: Iterable[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Dispatch() | Reject():
+                    ticket = self._waiting.pop(effect.request, None)
+                    if ticket and not ticket.cancelled():
+                        ticket.set_result(effect)
+                case Shift():
+                    self._announce(effect)
+                case Forget():
+                    del self.units[effect.variant]
+                case _:
+                    self.orders.put_nowait((self.units[effect.variant], effect))
+
+    def _announce(self, shift: Shift) -> None:
+        source, target = self.units.get(shift.source), self.units[shift.target].spec
+        if source and source.spec.variant != target.variant:
+            self._journal.write(
+                Shifted(
+                    model=target.model,
+                    source=source.spec.variant,
+                    target=target.variant,
+                    reason=shift.reason,
+                )
+            )

@@ -1,0 +1,80 @@
+"""Keeps the scheduler's picture of device memory current, and measures what engines take."""
+
+import asyncio
+from collections.abc import Mapping
+from time import monotonic
+
+from engines.fit import DeviceKind
+from engines.sizing import format_bytes
+from gateway.runtime.dispatcher import Dispatcher
+from gateway.runtime.journal import Journal
+from gateway.runtime.machines import Machines
+from gateway.runtime.unit import Run
+from gateway.scheduling.inputs import Reading
+
+RETURN_SECONDS = 10.0  # drivers free a dead process's memory within a second or two
+RETURNED_SHARE = 0.8  # other programs allocate meanwhile, so not every byte is seen to come back
+
+
+class Gauge:
+    def __init__(self, machines: Machines, dispatcher: Dispatcher, journal: Journal) -> None:
+        self.readings: Mapping[str, Reading] = {}
+        self._machines = machines
+        self._dispatcher = dispatcher
+        self._journal = journal
+        self._problems: list[str] = []
+        self._in_order = asyncio.Lock()
+
+    async def read(self) -> Mapping[str, Reading]:
+        async with self._in_order:  # an older reading must never replace a newer one
+            self.readings = await self._machines.read()
+            scheduler = self._dispatcher.scheduler
+            self._dispatcher.apply(scheduler.observe_devices(self.readings, monotonic()))
+        known, self._problems = self._problems, self._machines.problems
+        for problem in self._problems:
+            if problem not in known:
+                self._journal.warn(problem)
+        return self.readings
+
+    async def measure(self, run: Run, before: Mapping[str, Reading]) -> None:
+        """Note what an engine holds after it has started, slept or woken.
+
+        Where a GPU cannot tell by process, its change in free bytes stands in. That change is
+        the engine's own, since a device has only one start or stop at a time.
+        """
+        usage = await self._machines.usage(run.instance)
+        await self.read()
+        by_difference = {
+            device.name: run.measured.get(device.name, 0) - rise
+            for device in run.fit.devices
+            if device.kind is not DeviceKind.CPU
+            and (rise := self._rise(device.name, before)) is not None
+        }
+        by_process = {name: size for name, size in usage.items() if name in run.fit.footprint}
+        run.measured = {n: size for n, size in (by_difference | by_process).items() if size > 0}
+
+    async def await_return(self, held: Mapping[str, int], before: Mapping[str, Reading]) -> None:
+        """Wait until the GPU memory of an engine that has just ended is free again."""
+        devices = self._machines.devices
+        on_gpus = {n: size for n, size in held.items() if devices[n].kind is not DeviceKind.CPU}
+        deadline = monotonic() + RETURN_SECONDS
+        while True:
+            await self.read()
+            owed = [
+                f"{format_bytes(size - rise)} on {name}"
+                for name, size in on_gpus.items()
+                if (rise := self._rise(name, before)) is not None and rise < RETURNED_SHARE * size
+            ]
+            if not owed:
+                return
+            if monotonic() > deadline:
+                self._journal.warn(f"An engine has stopped, but {', '.join(owed)} is still in use.")
+                return
+            await asyncio.sleep(0.1)
+
+    def _rise(self, device: str, before: Mapping[str, Reading]) -> int | None:
+        """How much more is free than before, if the device can be read."""
+        old, new = before.get(device), self.readings.get(device)
+        if old is None or new is None or old.free_bytes is None or new.free_bytes is None:
+            return None
+        return new.free_bytes - old.free_bytes

@@ -1,0 +1,99 @@
+"""Tells an engine that has hung from one that is reading a long prompt.
+
+There is no timer per token. Each attempt notes when it began to wait, and a periodic check
+interrupts those that have waited too long.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from time import monotonic
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+SHORT_PROMPT_TOKENS = 256  # read within any sensible timeout, and too few to time a speed by
+UNMEASURED_PROMPT_SPEED = 2.0  # tokens a second: a 70B model that runs wholly on the CPU
+PROMPT_SPEED_MARGIN = 4  # attention slows as a prompt grows, and lengths are only estimates
+
+
+class Attempt:
+    """One request on one engine."""
+
+    def __init__(self, pulse: "Pulse", prompt_tokens: int) -> None:
+        self._pulse = pulse
+        self.prompt_tokens = prompt_tokens
+        self.reading_prompt = True
+        self.waiting_since: float | None = None
+        """`None` while it is the client, not the engine, that has to move next."""
+        self._task: asyncio.Task[Any] | None = None
+        self._error: Exception | None = None
+
+    async def wait(self, engine: Awaitable[T]) -> T:
+        """Await the engine's next move, unless interrupted."""
+        task = self._task = asyncio.current_task()
+        assert task is not None
+        self.waiting_since = monotonic()
+        try:
+            answer = await engine
+        except asyncio.CancelledError:
+            if self._error is not None and task.uncancel() == 0:
+                raise self._error from None
+            raise
+        finally:
+            self.waiting_since = None
+        self._pulse.last_event = monotonic()
+        return answer
+
+    def interrupt(self, error: Exception) -> None:
+        """Raise `error` from the `wait` in progress, if there is one."""
+        if self._task is not None and self.waiting_since is not None and self._error is None:
+            self._error = error
+            self._task.cancel()
+
+
+class Pulse:
+    """The attempts on one engine, and when it last showed life."""
+
+    def __init__(self) -> None:
+        self.attempts: set[Attempt] = set()
+        self.last_event = 0.0
+        self._last_prompt_read = 0.0
+        self._prompt_speed: float | None = None
+
+    def begin(self, prompt_tokens: int) -> Attempt:
+        self.attempts.add(attempt := Attempt(self, prompt_tokens))
+        return attempt
+
+    def end(self, attempt: Attempt) -> None:
+        self.prompt_read(attempt)
+        self.attempts.discard(attempt)
+
+    def interrupt_all(self, error: Exception) -> None:
+        for attempt in self.attempts:
+            attempt.interrupt(error)
+
+    def prompt_read(self, attempt: Attempt) -> None:
+        """The others were held up by a long prompt, so their clocks start afresh."""
+        if attempt.reading_prompt and attempt.prompt_tokens > SHORT_PROMPT_TOKENS:
+            self._last_prompt_read = monotonic()
+        attempt.reading_prompt = False
+
+    def prompt_timed(self, tokens: int, seconds: float) -> None:
+        if tokens >= SHORT_PROMPT_TOKENS and seconds > 0:
+            self._prompt_speed = min(tokens / seconds, self._prompt_speed or float("inf"))
+
+    def overdue(self, timeout_seconds: float) -> list[Attempt]:
+        """Any prompt may hold up every answer, so all get the time that the prompts could take."""
+        unread = sum(
+            max(0, attempt.prompt_tokens - SHORT_PROMPT_TOKENS)
+            for attempt in self.attempts
+            if attempt.reading_prompt
+        )
+        speed = self._prompt_speed
+        seconds = (
+            unread * PROMPT_SPEED_MARGIN / speed if speed else unread / UNMEASURED_PROMPT_SPEED
+        )
+        cutoff = monotonic() - timeout_seconds - seconds
+        if self._last_prompt_read > cutoff:
+            return []
+        return [a for a in self.attempts if a.waiting_since and a.waiting_since < cutoff]

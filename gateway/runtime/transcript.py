@@ -1,0 +1,88 @@
+"""What a client has been sent so far, and how another engine can carry on from there."""
+
+from msgspec import structs
+
+from engines.messages import Delta, Finish, Generation, Usage
+
+# A second engine would start the grammar from its beginning, not from the middle of the text.
+_CONSTRAINTS = (
+    *("grammar", "json_schema", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+
+
+class Transcript:
+    def __init__(self, request: Generation, estimated_prompt_tokens: int) -> None:
+        self.request = request
+        self.tokens = 0
+        """One for each piece, until an engine has counted them."""
+        self._pieces: list[str] = []
+        self._thoughts = 0
+        self._called_tools = False
+        self._prefix_tokens = 0
+        self._inherited_tokens = 0
+        self._estimated_prompt_tokens = estimated_prompt_tokens
+        self._counted: Usage | None = None
+
+    def add(self, delta: Delta) -> None:
+        self.tokens += 1
+        if delta.text:
+            self._pieces.append(delta.text)
+        elif delta.reasoning:
+            self._thoughts += 1
+        if delta.tool_calls:
+            self._called_tools = True
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why an answer that has begun cannot be continued, if it cannot."""
+        body = self.request.body
+        if self._called_tools:
+            return "it was inside a tool call"
+        if not self._pieces:
+            return "it was still reasoning"
+        if (
+            body.get("response_format", {}).get("type", "text") != "text"
+            or body.get("tool_choice", "auto") not in ("auto", "none")
+            or any(key in body for key in _CONSTRAINTS)
+        ):
+            return "its output is constrained"
+        return None
+
+    @property
+    def with_prefix(self) -> Generation:
+        return structs.replace(self.request, prefix=self.request.prefix + "".join(self._pieces))
+
+    def remainder(self, prefix_tokens: int | None) -> Generation | None:
+        """The request for the rest, or `None` if the budget is spent.
+
+        `prefix_tokens` is the length of the text sent, if the next engine could count it.
+        """
+        if prefix_tokens:
+            self.tokens = prefix_tokens + self._thoughts
+        self._prefix_tokens = self.tokens - self._thoughts
+        self._inherited_tokens = self.tokens
+        rest = self.with_prefix
+        if (budget := rest.body.get("max_tokens")) is None:
+            return rest
+        if budget <= self.tokens:
+            self.tokens = budget
+            return None
+        return structs.replace(rest, body=rest.body | {"max_tokens": budget - self.tokens})
+
+    @property
+    def usage(self) -> Usage:
+        """Exact once settled by an engine that counts; until then, an estimate."""
+        return self._counted or Usage(self._estimated_prompt_tokens, self.tokens)
+
+    def settle(self, finish: Finish) -> Finish:
+        """Give the usage of the whole answer. To the last engine, its start was only prompt."""
+        self._counted = usage = finish.usage
+        if usage and not self._inherited_tokens:
+            return finish
+        if usage:
+            prompt_tokens = max(1, usage.prompt_tokens - self._prefix_tokens)
+            output_tokens = usage.completion_tokens + self._inherited_tokens
+            cached_tokens = min(usage.cached_tokens, prompt_tokens)
+            self._counted = Usage(prompt_tokens, output_tokens, cached_tokens)
+        return structs.replace(finish, usage=self.usage)

@@ -1,0 +1,91 @@
+"""The runtime's side of a variant. What state it is in, the scheduler alone knows."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote
+
+from engines.base import Instance
+from engines.fit import Fit
+from engines.folders import state_dir
+from engines.messages import Signals
+from engines.spec import Spec
+from gateway.config.schema import VariantConfig
+from gateway.memory.blueprint import Blueprint
+from gateway.runtime.journal import Change, Changed
+from gateway.runtime.stalls import Pulse
+from gateway.scheduling.effects import Reason
+from gateway.scheduling.inputs import Role, VariantId
+
+
+@dataclass(eq=False)
+class Run:
+    """One life of an engine, from ready until it stops."""
+
+    instance: Instance
+    fit: Fit
+    measured: Mapping[str, int] = field(default_factory=dict)
+    """The bytes that it was seen to take, on the devices that can tell."""
+    pulse: Pulse = field(default_factory=Pulse)
+    signals: Signals | None = None
+    lost: asyncio.Event = field(default_factory=asyncio.Event)
+    """It has died or stalled."""
+    cause: str = ""
+    aboard: int = 0
+    """How many requests it had when it was lost."""
+    ending: bool = False
+    """It is being stopped, so its exit is no fault."""
+    faults_in_a_row: int = 0
+
+    @property
+    def spilled_bytes(self) -> int:
+        reported = self.instance.loaded.spilled_bytes
+        return self.fit.spilled_bytes if reported is None else reported
+
+    @property
+    def compromises(self) -> tuple[str, ...]:
+        return self.fit.compromises + self.instance.loaded.warnings
+
+
+@dataclass(eq=False, kw_only=True)
+class Unit:
+    """One copy of a variant, under one configuration."""
+
+    id: VariantId
+    replica: int
+    config: VariantConfig
+    role: Role
+    blueprint: Blueprint
+    identity: str
+    """What its profile is stored under."""
+    run: Run | None = None
+    output_tokens: int = 0
+
+    @property
+    def spec(self) -> Spec:
+        return self.blueprint.spec
+
+    @property
+    def context(self) -> int | None:
+        """Tokens per request, if that is known before it next starts."""
+        if self.run:
+            return self.run.instance.loaded.context or self.run.fit.context
+        return self.spec.context
+
+    @property
+    def log_file(self) -> Path:
+        copy = f".{self.replica}" if self.replica else ""
+        # A name may hold any character, and a file name only 255 bytes.
+        model, variant = (quote(n, safe="")[-100:] for n in (self.spec.model, self.spec.variant))
+        return state_dir() / "logs" / f"{model}.{variant}{copy}.log"
+
+    def changed(self, what: Change, reason: Reason, seconds: float | None = None) -> Changed:
+        return Changed(
+            model=self.spec.model,
+            variant=self.spec.variant,
+            engine=self.spec.engine,
+            what=what,
+            reason=reason,
+            seconds=seconds,
+        )
