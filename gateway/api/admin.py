@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
@@ -12,10 +12,8 @@ from sse_starlette import EventSourceResponse
 
 from gateway.api.guards.body import read_json
 from gateway.errors import Code, GatewayError
+from gateway.runtime.core import Runtime
 from gateway.telemetry.history import History
-
-if TYPE_CHECKING:
-    from gateway.runtime.core import Runtime
 
 UPDATE_SECONDS = 1.0
 MAX_LOG_LINES = 5000
@@ -38,7 +36,7 @@ _TARGET_BODY = {
 }
 
 
-def router(runtime: "Runtime") -> APIRouter:
+def router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(prefix="/admin", tags=["admin"])
     history = History()
     runtime.journal.listen(history.record)
@@ -57,14 +55,14 @@ def router(runtime: "Runtime") -> APIRouter:
 
     @routes.post("/load", openapi_extra=_TARGET_BODY)
     async def load(request: Request) -> Response:
-        """Start a variant, or the model's best one, and give the status."""
+        """Start a variant, or the model's best one. Gives the status once it is ready."""
         target = await _read_target(request, runtime)
         await runtime.load(target.model, target.variant)
         return await status()
 
     @routes.post("/unload", openapi_extra=_TARGET_BODY)
     async def unload(request: Request) -> Response:
-        """Drain and stop a variant, or all of the model's, and give the status."""
+        """Drain and stop a variant, or all of the model's. Gives the status once it is done."""
         target = await _read_target(request, runtime)
         await runtime.unload(target.model, target.variant)
         return await status()
@@ -77,15 +75,19 @@ def router(runtime: "Runtime") -> APIRouter:
 
     @routes.get("/log", response_class=PlainTextResponse)
     async def log(
-        model: str, variant: str, lines: Annotated[int, Query(ge=1, le=MAX_LOG_LINES)] = 200
+        model: str,
+        variant: str,
+        lines: Annotated[int, Query(ge=1, le=MAX_LOG_LINES)] = 200,
+        replica: int = 0,
     ) -> Response:
         """The end of a variant's engine log."""
-        return PlainTextResponse(await runtime.engine_log(model, variant, lines), headers=_UNCACHED)
+        text = await runtime.engine_log(model, variant, lines, replica)
+        return PlainTextResponse(text, headers=_UNCACHED)
 
     return routes
 
 
-async def _updates(runtime: "Runtime", history: History) -> AsyncIterator[bytes]:
+async def _updates(runtime: Runtime, history: History) -> AsyncIterator[bytes]:
     """Ends when the keys change, so that a viewer whose key was withdrawn has to knock again."""
     cursor, keys = 0, runtime.config.server.api_keys
     while runtime.config.server.api_keys == keys:
@@ -95,7 +97,7 @@ async def _updates(runtime: "Runtime", history: History) -> AsyncIterator[bytes]
         await asyncio.sleep(UPDATE_SECONDS)
 
 
-async def _read_target(request: Request, runtime: "Runtime") -> Target:
+async def _read_target(request: Request, runtime: Runtime) -> Target:
     fields, _ = await read_json(request.scope, request.receive, runtime.config.limits)
     try:
         return msgspec.json.decode(msgspec.json.encode(fields), type=Target)

@@ -1,16 +1,13 @@
 """What operators look at: Prometheus's metrics, and the status page."""
 
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 
 from gateway.errors import Code, GatewayError
+from gateway.runtime.core import Runtime
 from gateway.telemetry.metrics import CONTENT_TYPE, Metrics
-
-if TYPE_CHECKING:
-    from gateway.runtime.core import Runtime
 
 # `mimetypes` trusts the host's tables, and browsers refuse a module of the wrong type.
 _MEDIA_TYPES = {
@@ -32,7 +29,7 @@ _PAGE_HEADERS = {
 }
 
 
-def router(runtime: "Runtime") -> APIRouter:
+def router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(tags=["monitoring"])
     figures = Metrics(runtime.status)
     runtime.journal.listen(figures.counters.count)

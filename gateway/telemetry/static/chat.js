@@ -62,7 +62,7 @@ async function stream(messages, turn) {
     headers: pin.selectedIndex > 0 ? { "x-gearshift-variant": pin.value } : {},
     signal: answering.signal,
   });
-  turn.reason = response.headers.get("x-gearshift-reason");
+  turn.reason = decodeURIComponent(response.headers.get("x-gearshift-reason") ?? "");
   let firstSeconds;
   for await (const chunk of events(response)) {
     if (chunk.error) throw new Error(chunk.error.message);
