@@ -1,0 +1,82 @@
+"""How much is asked of a model? Its load, steadied, and the size of its typical request."""
+
+import math
+from collections import deque
+
+from gateway.scheduling.formula import Work
+from gateway.scheduling.inputs import Request, Sample
+
+# Longer than the gaps in a crowd's requests, and well inside the 4 s in which a fall is followed.
+HOLD_SECONDS = 2.0
+# The typical request is an average over about this many.
+TYPICAL_OF = 16
+# A chat turn, until real ones have been seen.
+FIRST_GUESS = Work(prompt=256, output=256)
+
+
+class Demand:
+    def __init__(self) -> None:
+        self.routable = 0
+        """Requests running or waiting that could go to any variant. Side tasks are not load."""
+        self.pinned = 0
+        self.foreign = 0
+        self.level = 0
+        """The load to plan for. It rises with the real load, and falls after it."""
+        self.typical = FIRST_GUESS
+        self.pause_seconds = 0.0
+        """How long its clients have lately been known to pause before their next request."""
+        self.quiet_since = -math.inf
+        self._samples = 0
+        self._previous = 0
+        self._peaks: deque[tuple[float, int]] = deque()
+
+    @property
+    def load(self) -> int:
+        return self.routable + self.pinned + self.foreign
+
+    def arrive(self, request: Request, now: float, last_start_at: float) -> None:
+        if request.side_task:
+            return
+        if not self.routable and not self.pinned:
+            # If an engine came up meanwhile, the client was probably waiting on that one.
+            paused = now - self.quiet_since if last_start_at < self.quiet_since else 0.0
+            self.pause_seconds = max(paused, self.pause_seconds * 0.9) if paused else 0.0
+        if request.pin is None:
+            self.routable += 1
+        else:
+            self.pinned += 1
+        # One more than before may be a client whose last request is about to be released.
+        if self.load > self.level + 1 or not self.level:
+            self._hold(self.load, now)
+
+    def leave(self, request: Request, now: float) -> None:
+        if request.side_task:
+            return
+        if request.pin is None:
+            self.routable -= 1
+        else:
+            self.pinned -= 1
+        self.quiet_since = now
+
+    def learn(self, sample: Sample) -> None:
+        self._samples += 1
+        step = 1 / min(self._samples, TYPICAL_OF)
+        cached = min(sample.cached_tokens, sample.prompt_tokens)
+        latest = Work(sample.prompt_tokens, sample.output_tokens, cached)
+        self.typical = Work(
+            *(a + (b - a) * step for a, b in zip(self.typical, latest, strict=True))
+        )
+
+    def tick(self, now: float) -> None:
+        load = self.load
+        while self._peaks and self._peaks[0][0] <= now - HOLD_SECONDS:
+            self._peaks.popleft()
+        self._hold(min(load, max(self._previous, 1)), now)
+        self._previous = load
+
+    def _hold(self, load: int, now: float) -> None:
+        """`_peaks` falls from left to right, so its first is the window's highest."""
+        while self._peaks and self._peaks[-1][1] <= load:
+            self._peaks.pop()
+        self._peaks.append((now, load))
+        self.level = self._peaks[0][1]

@@ -1,0 +1,107 @@
+"""Is a loaded engine faster than we think? Now and then, give it the whole load and see.
+
+The whole load, because a sample taken while two engines share a device says little of either.
+"""
+
+import math
+from dataclasses import dataclass
+
+from gateway.scheduling.gearbox import Gearbox
+from gateway.scheduling.inputs import Role, VariantId
+from gateway.scheduling.runner import Runner
+from gateway.scheduling.speed import band_of
+
+BUDGET_SHARE = 0.03
+# Half a minute of serving earns the first trial, so a short session never sees one.
+LEAST_BUDGET_SECONDS = 1.0
+# A crowd needs one round of requests to leave the old engine, one to measure, and one to return.
+CROWD_ROUNDS = 3
+# A load must have lasted this long to be worth measuring.
+STEADY_SECONDS = 0.75
+# Samples within this ratio of a load speak for it: its own band and those on either side.
+NEAR = 1.5
+# A measurement is repeated after this long, times the square of how much slower the engine was.
+STALE_SECONDS = 120.0
+
+
+@dataclass
+class Trial:
+    runner: Runner
+    level: int
+    requests_left: int
+    evidence_wanted: float
+    calibrating: bool
+
+
+class Explorer:
+    def __init__(self) -> None:
+        self.trial: Trial | None = None
+        self._budget_seconds = 0.0
+        self._steady_level, self._steady_since = 0, 0.0
+        self._tried_at: dict[tuple[VariantId, int], float] = {}
+
+    def dispatched(self) -> None:
+        """A request has gone to the engine on trial."""
+        if self.trial:
+            self.trial.requests_left -= 1
+            if not self.trial.requests_left:
+                self.trial = None
+
+    def tick(self, gearbox: Gearbox, serving_seconds: float, now: float) -> None:
+        level = gearbox.level
+        self._budget_seconds += BUDGET_SHARE * serving_seconds
+        if not _near(level, self._steady_level):
+            self._steady_level, self._steady_since = level, now
+        if trial := self.trial:
+            measured = _evidence(trial.runner, trial.level) >= trial.evidence_wanted
+            if measured or not _near(level, trial.level):
+                self.trial = None
+                if not measured:
+                    del self._tried_at[trial.runner.id, band_of(trial.level)]
+        elif serving_seconds and now - self._steady_since >= STEADY_SECONDS:
+            self.trial = self._next_trial(gearbox, now)
+
+    def _next_trial(self, gearbox: Gearbox, now: float) -> Trial | None:
+        level, band = gearbox.level, band_of(gearbox.level)
+        gears = gearbox.engaged()
+        for gear, *rivals in gearbox.lanes:
+            # A slower device is measured by overflow, but one with no prior may never get any.
+            if len(gears) > 1 and gear in gears and gear.speed.unknown:
+                rivals = [gear]
+            elif (
+                not rivals or any(r.occupancy.running for r in rivals) or _evidence(gear, level) < 1
+            ):
+                continue
+            else:
+                self._tried_at[gear.id, band] = now
+            for rival in rivals:
+                if rival.variant.role is Role.AUTO and (
+                    trial := self._try(rival, gear, level, now)
+                ):
+                    self._tried_at[rival.id, band] = now
+                    return trial
+        return None
+
+    def _try(self, rival: Runner, gear: Runner, level: int, now: float) -> Trial | None:
+        tried_at = self._tried_at.get((rival.id, band_of(level)), -math.inf)
+        evidence = _evidence(rival, level)
+        calibrating = not rival.speed.prior.speed and evidence < 1 and tried_at == -math.inf
+        rounds = 1 if level == 1 else CROWD_ROUNDS
+        if calibrating:
+            # An engine's first answer is often its slowest, so it gets a second.
+            return Trial(rival, level, max(2, rounds * level), 2 + level / 4, calibrating=True)
+        delay = rival.forecast.delay(level)
+        if self._budget_seconds < max(LEAST_BUDGET_SECONDS, rounds * delay):
+            return None
+        if now - tried_at < STALE_SECONDS * (delay / gear.forecast.delay(level)) ** 2:
+            return None
+        self._budget_seconds -= rounds * delay
+        return Trial(rival, level, rounds * level, evidence + 2 + level / 4, calibrating=False)
+
+
+def _evidence(runner: Runner, level: int) -> float:
+    return runner.speed.evidence(runner.forecast.admitted(level), within=NEAR)
+
+
+def _near(level: int, other: int) -> bool:
+    return level <= other * NEAR and other <= level * NEAR

@@ -1,0 +1,66 @@
+"""What will a variant make of its model's traffic? Its speed, under one choice of settings."""
+
+from engines.fit import DeviceKind, Fit
+from gateway.scheduling.formula import Work
+from gateway.scheduling.speed import BANDS, Speed
+
+# Published reports put weights in RAM at 10 to 30 times slower than on a GPU.
+CPU_PACE = 0.05
+# More requests at once are refused only if they cost this share of the best total speed; a smaller
+# loss is a fair price for answering at once. Two always run, so a long answer blocks nobody.
+TOLERATED_LOSS = 0.1
+LEAST_LIMIT = 2
+# Samples needed before a measured loss is believed.
+LIMIT_EVIDENCE = 4.0
+
+
+def pace_of(fit: Fit) -> float:
+    """Expected speed, as a share of what a GPU with room for everything would give."""
+    on_cpu = bool(fit.devices) and fit.devices[0].kind is DeviceKind.CPU
+    return max(fit.pace, 1e-3) * (CPU_PACE if on_cpu else 1.0)
+
+
+class Forecast:
+    """Remembers its answers, so make a new one when the speed or the typical request changes."""
+
+    def __init__(self, speed: Speed, typical: Work, slots: int, pace: float) -> None:
+        self.speed, self.typical, self.slots, self.pace = speed, typical, slots, pace
+        self._latencies: dict[int, float] = {}
+        self._limit: int | None = None
+
+    def seconds(self, work: Work, concurrency: int) -> float:
+        return self.speed.seconds(work, concurrency) / self.pace
+
+    def latency(self, concurrency: int) -> float:
+        """Seconds for a typical request, with this many running."""
+        if (seconds := self._latencies.get(concurrency)) is None:
+            seconds = self._latencies[concurrency] = self.seconds(self.typical, concurrency)
+        return seconds
+
+    def delay(self, load: int) -> float:
+        """Seconds for a typical request, waiting included, with this many running or waiting."""
+        running = self.admitted(load)
+        return self.latency(running) * load / running
+
+    def admitted(self, load: int) -> int:
+        """How many of them run at once."""
+        if load <= LEAST_LIMIT:
+            return min(load, self.slots)
+        if self._limit is None:
+            self._limit = self._useful_concurrency()
+        return min(load, self._limit)
+
+    def _useful_concurrency(self) -> int:
+        speed = self.speed
+        steps = [*(band for band in BANDS if band < self.slots), self.slots]
+        if speed.prior.stated:
+            known = [n for n in steps if n <= max(speed.prior.speed, default=0) * 1.5]
+        else:
+            known = []
+        known = [n for n in steps if n in known or speed.evidence(n) >= LIMIT_EVIDENCE]
+        rates = {n: n / self.latency(n) for n in known}
+        floor = max(rates.values(), default=0.0) * (1 - TOLERATED_LOSS)
+        useful = max((n for n, rate in rates.items() if rate >= floor), default=None)
+        if useful is None or useful == known[-1]:
+            return self.slots
+        return max(useful, min(LEAST_LIMIT, self.slots))

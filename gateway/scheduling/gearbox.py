@@ -1,0 +1,84 @@
+"""Which loaded engine should each device run? The best for the whole load, with hysteresis.
+
+Engines on one device share it, so splitting a crowd between them adds nothing, and choosing for
+each request alone sticks to the single-user engine. Each set of devices therefore has one gear.
+"""
+
+from collections.abc import Collection, Sequence
+
+from gateway.scheduling.effects import Reason, Shift, Why
+from gateway.scheduling.inputs import Role
+from gateway.scheduling.runner import Runner
+from gateway.scheduling.views import State
+
+# A challenger must be this much faster. It is above the noise of a prediction, and well below the
+# 10% within which the gateway should match the best engine.
+MARGIN = 0.04
+
+
+class Gearbox:
+    def __init__(self) -> None:
+        self.lanes: list[list[Runner]] = []
+        """Ready engines, grouped by the devices that they share, best first."""
+        self.level = 1
+        """The load for which they were ranked."""
+        self._engaged: dict[str, Runner] = {}
+        """By device. It outlasts the engine, so that a swap is seen as a shift too."""
+
+    def regroup(self, runners: Sequence[Runner]) -> None:
+        groups: list[tuple[frozenset[str], list[Runner]]] = []
+        for runner in runners:
+            if runner.state is State.READY and runner.variant.role is not Role.PINNED:
+                devices = runner.devices
+                joined = [group for group in groups if group[0] & devices]
+                groups = [group for group in groups if not group[0] & devices]
+                members = [member for group in joined for member in group[1]]
+                groups.append((devices.union(*(g[0] for g in joined)), [*members, runner]))
+        self.lanes = [members for _, members in groups]
+
+    def rank(self, level: int) -> list[Shift]:
+        self.level = max(1, level)
+        shifts = []
+        for lane, load in zip(self.lanes, self._loads(), strict=True):
+            device = min(lane[0].devices, default="")
+            engaged = self._engaged.get(device)
+            if len(lane) > 1:
+                lane.sort(key=lambda r: _standing(r, load, engaged=r is engaged))
+            if (best := lane[0]) is not engaged and device:
+                self._engaged.update(dict.fromkeys(best.devices, best))
+                if engaged and engaged.name != best.name and not engaged.retired:
+                    reason = fastest(load) if engaged in lane else best.started_for
+                    shifts.append(Shift(engaged.id, best.id, reason or fastest(load)))
+        return shifts
+
+    def gears(self, among: Collection[Runner]) -> list[Runner]:
+        """The best of these on each set of devices."""
+        allowed = set(among)
+        firsts = (next((r for r in lane if r in allowed), None) for lane in self.lanes)
+        return [runner for runner in firsts if runner]
+
+    def engaged(self) -> list[Runner]:
+        """Where an ordinary request goes."""
+        firsts = [lane[0] for lane in self.lanes]
+        return [runner for runner in firsts if runner.variant.role is Role.AUTO] or firsts
+
+    def _loads(self) -> list[int]:
+        """The level, divided among the lanes by how much each can do."""
+        if len(self.lanes) == 1 or all(len(lane) == 1 for lane in self.lanes):
+            return [self.level] * len(self.lanes)
+        rates = [
+            (lane[0].variant.role is Role.AUTO) / min(r.forecast.delay(self.level) for r in lane)
+            for lane in self.lanes
+        ]
+        total = sum(rates)
+        return [max(1, round(self.level * rate / total)) if total else self.level for rate in rates]
+
+
+def fastest(load: int) -> Reason:
+    crowd = "one request at a time" if load == 1 else f"{load} requests at once"
+    return Reason(Why.FASTEST, f"fastest for {crowd}")
+
+
+def _standing(runner: Runner, load: int, *, engaged: bool) -> tuple[bool, bool, bool, float]:
+    delay = runner.forecast.delay(load) * (1 - MARGIN if engaged else 1)
+    return runner.variant.role is Role.FALLBACK, runner.retired, runner.speed.unknown, delay

@@ -1,0 +1,185 @@
+"""One model's variants and traffic: requests wait here, and are bound to a slot from here."""
+
+import math
+from bisect import bisect_left
+from collections import deque
+
+from gateway.errors import GatewayError
+from gateway.scheduling import routing
+from gateway.scheduling.affinity import Affinity, worth_staying
+from gateway.scheduling.demand import Demand
+from gateway.scheduling.effects import Dispatch, Effect, Reason
+from gateway.scheduling.eligibility import Need, Prospect, candidates
+from gateway.scheduling.exploration import Explorer
+from gateway.scheduling.formula import Work
+from gateway.scheduling.gearbox import Gearbox
+from gateway.scheduling.inputs import Request, Sample
+from gateway.scheduling.occupancy import Company
+from gateway.scheduling.queue import Queue, Ticket
+from gateway.scheduling.routing import Options
+from gateway.scheduling.runner import Runner
+
+# Fitting is kept off the path of a request, and bounded: this many samples, this often.
+LEARN_EVERY_SECONDS = 0.5
+LEARN_AT_MOST = 64
+# Clients ask for far more tokens than they expect, so only this many count towards the context.
+ANSWER_TOKENS = 256
+
+
+class Pool:
+    def __init__(self, model: str, prospect: Prospect, effects: list[Effect]) -> None:
+        self.model = model
+        self.runners: list[Runner] = []
+        self.queue = Queue()
+        self.demand = Demand()
+        self.gearbox = Gearbox()
+        self.needed_at: dict[Need, float] = {}
+        """When each need was last seen. Whoever reads it drops the old ones."""
+        self._explorer = Explorer()
+        self._affinity = Affinity()
+        self._prospect, self._effects = prospect, effects
+        self._options: dict[Need, Options] = {}
+        self._contexts: list[float] = []
+        self._stale = True
+        self._lessons: deque[tuple[Runner, Sample, Company, float]] = deque(maxlen=LEARN_AT_MOST)
+        self._learned_at = -math.inf
+
+    def changed(self) -> None:
+        """A variant has come, gone or changed state."""
+        self._stale = True
+
+    def forget_options(self) -> None:
+        self._options.clear()
+
+    def refresh(self) -> None:
+        """Bring the gears up to date with the engines' states and with the load."""
+        if self._stale:
+            self._stale = False
+            self._contexts = sorted({runner.context for runner in self.runners})
+            self._explorer.trial = None
+            self.gearbox.regroup(self.runners)
+            self._rank()
+        elif self.gearbox.level != (self.demand.level or 1):
+            self._rank()
+
+    def need_of(self, request: Request) -> Need:
+        """Its length is rounded up to a variant's, so that there are few distinct needs."""
+        self.refresh()
+        tokens = request.prompt_tokens + min(request.max_tokens or 0, ANSWER_TOKENS)
+        contexts = self._contexts
+        context = contexts[min(bisect_left(contexts, tokens), len(contexts) - 1)]
+        return Need(
+            request.needs, request.adapter, request.pin, request.min_context, context, request.avoid
+        )
+
+    def options(self, need: Need, now: float) -> Options | GatewayError:
+        self.refresh()
+        if (options := self._options.get(need)) is None:
+            found = candidates(self.model, self.runners, need, self._prospect, now)
+            if isinstance(found, GatewayError):
+                return found
+            options = self._options[need] = routing.options_for(need, found, self.gearbox)
+        return options
+
+    def dispatch(self, ticket: Ticket, options: Options, now: float) -> bool:
+        """Bind it to a slot, unless it should wait."""
+        request, typical = ticket.request, self.demand.typical
+        work = Work(request.prompt_tokens, min(request.max_tokens or math.inf, typical.output))
+        if not options.gears or (choice := self._choose(request, work, options)) is None:
+            return False
+        runner, reason = choice
+        ticket.slot = runner, runner.occupancy.enter(now)
+        seconds = runner.forecast.seconds(work, runner.occupancy.running + runner.occupancy.foreign)
+        self._effects.append(Dispatch(request.id, runner.id, reason, seconds))
+        return True
+
+    def serve(self, now: float) -> None:
+        """Dispatch every waiting request that can go."""
+        while self.queue.length:
+            for need, line in self.queue.in_order():
+                options, ticket = self.options(need, now), line.head()[2]
+                if isinstance(options, Options) and self.dispatch(ticket, options, now):
+                    self.queue.remove(ticket, served=True)
+                    break
+            else:
+                return
+
+    def finish(self, ticket: Ticket, sample: Sample | None, now: float) -> None:
+        request = ticket.request
+        self.demand.leave(request, now)
+        if ticket.slot is None:
+            self.queue.remove(ticket)
+            return
+        runner, mark = ticket.slot
+        company = runner.occupancy.leave(mark, now)
+        if sample is None or sample.total_seconds <= 0:
+            return
+        self._lessons.append((runner, sample, company, runner.forecast.pace))
+        if not request.side_task:
+            self.demand.learn(sample)
+            if request.conversation is not None:
+                tokens = sample.prompt_tokens + sample.output_tokens
+                self._affinity.remember(request.conversation, runner, tokens)
+
+    @property
+    def active(self) -> bool:
+        return bool(self.demand.level or self.demand.foreign or self.queue.length or self._lessons)
+
+    def tick(self, seconds: float, now: float) -> None:
+        self.demand.tick(now)
+        if now - self._learned_at >= LEARN_EVERY_SECONDS:
+            self._learned_at = now
+            self.learn()
+        self.refresh()
+        self._explorer.tick(self.gearbox, seconds if self.demand.routable else 0.0, now)
+        self.serve(now)
+
+    def learn(self) -> None:
+        if not self._lessons:
+            return
+        while self._lessons:
+            runner, sample, (concurrency, device_share), pace = self._lessons.popleft()
+            # Equal time slices are only a guess, so a shared device makes a sample worth little.
+            alone = max(0.0, 2 * device_share - 1)
+            runner.speed.learn(sample, concurrency, max(0.01, alone**3), pace * device_share)
+        for runner in self.runners:
+            runner.speed.refresh()
+            if settings := runner.settings:
+                runner.forecast = runner.forecast_with(settings, self.demand.typical)
+        if not self._stale:
+            self._rank()
+
+    def _rank(self) -> None:
+        self._effects.extend(self.gearbox.rank(self.demand.level))
+        self._options.clear()
+
+    def _choose(
+        self, request: Request, work: Work, options: Options
+    ) -> tuple[Runner, Reason] | None:
+        pinned, trial = request.pin is not None, self._explorer.trial
+        if trial and not pinned and trial.runner in options.ready and not request.retry:
+            if not routing.has_slot(trial.runner, pinned=False):
+                return None
+            if request.side_task:
+                return trial.runner, routing.SIDE_TASK
+            self._explorer.dispatched()
+            return trial.runner, routing.CALIBRATE if trial.calibrating else routing.EXPLORE
+
+        gear = routing.soonest(options.gears, self.queue.length, pinned=pinned)
+        if gear is None:
+            return None
+        if request.side_task and not pinned:
+            return gear, routing.SIDE_TASK
+        home = None if request.conversation is None else self._affinity.home(request.conversation)
+        if home and home.runner is gear:
+            home.lost_seconds = 0.0
+        elif (
+            home
+            and home.runner in options.ready
+            and routing.has_slot(home.runner, pinned=pinned)
+            and worth_staying(home, gear, work, self.gearbox.level)
+        ):
+            return home.runner, routing.PINNED if pinned else routing.AFFINITY
+        if len(options.gears) > 1 and routing.is_overflow(gear, options.gears):
+            return gear, routing.OVERFLOW
+        return gear, options.reason

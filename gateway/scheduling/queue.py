@@ -1,0 +1,102 @@
+"""Who goes next? Clients take turns, priority is a head start, and waiting wears it down."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from heapq import heapify, heappop, heappush
+from itertools import count
+
+from gateway.scheduling.eligibility import Need
+from gateway.scheduling.inputs import Priority, Request, RequestId
+from gateway.scheduling.occupancy import Mark
+from gateway.scheduling.runner import Runner
+
+# A request is overtaken by at most this many from each client of the next higher priority: about
+# one batch, so that priority is felt and nobody starves.
+HEAD_START_TURNS = 16
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A request that is waiting, or that holds a slot."""
+
+    request: Request
+    need: Need
+    arrived_at: float
+    turn: int = 0
+    slot: tuple[Runner, Mark] | None = None
+
+
+class Line:
+    """The waiting requests that have one need."""
+
+    def __init__(self) -> None:
+        self.tickets: OrderedDict[RequestId, Ticket] = OrderedDict()
+        """By arrival."""
+        self.heap: list[tuple[int, int, Ticket]] = []
+        """By turn. Those that have left are dropped when they reach the top."""
+
+    def head(self) -> tuple[int, int, Ticket]:
+        while self.tickets.get((ticket := self.heap[0][2]).request.id) is not ticket:
+            heappop(self.heap)
+        return self.heap[0]
+
+    def oldest(self) -> Ticket:
+        return next(iter(self.tickets.values()))
+
+
+class Queue:
+    """Start-time fair queueing for one model. A line that cannot move holds up no other."""
+
+    def __init__(self) -> None:
+        self.lines: dict[Need, Line] = {}
+        self.length = 0
+        self.size_bytes = 0
+        self._turn = 0
+        self._arrivals = count()
+        self._last_turns: dict[tuple[str, Priority], int] = {}
+        self._waiting: Counter[tuple[str, Priority]] = Counter()
+
+    def push(self, ticket: Ticket) -> None:
+        request = ticket.request
+        flow = request.client, request.priority
+        self._waiting[flow] += 1
+        if request.retry:
+            place = -1
+        else:
+            ticket.turn = max(self._turn, self._last_turns.get(flow, 0)) + 1
+            self._last_turns[flow] = ticket.turn
+            place = ticket.turn + request.priority * HEAD_START_TURNS
+        if (line := self.lines.get(ticket.need)) is None:
+            line = self.lines[ticket.need] = Line()
+        line.tickets[request.id] = ticket
+        heappush(line.heap, (place, next(self._arrivals), ticket))
+        self.length += 1
+        self.size_bytes += request.size_bytes
+
+    def remove(self, ticket: Ticket, *, served: bool = False) -> None:
+        request, line = ticket.request, self.lines[ticket.need]
+        del line.tickets[request.id]
+        if not line.tickets:
+            del self.lines[ticket.need]
+        elif len(line.heap) > 2 * len(line.tickets) + 64:
+            line.heap = [e for e in line.heap if line.tickets.get(e[2].request.id) is e[2]]
+            heapify(line.heap)
+        self.length -= 1
+        self.size_bytes -= request.size_bytes
+        if served:
+            self._turn = max(self._turn, ticket.turn)
+
+        flow = request.client, request.priority
+        self._waiting[flow] -= 1
+        if not self._waiting[flow]:
+            del self._waiting[flow]
+            self._last_turns.pop(flow, None)
+        elif not served and self._last_turns.get(flow) == ticket.turn:
+            self._last_turns[flow] -= 1
+
+    def in_order(self) -> list[tuple[Need, Line]]:
+        """The lines, by whose turn it is."""
+        lines = list(self.lines.items())
+        if len(lines) > 1:
+            lines.sort(key=lambda item: item[1].head()[:2])
+        return lines
