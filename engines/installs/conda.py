@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from engines.errors import Unavailable
+from engines.installs.index import installer_variables
 from engines.installs.tethered import CommandFailed, run
 from engines.progress import Progress
 
@@ -38,7 +39,8 @@ def fill(folder: Path, specs: Sequence[str], title: str, progress: Progress) -> 
             return True
 
         try:
-            run([sys.executable, "-P", _CHILD, folder, *specs], consume=follow)
+            command: list[str | Path] = [sys.executable, "-P", _CHILD, folder, *specs]
+            run(command, env=installer_variables(), consume=follow)
         except CommandFailed as error:
             if unsolvable:
                 raise Unsolvable(f"conda-forge lacks {title} for this machine:\n{error}") from error

@@ -7,6 +7,7 @@ down, and because solving takes hundreds of megabytes that a gateway would never
 import asyncio
 import os
 import sys
+from pathlib import Path
 
 from rattler import Client, Config, Gateway, InstallerReporter, VirtualPackage, install, solve
 from rattler.exceptions import SolverError
@@ -45,7 +46,7 @@ async def _fill(folder: str, specs: list[str]) -> None:
     records = await solve(
         ["conda-forge"],
         specs,
-        gateway=Gateway(client=client),
+        gateway=Gateway(Path(os.environ["RATTLER_CACHE_DIR"], "repodata"), client=client),
         virtual_packages=VirtualPackage.detect(),
     )
     sizes = {record.name.normalized: record.size or 0 for record in records}

@@ -1,20 +1,17 @@
-"""The user's own Python package index, as uv or pip is configured to find it."""
+"""Reaches packages as the user's own tools do: through the same mirror, with the same trust."""
 
 import configparser
 import os
+import ssl
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
+from engines.folders import cache_dir
 from engines.installs.tethered import run
-
-# For each of pip's settings, the variables that mean the same to uv. The first is the one we set.
-_SETTINGS = {
-    "index-url": ("UV_DEFAULT_INDEX", "UV_INDEX_URL"),
-    "cert": ("SSL_CERT_FILE",),
-}
 
 
 def uv(*arguments: str | Path, consume: Callable[[str], bool] = lambda _: False) -> str:
@@ -23,7 +20,7 @@ def uv(*arguments: str | Path, consume: Callable[[str], bool] = lambda _: False)
 
     # uv would heed the configuration of whatever project the current folder belongs to.
     command = [find_uv_bin(), "--directory", os.sep, "--color", "never", *arguments]
-    return run(command, env=pip_settings(), consume=consume)
+    return run(command, env=installer_variables(), consume=consume)
 
 
 def index_urls() -> list[str]:
@@ -34,24 +31,33 @@ def index_urls() -> list[str]:
     return [url for name in wanted for option, _, url in options if option == name]
 
 
-def pip_settings() -> dict[str, str]:
-    """Variables that carry pip's mirror and certificates over to uv, which ignores them."""
+def installer_variables() -> dict[str, str]:
+    """What to add to the environment of uv and rattler. What the user has set stays as it is.
+
+    Neither reads the mirror or the certificates that pip and requests were given. Their caches go
+    beside the environments, so that files can be linked, and one folder holds all there is.
+    """
+    system = ssl.get_default_verify_paths()
+    wanted = {
+        "UV_DEFAULT_INDEX": None if os.environ.get("UV_INDEX_URL") else _pip_setting("index-url"),
+        "SSL_CERT_FILE": _pip_setting("cert") or os.environ.get("REQUESTS_CA_BUNDLE"),
+        "UV_SYSTEM_CERTS": "1" if system.cafile or sys.platform == "darwin" else None,
+        "UV_CACHE_DIR": str(cache_dir() / "packages" / "uv"),
+        "RATTLER_CACHE_DIR": str(cache_dir() / "packages" / "rattler"),
+    }
+    return {name: value for name, value in wanted.items() if value and not os.environ.get(name)}
+
+
+def _pip_setting(key: str) -> str | None:
     files = configparser.RawConfigParser(strict=False)
     for path in _pip_files():
-        try:
+        with suppress(configparser.Error, UnicodeError):  # pip cannot be using such a file either
             files.read(path, encoding="utf-8-sig")
-        except (configparser.Error, UnicodeError):
-            continue  # pip itself refuses to run with it, so it is not in use
-    carried = {}
-    for key, variables in _SETTINGS.items():
-        value = (
-            os.environ.get(f"PIP_{key.upper().replace('-', '_')}")
-            or files.get("install", key, fallback=None)
-            or files.get("global", key, fallback=None)
-        )
-        if value and not any(map(os.environ.get, variables)):
-            carried[variables[0]] = value
-    return carried
+    return (
+        os.environ.get(f"PIP_{key.upper().replace('-', '_')}")
+        or files.get("install", key, fallback=None)
+        or files.get("global", key, fallback=None)
+    )
 
 
 def _pip_files() -> list[Path]:

@@ -6,9 +6,7 @@ that neither git nor a further host is needed.
 
 import hashlib
 import html
-import os
 import re
-import ssl
 import tarfile
 import tempfile
 from pathlib import Path, PurePosixPath
@@ -16,7 +14,7 @@ from typing import IO
 
 from engines.errors import Unavailable
 from engines.installs import environment
-from engines.installs.index import index_urls, pip_settings
+from engines.installs.index import index_urls, installer_variables
 from engines.progress import Progress
 
 VERSION = "0.3.38"
@@ -42,8 +40,10 @@ def llamacpp_source(progress: Progress) -> Path:
 def _download(archive: IO[bytes], progress: Progress) -> None:
     import httpx
 
-    certificates = {**os.environ, **pip_settings()}.get("SSL_CERT_FILE")
-    trust = ssl.create_default_context(cafile=certificates) if certificates else True
+    trust = httpx.create_ssl_context()
+    trust.load_default_certs()
+    if certificates := installer_variables().get("SSL_CERT_FILE"):
+        trust.load_verify_locations(certificates)
     problems = []
     with httpx.Client(follow_redirects=True, timeout=_STALL_SECONDS, verify=trust) as client:
         for index in map(httpx.URL, index_urls()):
@@ -81,5 +81,6 @@ def _unpack(archive: IO[bytes], folder: Path) -> None:
             path = PurePosixPath(member.name)
             if member.isfile() and path.is_relative_to(_ROOT):
                 inner = path.relative_to(_ROOT)
-                if inner.parts[0] not in _UNUSED:
-                    members.extract(member.replace(name=str(inner)), folder, filter="data")
+                if inner.parts[0] not in _UNUSED and (content := members.extractfile(member)):
+                    (folder / inner).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / inner).write_bytes(content.read())

@@ -1,9 +1,12 @@
 """Finds vLLM, or installs its official wheel."""
 
 import shutil
+import sys
 from pathlib import Path
 
+from engines.errors import Unavailable
 from engines.installs import environment
+from engines.installs.gpu import cuda_version
 from engines.progress import Progress
 
 VERSION = "0.32.0"

@@ -20,6 +20,9 @@ def locate(source: str, *, projector: bool = False) -> Weights:
         path = Path(source).expanduser()
         if source and path.exists():
             return locate_on_disk(source, path.absolute(), projector)
+        folder, _, quant = str(path).rpartition(":")
+        if folder and Path(folder).is_dir():
+            return locate_on_disk(source, Path(folder).absolute(), projector, quant)
         if reference := Reference.parse(source):
             return locate_on_hub(reference, projector)
     except (OSError, RuntimeError) as error:

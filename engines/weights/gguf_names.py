@@ -64,6 +64,15 @@ def choose_gguf(where: str, names: list[str], quant: str | None, projector: bool
     return shards
 
 
+def require_one_model(where: str, names: list[str]) -> None:
+    """A repository holds one model, but a folder may hold a whole collection."""
+    models = [name for name in names if _is_wanted(name, projector=False)]
+    plain = {_QUANT.sub("", PurePosixPath(_stem(name)).name.upper()) for name in models}
+    if len({re.sub(r"[-_.]", "", name) for name in plain}) > 1:
+        files = _listed({shards_of(name)[0] for name in models})
+        raise BadWeights(f"{where} holds several models. Name one of its files: {files}.")
+
+
 def _stem(name: str) -> str:
     match = _SHARD.fullmatch(name)
     return match[1] if match else name[: -len(".gguf")]

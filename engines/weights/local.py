@@ -8,7 +8,7 @@ from engines.errors import BadWeights
 from engines.progress import Progress
 from engines.weights.base import Weights, fingerprint
 from engines.weights.choice import choose
-from engines.weights.gguf_names import is_gguf_name, require_shards, shards_of
+from engines.weights.gguf_names import is_gguf_name, require_one_model, require_shards, shards_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +28,11 @@ class LocalWeights(Weights):
 def locate_on_disk(source: str, path: Path, projector: bool, quant: str | None = None) -> Weights:
     folder = path if path.is_dir() else path.parent
     if path.is_dir() or path.suffix == ".safetensors" or path.name == "config.json":
-        files = choose(source, _sizes(folder), quant, projector)
+        sizes = _sizes(folder)
+        files = choose(source, sizes, quant, projector)
         is_gguf = is_gguf_name(next(iter(files)))
+        if is_gguf and not quant:
+            require_one_model(source, list(filter(is_gguf_name, sizes)))
     elif path.is_file() and (is_gguf_name(path.name) or _begins_as_gguf(path)):
         shards = shards_of(path.name)
         require_shards(source, shards, {name for name in shards if (folder / name).is_file()})

@@ -7,7 +7,8 @@ from typing import Self
 # The hub's own rule for names. Git allows no colon in a revision, and no "..".
 _NAME = r"\w[\w.-]{0,95}"
 _REFERENCE = re.compile(
-    rf"(?!.*\.\.)(?P<repo>{_NAME}/{_NAME})(?:@(?P<revision>\w[^\s:@]*))?(?::(?P<quant>[^:]+))?",
+    r"(?!.*\.\.)(?:(?:https://)?(?:huggingface|hf)\.co/|hf://)?"  # as browsers and Ollama give it
+    rf"(?P<repo>{_NAME}/{_NAME})(?:@(?P<revision>\w[^\s:@]*))?(?::(?P<quant>[^:]+))?",
     re.ASCII,
 )
 

@@ -1,5 +1,6 @@
 """Progress for a person who is watching: bars on a terminal, and plain lines anywhere else."""
 
+import atexit
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -31,6 +32,8 @@ class Bars(Progress):
             refresh_per_second=5,
             redirect_stdout=False,
         )
+        # Work in a daemon thread is cut off at exit without leaving its step.
+        atexit.register(self._bars.live.stop)
 
     def say(self, message: str) -> None:
         self._console.print(Text(message), soft_wrap=True)
@@ -41,7 +44,8 @@ class Bars(Progress):
         show = self._bar if self._console.is_interactive else self._lines
         with show(title, total_bytes) as advance:
             yield advance
-        self.say(f"{title}: done in {_duration(time.monotonic() - began)}")
+        if (seconds := time.monotonic() - began) >= 1:
+            self.say(f"{title}: done in {_duration(seconds)}")
 
     @contextmanager
     def _bar(self, title: str, total_bytes: int | None) -> Iterator[Callable[[int], None]]:
@@ -49,6 +53,7 @@ class Bars(Progress):
         with self._lock:
             task = self._bars.add_task(title, total=total_bytes)
             self._bars.start()
+            self._console.show_cursor()  # or a signal would leave the shell without one
         try:
             yield lambda count: self._bars.advance(task, count)
         finally:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 from engines.installs import llamacpp
 from engines.installs.source import llamacpp_source
@@ -18,38 +19,43 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
-@cache
+def _kept(make):
+    """The first caller may be a test that has pointed the cache at a temporary folder."""
+    return cache(mock.patch.dict(os.environ, GEARSHIFT_CACHE_DIR=str(DEV_CACHE / "cache"))(make))
+
+
+@_kept
 def smol_folder() -> Path:
     return locate(SMOL).fetch(Progress())
 
 
-@cache
+@_kept
 def smol_gguf() -> Path:
     return as_gguf(locate(SMOL), Progress())
 
 
-@cache
+@_kept
 def minilm_gguf() -> Path:
     return as_gguf(locate(MINILM), Progress())
 
 
-@cache
+@_kept
 def reranker_gguf() -> Path:
     return as_gguf(locate(RERANKER), Progress())
 
 
-@cache
+@_kept
 def tool_template() -> Path:
     """SmolLM2's own template has no tools."""
     return llamacpp_source(Progress()) / "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja"
 
 
-@cache
+@_kept
 def llama_server() -> Path:
     return llamacpp.ensure(None, Progress())
 
 
-@cache
+@_kept
 def native_llama_server() -> Path:
     """A long compile at first. It has a cache to itself, lest it displace `llama_server`."""
     build = (
@@ -61,7 +67,7 @@ def native_llama_server() -> Path:
     return Path(folder.strip()) / "bin" / "llama-server"
 
 
-@cache
+@_kept
 def vllm_executable() -> Path:
     """A long compile at first."""
     script = Path(__file__).parents[2] / "scripts" / "build-vllm-cpu"

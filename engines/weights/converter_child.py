@@ -1,4 +1,4 @@
-"""Runs one of llama.cpp's converters, in their environment: `convert_child.py SCRIPT ARGS...`."""
+"""Runs one of llama.cpp's converters, in their environment: `converter_child.py SCRIPT ...`."""
 
 import runpy
 import sys
