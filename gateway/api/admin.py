@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse
 from sse_starlette import EventSourceResponse
 
 from gateway.api.guards.body import read_json
-from gateway.errors import Code, GatewayError
+from gateway.api.validation import parse
 from gateway.runtime.core import Runtime
 from gateway.telemetry.history import History
 
@@ -99,10 +99,4 @@ async def _updates(runtime: Runtime, history: History) -> AsyncIterator[bytes]:
 
 async def _read_target(request: Request, runtime: Runtime) -> Target:
     fields, _ = await read_json(request.scope, request.receive, runtime.config.limits)
-    try:
-        return msgspec.json.decode(msgspec.json.encode(fields), type=Target)
-    except msgspec.ValidationError as error:
-        raise GatewayError(
-            Code.INVALID_REQUEST,
-            f'{str(error)[:200]}. Send {{"model": NAME}}, with "variant": NAME to pick one.',
-        ) from None
+    return parse(Target, fields)

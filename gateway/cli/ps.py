@@ -137,7 +137,9 @@ def _bar(device: DeviceStatus) -> Text:
 
 def _model(model: ModelStatus) -> Iterator[RenderableType]:
     running = sum(variant.running for variant in model.variants)
-    yield Text.assemble(_text(model.name, "bold"), f": {running} running, {model.queued} queued")
+    chosen = next((f" on {variant.name}" for variant in model.variants if variant.chosen), "")
+    load = f"{chosen}: {running} running, {model.queued} queued"
+    yield Text.assemble(_text(model.name, "bold"), _text(load))
     if not model.variants:
         yield _text("Its weights are being read.", "dim")
         return
@@ -148,7 +150,7 @@ def _model(model: ModelStatus) -> Iterator[RenderableType]:
         name = variant.name + (f"#{variant.replica}" if variant.name in replicated else "")
         held_bytes = sum(variant.memory_bytes.values())
         table.add_row(
-            _text(f"{name} *", "bold") if variant.chosen else _text(name),
+            _text(name, "bold" if variant.chosen else ""),
             _text(variant.engine),
             _text(variant.state.replace("_", " "), _STATE_STYLES.get(variant.state, "yellow")),
             _text(",".join(variant.devices) or "-"),
@@ -172,8 +174,8 @@ def _speeds(variant: VariantStatus) -> str:
 
 
 def _notes(variant: VariantStatus) -> Iterator[str]:
-    if variant.detail and variant.state not in (State.READY, State.STOPPED):
-        yield variant.detail
+    if variant.state not in (State.READY, State.STOPPED):
+        yield from variant.detail.splitlines()
     if variant.spilled_bytes:
         yield f"{format_bytes(variant.spilled_bytes)} of weights in RAM"
     yield from variant.compromises

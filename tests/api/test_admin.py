@@ -62,7 +62,7 @@ def test_a_failed_load_gives_the_cause_and_the_log_has_it(gateway):
     [
         (b"", 400, "JSON"),
         (b"{}", 400, "`model`"),
-        (b'{"model": 3}', 400, "$.model"),
+        (b'{"model": 3}', 400, "`model`"),
         (b'{"model": "m", "varient": "fast"}', 400, "`varient`"),
         (b'{"model": "m", "variant": "fsat"}', 400, "fast"),
         (b'{"model": "other"}', 404, "other"),

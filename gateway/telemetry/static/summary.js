@@ -8,13 +8,18 @@ const COMING_UP = new Set(["preparing", "starting", "waking"]);
 
 const runningOf = (model) => sum(model.variants.map((variant) => variant.running));
 
+function servingOf(model) {
+  const ready = model.variants.filter((variant) => variant.state === "ready");
+  return ready.find((v) => v.chosen) ?? ready.find((v) => v.running) ?? ready[0];
+}
+
 export function showModels(models, shown) {
   byId("models").hidden = models.length < 2;
   render(byId("models"), models.map((model) => {
-    const ready = model.variants.find((variant) => variant.state === "ready");
+    const style = tint(model, servingOf(model)?.name);
     const load = runningOf(model) + model.queued;
     const link = { href: `#${encodeURIComponent(model.name)}`, "aria-current": model === shown };
-    return h("a", link, swatch(tint(model, ready?.name)), model.name, load > 0 && h("b", {}, load));
+    return h("a", link, swatch(style), model.name, load > 0 && h("b", {}, load));
   }));
 }
 
@@ -42,8 +47,7 @@ function whoServes(model, requests) {
   const named = ({ name }) => h("span", { class: "gear", style: tint(model, name) }, name);
   if (!model.variants.length) return [plain("is being read"), "Looking at its weights."];
 
-  const ready = model.variants.filter((variant) => variant.state === "ready");
-  const serving = ready.find((v) => v.chosen) ?? ready.find((v) => v.running) ?? ready[0];
+  const serving = servingOf(model);
   if (serving) {
     const last = requests.findLast((request) => request.variant === serving.name && request.reason);
     const why = last?.reason.text ?? serving.detail;
