@@ -1,8 +1,67 @@
-"""Tell which program a server of the user's is, so that its known quirks can be removed."""
+"""Tells which program a server of the user's is, so that its known quirks can be removed."""
 
+import re
+from typing import Any
+
+import aiohttp
+
+from engines.base import Loaded
+from engines.errors import Refused, StartFailed
+from engines.llamacpp.instance import LlamaCppInstance
+from engines.messages import Generation
+from engines.ollama import OllamaInstance, names_the_model
 from engines.server import Server, ServerInstance
+from engines.server.listing import Listing, read_listing
 from engines.spec import Spec
+from engines.vllm.instance import VllmInstance
+
+# The gateway may add these by itself, and a strict server refuses what OpenAI does not define.
+_EXTENSIONS = ("chat_template_kwargs", "top_k", "min_p", "repetition_penalty", "stream_options")
+_UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported|extra (inputs|fields)", re.I)
 
 
 async def recognise(server: Server, spec: Spec) -> ServerInstance:
-    return ServerInstance(server, spec.remote_model or spec.model)
+    model = spec.remote_model or spec.model
+    listing = await read_listing(server.connection, model)
+    loaded = Loaded(context=listing.context_within(spec.context))
+    if listing.owner == "llamacpp":
+        return LlamaCppInstance(server, model, loaded, may_sleep=True)
+    if listing.owner == "vllm":
+        if model not in listing.names:
+            raise _no_such_model(model, listing)
+        return VllmInstance(server, model, loaded)
+    if await server.connection.get("/") == (200, b"Ollama is running"):
+        if not any(names_the_model(name, model) for name in listing.names):
+            raise _no_such_model(model, listing)
+        return OllamaInstance(server, model, loaded)
+    return UnknownInstance(server, model, loaded)
+
+
+def _no_such_model(model: str, listing: Listing) -> StartFailed:
+    return StartFailed(
+        f"The server has no model `{model}`. Set the variant's `remote_model` to one that it has: "
+        f"{', '.join(listing.names[:20]) or 'there are none yet'}."
+    )
+
+
+class UnknownInstance(ServerInstance):
+    """Any other server. It is sent everything, until it says that it does not know a field."""
+
+    _refused: frozenset[str] = frozenset()
+
+    def payload(self, request: Generation) -> dict[str, Any]:
+        body = super().payload(request)
+        for name in self._refused:
+            body.pop(name, None)
+        return body
+
+    async def send(self, request: Generation) -> aiohttp.ClientResponse:
+        while True:
+            left_out = self._refused
+            try:
+                return await super().send(request)
+            except Refused as refusal:
+                named = {name for name in _EXTENSIONS if name in str(refusal)} - left_out
+                if not (named and _UNKNOWN.search(str(refusal))):
+                    raise
+                self._refused |= named

@@ -6,9 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from engines.process.redaction import Redactor
+
 LOG_BYTES = 10 * 2**20
 OLD_LOGS = 2
 RECENT_BYTES = 512 * 2**10  # Ten times what llama-server or vLLM prints while it starts.
+_LINE_BYTES = 2**16
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # What vLLM and llama.cpp put before a message: the process, level, time and place in the source.
@@ -20,6 +23,15 @@ _ERROR = re.compile(
 )
 # These follow every failure, and say only that there was one.
 _GENERIC = re.compile(r"See root cause above|exiting due to|^raise |^File \"")
+# In the words of torch and C++, then of llama.cpp, vLLM and ExLlama.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|\bMemoryError|bad_alloc|(Cannot|can't) allocate memory"
+    r"|cudaMalloc failed|(failed|unable) to allocate|OutOfDeviceMemory"
+    r"|Free memory on device|No available memory for the cache|To serve at least one request"
+    r"|Error in memory profiling|maximum number of tokens that can be stored in KV cache"
+    r"|Available memory on node|Insufficient VRAM",
+    re.I,
+)
 
 
 class Output:
@@ -29,12 +41,21 @@ class Output:
 
     def drain(self, pipe: IO[bytes]) -> None:
         """Read to the end. Blocks. An engine stalls if its pipe fills, so nothing may stop this."""
+        redact, unfinished = Redactor(), b""
         with pipe:
-            while data := os.read(pipe.fileno(), 2**16):
-                self._recent += data
-                del self._recent[:-RECENT_BYTES]
-                with suppress(OSError):  # On a full disk, the log has a gap and the engine goes on.
-                    self._append(data)
+            while data := os.read(pipe.fileno(), _LINE_BYTES):
+                lines = (unfinished + data).splitlines(keepends=True)
+                whole = data.endswith((b"\n", b"\r")) or len(lines[-1]) > _LINE_BYTES
+                unfinished = b"" if whole else lines.pop()
+                self.write(b"".join(map(redact, lines)))
+        self.write(redact(unfinished))
+
+    def write(self, data: bytes) -> None:
+        if data:
+            self._recent += data
+            del self._recent[:-RECENT_BYTES]
+            with suppress(OSError):  # On a full disk, the log has a gap and the engine goes on.
+                self._append(data)
 
     def text(self) -> str:
         """What it has printed lately, or since `forget`."""
@@ -42,6 +63,9 @@ class Output:
 
     def forget(self) -> None:
         self._recent.clear()
+
+    def ran_out_of_memory(self) -> bool:
+        return _OUT_OF_MEMORY.search(self.text()) is not None
 
     def cause(self) -> str:
         """The few lines that most likely say why it failed."""

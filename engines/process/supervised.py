@@ -26,21 +26,22 @@ class Process:
     """A program in a process group of its own, which ends with its children and with us."""
 
     pid: int | None = None
+    status: int | None = None
+    """Once it has ended: its exit status, or minus the signal that ended it."""
 
     def __init__(self, argv: Sequence[str], log_file: Path, folder: Path | None) -> None:
         self.name = Path(argv[0]).name
         self.output = Output(log_file)
         self._folder = folder
         self._error: str | None = None
-        self._status: int | None = None
         self._running = asyncio.Event()
         self._lifeline, theirs = socket.socketpair()
         self._lifeline.setblocking(False)
         with theirs:
             try:
                 self._warden = subprocess.Popen(
-                    [sys.executable, "-I", "-S", _WARDEN],
-                    stdin=theirs,
+                    [sys.executable, "-I", "-S", str(_WARDEN)],
+                    stdin=theirs.fileno(),
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                     env={name: os.environ[name] for name in _WARDEN_NEEDS if name in os.environ},
@@ -89,20 +90,16 @@ class Process:
     def ended(self) -> bool:
         return self._watch.done()
 
-    @property
-    def was_killed(self) -> bool:
-        return self._status == -signal.SIGKILL
-
     async def wait(self) -> str:
         """Return how it ended, once it and all its children are gone."""
         await asyncio.shield(self._watch)
-        if self._status is None:
+        if self.status is None:
             return f"{self.name} was ended, because its supervising process died"
-        if self._status < 0:
-            ending = f"{self.name} was ended by signal {-self._status}"
-            ending += f" ({signal.strsignal(-self._status)})"
+        if self.status < 0:
+            ending = f"{self.name} was ended by signal {-self.status}"
+            ending += f" ({signal.strsignal(-self.status)})"
         else:
-            ending = f"{self.name} exited with status {self._status}"
+            ending = f"{self.name} exited with status {self.status}"
         cause = self.output.cause()
         return f"{ending}: {cause}" if cause else ending
 
@@ -120,7 +117,7 @@ class Process:
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
                     self._note(json.loads(line))
-        if self._status is None:
+        if self.status is None:
             self._clear_up()
         deadline = loop.time() + _LAST_WORDS_SECONDS
         while self._warden.poll() is None or (self._drain.is_alive() and loop.time() < deadline):  # noqa: ASYNC110
@@ -128,7 +125,7 @@ class Process:
         self._running.set()
 
     def _note(self, report: dict[str, Any]) -> None:
-        self._error, self._status = report.get("error"), report.get("status")
+        self._error, self.status = report.get("error"), report.get("status")
         if "pid" in report:
             self.pid = report["pid"]
             self._running.set()

@@ -47,6 +47,8 @@ class Answer:
             raise failure(chunk.error)
         if chunk.usage is not None:
             self._usage = chunk.usage.as_usage()
+        if chunk.verbose is not None:
+            self._stop = chunk.verbose.stopping_word or None
         if not chunk.choices:
             if chunk.message and chunk.code:
                 raise failure({"message": chunk.message, "code": chunk.code})
@@ -56,7 +58,8 @@ class Answer:
             if choice.finish_reason in _BROKEN_OFF:
                 raise Fault(f"The engine broke off its answer ({choice.finish_reason}).")
             self._reason = choice.finish_reason
-            self._stop = choice.stop_reason if isinstance(choice.stop_reason, str) else None
+            if isinstance(choice.stop_reason, str):
+                self._stop = choice.stop_reason
         logprobs = tuple(self._logprobs(choice.logprobs)) if choice.logprobs else ()
         message = choice.delta or choice.message
         if message is None:

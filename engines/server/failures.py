@@ -14,11 +14,18 @@ _MESSAGE_CHARACTERS = 600
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size_error|maximum (context|model) length"
     r"|exceeds? the (available |maximum )?context|context length of only"
-    r"|too large to process|larger than the max context size|greater than max_seq_len",
+    r"|too large to process|larger than the max context size"
+    r"|greater than max_seq_len",
     re.I,
 )
+# llama-server answers 500 to these faults of a request.
+_BLAMES_REQUEST = re.compile(
+    r"^Failed to (parse (tool|messages|grammar)|load image)|^\[json\.exception|Jinja Exception"
+    r"|input is not supported|^Cannot use both|^Invalid (url|base64|tool_choice)"
+    r"|Prompt contains invalid tokens"
+)
 _PROMPT_TOKENS = re.compile(
-    r"(\d+) (?:input tokens|in the messages|in the prompt|tokens in the (?:input|messages))"
+    r"(?<!at least )\b(\d+) (?:input tokens|(?:tokens )?in the (?:input|messages|prompt))"
     r"|(?:request|input|prompt) \((?:length )?(\d+)|(?:resulted in|Request length) (\d+)"
 )
 _CONTEXT = re.compile(
@@ -40,7 +47,9 @@ def failure_of_reply(status: int, body: bytes) -> EngineError:
 def failure(error: Any, status: int | None = None) -> EngineError:
     """`status` is `None` for an error inside a stream, which may carry a status of its own."""
     fields = error if isinstance(error, dict) else {}
-    message = str(fields.get("message") or error).strip()[:_MESSAGE_CHARACTERS]
+    message = str(fields.get("message") or error).strip()
+    # llama-server puts a template's own complaint after a long trace.
+    message = message[max(0, message.rfind("Jinja Exception")) :][:_MESSAGE_CHARACTERS]
     if status is None and isinstance(fields.get("code"), int):
         status = fields["code"]
     if _OVERFLOW.search(f"{fields.get('code')} {fields.get('type')} {message}"):
@@ -52,6 +61,8 @@ def failure(error: Any, status: int | None = None) -> EngineError:
     if status in _REQUEST_AT_FAULT or (
         not status and fields.get("type") == "invalid_request_error"
     ):
+        return Refused(message)
+    if _BLAMES_REQUEST.search(message):
         return Refused(message)
     if status in (401, 403):
         return Fault(f"The engine answered {status}: {message} Check the variant's `api_key`.")

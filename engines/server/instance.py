@@ -1,26 +1,28 @@
 """The requests that every OpenAI-compatible server takes. Adapters subclass it for their quirks."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Protocol
 
 import aiohttp
-import msgspec
 
-from engines.base import Instance
-from engines.errors import EngineError, Fault, Refused
-from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals, Usage
+from engines.base import Instance, Loaded
+from engines.errors import ContextOverflow, EngineError, Fault
+from engines.messages import Embeddings, Generation, Ranking, Signals, Usage
 from engines.server import wire
 from engines.server.answer import Answer
 from engines.server.connection import Connection
+from engines.server.forced_call import Events, enforcing_tool_choice
 from engines.server.metrics import read_signals
+from engines.server.request import alternatives_wanted, body_of
 from engines.server.sse import EventFramer
 
 _PATHS = {"chat": "chat/completions", "completion": "completions"}
-_STREAMED = {"stream": True, "stream_options": msgspec.Raw(b'{"include_usage":true}')}
 # The HTTP body ends just after [DONE], and a connection can be reused only once it has.
 _LINGER_SECONDS = 0.1
+_UNRELATED = ("What is the capital of France?", ["Beat the eggs, then fold in the flour."])
 
 
 class Server(Protocol):
@@ -35,46 +37,42 @@ class Server(Protocol):
 
 
 class ServerInstance(Instance):
-    reserved: ClassVar[frozenset[str]] = frozenset(
-        {
-            *("n", "n_cmpl", "best_of", "use_beam_search"),  # one answer
-            *("lora", "lora_path", "lora_request"),  # the adapter that the model's name chose
-            *("continue_final_message", "add_generation_prompt"),  # `prefix`
-            *("n_predict", "max_completion_tokens"),  # `max_tokens`
-            *("truncate_prompt_tokens", "id_slot", "priority", "request_id", "response_fields"),
-            *("chat_template", "kv_transfer_params"),  # these run code, or reach other hosts
-        }
-    )
-    """Fields by which a client could undo the gateway's choices. Others pass through."""
+    enforces_tool_choice: ClassVar[bool] = True
 
-    def __init__(self, server: Server, model: str) -> None:
+    def __init__(self, server: Server, model: str, loaded: Loaded | None = None) -> None:
         self.server, self.connection, self.pid = server, server.connection, server.pid
         self.model = model
+        self.loaded = loaded or Loaded()
         self._has_metrics = True
+        self._scores_are_logits: bool | None = None
 
     def payload(self, request: Generation) -> dict[str, Any]:
         """The body to send, as a new dictionary."""
-        body = {**request.body, "model": request.adapter or self.model, **_STREAMED}
-        for name in self.reserved.intersection(body):
-            del body[name]
-        if not request.prefix:
-            return body
-        if request.kind == "chat":
-            turn = {"role": "assistant", "content": request.prefix}
-            body["messages"] = [*plain(body["messages"]), turn]
-            body.update(continue_final_message=True, add_generation_prompt=False)
-        elif isinstance(prompt := plain(body["prompt"]), str):
-            body["prompt"] = prompt + request.prefix
-        else:
-            raise Refused("An answer to a prompt of token ids cannot be continued.")
+        body, context = body_of(request, request.adapter or self.model), self.loaded.context
+        if context and body.get("max_tokens", 0) >= context:
+            body["max_tokens"] = max(1, context - 1)
         return body
 
     async def send(self, request: Generation) -> aiohttp.ClientResponse:
         """Ask for the answer, and return at its headers."""
-        return await self.connection.post(_PATHS[request.kind], self.payload(request))
+        path, body = _PATHS[request.kind], self.payload(request)
+        try:
+            return await self.connection.post(path, body)
+        except ContextOverflow as overflow:
+            prompt_tokens = overflow.prompt_tokens or await self.count_tokens(request)
+            context = overflow.context or self.loaded.context
+            room = context - prompt_tokens if context and prompt_tokens else 0
+            if not 0 < room < body.get("max_tokens", 0):
+                raise ContextOverflow(str(overflow), prompt_tokens, context) from None
+        # The prompt fits, but this server wants room for the whole of `max_tokens` too.
+        return await self.connection.post(path, body | {"max_tokens": room})
 
-    async def generate(self, request: Generation) -> AsyncGenerator[Delta | Finish, None]:
-        # Always a stream, since closing one is what cancels the work on every engine.
+    def generate(self, request: Generation) -> Events:
+        if self.enforces_tool_choice:
+            return self._stream(request)
+        return enforcing_tool_choice(self._stream, request)
+
+    async def _stream(self, request: Generation) -> Events:
         response = await self.send(request)
         answer, framer = Answer(alternatives_wanted(request)), EventFramer()
         content, done = response.content, False
@@ -112,6 +110,18 @@ class ServerInstance(Instance):
         return Embeddings(vectors, reply.usage.as_usage() if reply.usage else Usage(0))
 
     async def rerank(self, query: str, documents: Sequence[str]) -> Ranking:
+        ranking = await self._score(query, documents)
+        # Logits or probabilities? It depends on the model as well as on the server, and neither
+        # says. But a logit for a document that has nothing to do with the query is negative.
+        if any(not 0 <= score <= 1 for score in ranking.scores):
+            self._scores_are_logits = True
+        elif self._scores_are_logits is None:
+            self._scores_are_logits = (await self._score(*_UNRELATED)).scores[0] < 0
+        if not self._scores_are_logits:
+            return ranking
+        return Ranking([_sigmoid(score) for score in ranking.scores], ranking.usage)
+
+    async def _score(self, query: str, documents: Sequence[str]) -> Ranking:
         body = {"model": self.model, "query": query, "documents": documents}
         reply = await self.connection.call(
             "rerank", body | {"top_n": len(documents)}, wire.RerankReply
@@ -141,19 +151,5 @@ class ServerInstance(Instance):
         await self.server.stop()
 
 
-def plain(value: Any) -> Any:
-    """A value from a request's body, decoded if it is still raw JSON."""
-    if not isinstance(value, msgspec.Raw):
-        return value
-    try:
-        return msgspec.json.decode(value)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Refused(f"The request is not valid JSON: {error}") from None
-
-
-def alternatives_wanted(request: Generation) -> int | None:
-    """How many other tokens each logprob should list; `None` if logprobs are not wanted."""
-    wanted = request.body.get("logprobs")
-    if wanted is None or wanted is False:
-        return None
-    return int(request.body.get("top_logprobs", 0) if wanted is True else wanted)
+def _sigmoid(logit: float) -> float:
+    return (1 + math.tanh(logit / 2)) / 2  # This form cannot overflow.

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-import re
+import signal
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -17,15 +17,6 @@ from engines.server.connection import Connection, Endpoint
 
 _POLL_SECONDS = 0.05
 _SOCKET_PARENT_BYTES = 70  # A socket's whole path must fit in 104 bytes on macOS, 108 on Linux.
-# In the words of torch and C++, then of llama.cpp, vLLM and ExLlama.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|\bMemoryError|bad_alloc|(Cannot|can't) allocate memory"
-    r"|cudaMalloc failed|(failed|unable) to allocate|OutOfDeviceMemory"
-    r"|Free memory on device|No available memory for the cache|To serve at least one request"
-    r"|Error in memory profiling|maximum number of tokens that can be stored in KV cache"
-    r"|Available memory on node|Insufficient VRAM",
-    re.I,
-)
 
 
 @dataclass(frozen=True)
@@ -86,7 +77,7 @@ async def _spawn(
         blank = ("{port}", str(port))
     process = await Process.spawn(
         [word.replace(*blank) for word in argv],
-        env=inherited_variables()
+        env=inherited_variables(launch.withheld)
         | device_variables(launch.fit.devices)
         | {name: value.replace(*blank) for name, value in env.items()},
         log_file=launch.log_file,
@@ -118,7 +109,7 @@ async def _until_ready(server: ManagedServer, launch: Launch, path: str) -> None
         ) from None
     message = f"{(await process.wait()).rstrip('.')}. Its log is {launch.log_file}."
     # A SIGKILL that we did not send is how the kernel ends a process when RAM runs out.
-    if process.was_killed or _OUT_OF_MEMORY.search(process.output.text()):
+    if process.status == -signal.SIGKILL or process.output.ran_out_of_memory():
         raise OutOfMemory(message)
     raise StartFailed(message)
 

@@ -9,6 +9,10 @@ from engines.messages import ToolCallDelta
 from engines.server import wire
 
 
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
 @dataclass
 class _Call:
     their_index: int | None
@@ -54,7 +58,7 @@ class ToolCalls:
             return None
         call.index, call_id = len(self._ids), call.their_id or piece.id
         if not call_id or call_id in self._ids:
-            call_id = f"call_{secrets.token_hex(12)}"
+            call_id = new_call_id()
         self._ids.add(call_id)
         return ToolCallDelta(call.index, call_id, function.name, call.held)
 

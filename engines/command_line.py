@@ -1,0 +1,99 @@
+"""An engine's command line: ours, less what the user set and what this build does not have."""
+
+import asyncio
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from engines.atomic import write_atomically
+from engines.base import Launch
+from engines.errors import BadSpec
+from engines.folders import cache_dir
+from engines.process import Process, inherited_variables
+from engines.sizing.flags import Flags
+from engines.spec import Spec
+
+_HELP_SECONDS = 180.0  # vLLM imports torch to print its help, which is slow from a cold disk.
+_FLAG = r"--?[a-zA-Z][\w-]*"
+# An option's spellings start its line, each perhaps with a placeholder. Descriptions are indented.
+_OPTION = re.compile(rf"^ {{0,2}}((?:{_FLAG}(?: [A-Z_]+)?, +)*{_FLAG})", re.M)
+
+
+class CommandLine:
+    """Flags drift between versions, so they are checked against the program's own help."""
+
+    def __init__(self, help_text: str, args: Sequence[str]) -> None:
+        self.help = help_text
+        self.given = Flags([re.sub(r"^(--[\w-]+)\..*", r"\1", word) for word in args])
+        self._args = args
+        self._ours: list[str] = []
+        options = [re.findall(_FLAG, line) for line in _OPTION.findall(help_text)]
+        self._spellings = {name: names for names in options for name in names}
+
+    def offers(self, flag: str) -> bool:
+        """With no help to go by, the build is taken to be a current one."""
+        return flag in self._spellings or not self._spellings
+
+    def is_given(self, flag: str) -> bool:
+        """Whether the user set it, in any spelling, or set its opposite."""
+        return self.given.has(*self._spellings.get(flag, [flag]))
+
+    def require(self, flag: str, *values: object) -> None:
+        """Add a flag that cannot be done without. A build that lacks it will say so."""
+        if not self.is_given(flag):
+            self.repeat(flag, *values)
+
+    def prefer(self, flag: str, *values: object) -> bool:
+        """Add a flag if this build has it, and say whether it does."""
+        if offered := self.offers(flag):
+            self.require(flag, *values)
+        return offered
+
+    def repeat(self, flag: str, *values: object) -> None:
+        """Add a flag that adds to the user's, rather than replacing it."""
+        self._ours += [flag, *map(str, values)]
+
+    def words(self) -> list[str]:
+        return [*self._ours, *self._args]
+
+
+def refuse_listening_flags(spec: Spec, *flags: str) -> None:
+    given = Flags(spec.args)
+    if found := [flag for flag in flags if given.has(flag)]:
+        raise BadSpec(
+            f"`args` cannot hold {found[0]}: Gearshift alone reaches this engine, through a "
+            "private socket. Set `server.host`, `server.port` or `server.api_keys` instead."
+        )
+
+
+def fingerprint(program: Path) -> str:
+    """Changes when the program is replaced."""
+    real = program.resolve()
+    stat = real.stat()
+    changed = datetime.fromtimestamp(stat.st_mtime, UTC)
+    return f"{real}, {stat.st_size:,} bytes, of {changed:%Y-%m-%d %H:%M:%S}"
+
+
+async def read_help(argv: Sequence[str], identity: str, launch: Launch) -> str:
+    """What `argv` prints, remembered by `identity`. Empty if it fails: the start will say why."""
+    key = hashlib.sha256(repr((list(argv), identity)).encode()).hexdigest()[:24]
+    remembered = cache_dir() / "help-1" / f"{key}.txt"
+    with suppress(OSError, UnicodeDecodeError):
+        return remembered.read_text()
+    variables = {**inherited_variables(launch.withheld), **launch.spec.env}
+    process = await Process.spawn(argv, env=variables, log_file=Path(os.devnull))
+    try:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _HELP_SECONDS)
+    finally:
+        await process.stop()
+    if process.status != 0:
+        return ""
+    text = process.output.text()
+    with suppress(OSError):
+        write_atomically(remembered, text.encode())
+    return text

@@ -1,0 +1,91 @@
+"""llama-server's command line, from a `Fit`."""
+
+import re
+
+from engines.base import Launch
+from engines.command_line import CommandLine
+from engines.fit import DeviceKind
+from engines.spec import Task
+
+_DEFAULT_LOGICAL_BATCH = 2048
+_SPARE_THREADS = 8
+
+
+def fill(line: CommandLine, launch: Launch) -> None:
+    line.require("--model", launch.files.weights)
+    line.require("--alias", launch.spec.model.replace(",", " "))
+    _memory(line, launch)
+    _task(line, launch)
+    _companions(line, launch)
+
+    # A thread is tied up by each idle connection, and for a while by each cancelled request.
+    line.prefer("--threads-http", 2 * launch.fit.slots + _SPARE_THREADS)
+    line.prefer("--no-ui") or line.prefer("--no-webui")
+    line.prefer("--no-slots")  # That page can show prompts.
+    line.prefer("--offline")
+    if not line.is_given("--sleep-idle-seconds"):  # A scrape wakes some builds.
+        line.prefer("--metrics")
+    # Buffer sizes moved to a new level, 4, in build 9150 or so. Before that, 4 printed prompts.
+    # The help was corrected only later, but `--no-ui` dates from two days after the change.
+    if "4: trace" in line.help or "--no-ui" in line.help:
+        line.prefer("--verbosity", 4)
+
+
+def _memory(line: CommandLine, launch: Launch) -> None:
+    options = launch.fit.options
+    line.require("--ctx-size", options["total_context"])
+    line.require("--parallel", launch.fit.slots)
+    line.require("--n-gpu-layers", options["gpu_layers"])
+    line.require("--ubatch-size", options["batch"])
+    line.require("--batch-size", max(int(options["batch"]), _DEFAULT_LOGICAL_BATCH))
+    line.require("--cache-type-k", options["kv_cache"])
+    line.require("--cache-type-v", options["kv_cache"])
+    if not line.help or re.search(r"--flash-attn \S*on\|off", line.help):
+        line.require("--flash-attn", options["flash_attention"])
+    elif options["flash_attention"] == "on":
+        line.prefer("--flash-attn")
+    if "cpu_moe_layers" in options and not line.is_given("--cpu-moe"):
+        line.require("--n-cpu-moe", options["cpu_moe_layers"])
+    if "tensor_split" in options:
+        line.require("--tensor-split", options["tensor_split"])
+    if _on_cpu(launch):
+        line.prefer("--device", "none")  # Metal and Vulkan have no variable that hides a GPU.
+    line.prefer("--cache-ram", options["prompt_cache_mib"])
+    line.prefer("--fit", "off")  # The plan is made; it must not be changed unseen.
+
+
+def _task(line: CommandLine, launch: Launch) -> None:
+    assert launch.shape is not None
+    if launch.shape.task is Task.RERANK:
+        line.require("--reranking")
+    elif launch.shape.task is Task.EMBEDDING:
+        line.require("--embeddings")
+        if launch.shape.pooling is None:
+            line.require("--pooling", "mean")
+    else:
+        line.prefer("--jinja")
+        line.prefer("--no-prefill-assistant")  # A trailing assistant message is a finished turn.
+        line.prefer("--no-context-shift")  # It would drop the start of the prompt.
+        if launch.spec.chat_template and not line.is_given("--chat-template"):
+            line.require("--chat-template-file", launch.spec.chat_template)
+
+
+def _companions(line: CommandLine, launch: Launch) -> None:
+    files = launch.files
+    if files.draft:
+        line.require("--model-draft", files.draft)
+        line.prefer("--gpu-layers-draft", 0 if _on_cpu(launch) else 999)
+        if _on_cpu(launch):
+            line.prefer("--device-draft", "none")
+        if not line.help or "draft-simple" in line.help:
+            line.require("--spec-type", "draft-simple")
+    if files.mmproj:
+        line.require("--mmproj", files.mmproj)
+        if _on_cpu(launch):
+            line.prefer("--no-mmproj-offload")
+    for path in files.lora.values():
+        line.repeat("--lora", path)
+
+
+def _on_cpu(launch: Launch) -> bool:
+    return all(device.kind is DeviceKind.CPU for device in launch.fit.devices)

@@ -1,0 +1,104 @@
+"""A running llama-server, and its departures from what other engines do."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from engines.base import Loaded
+from engines.errors import EngineError, Refused
+from engines.messages import Generation, Signals
+from engines.server import Server, ServerInstance
+from engines.server.request import alternatives_wanted, plain
+
+# Left alone, it keeps the top 40 tokens, applies a min_p, and applies the temperature last.
+NEUTRAL_SAMPLING = {
+    "top_k": 0,
+    "min_p": 0.0,
+    "repeat_penalty": 1.0,
+    "samplers": Raw(
+        b'["penalties","dry","top_n_sigma","temperature","top_k","typ_p","top_p","min_p","xtc"]'
+    ),
+}
+_ANY_OBJECT = {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}
+
+
+class _Prompt(Struct):
+    prompt: str
+
+
+class _Tokens(Struct):
+    tokens: list[int]
+
+
+class LlamaCppInstance(ServerInstance):
+    enforces_tool_choice = False  # It ignores a name, and lets "required" talk without end.
+
+    def __init__(
+        self,
+        server: Server,
+        model: str,
+        loaded: Loaded,
+        *,
+        adapters: Sequence[str] = (),
+        configured: Collection[str] = (),
+        may_sleep: bool = False,
+    ) -> None:
+        """`adapters` are in the order loaded; `configured` names defaults that the user set."""
+        super().__init__(server, model, loaded)
+        self.can_continue = True
+        self._adapters = adapters
+        self._defaults = {k: v for k, v in NEUTRAL_SAMPLING.items() if k not in configured}
+        self._may_sleep = may_sleep
+
+    async def test_continuation(self) -> None:
+        """Builds from before `continue_final_message` would begin a new turn instead."""
+        asked = Generation("chat", {"messages": [{"role": "user", "content": "Count."}]}, "1, 2")
+        with suppress(EngineError):
+            self.can_continue = (await self._prompt(asked)).endswith(asked.prefix)
+
+    def payload(self, request: Generation) -> dict[str, Any]:
+        if request.prefix and request.kind == "chat" and not self.can_continue:
+            raise Refused("This llama-server cannot continue an answer. Update llama.cpp.")
+        body = self._defaults | super().payload(request)
+        body["model"] = self.model
+        body["verbose"] = "stop" in body  # Only then does it say which string ended the answer.
+        if "repetition_penalty" in body:
+            body["repeat_penalty"] = body.pop("repetition_penalty")
+        if body.get("response_format") == {"type": "json_object"}:  # Some builds ignore it.
+            body["response_format"] = _ANY_OBJECT
+        # Its own field works beside `tools`, where `logprobs` is refused. Zero would mean none.
+        if (alternatives := alternatives_wanted(request)) is not None:
+            body["n_probs"] = max(1, alternatives)
+        body.pop("logprobs", None)
+        body.pop("top_logprobs", None)
+        if self._adapters:  # Unless told otherwise, it applies them all.
+            body["lora"] = [
+                {"id": number, "scale": float(name == request.adapter)}
+                for number, name in enumerate(self._adapters)
+            ]
+        return body
+
+    async def count_tokens(self, request: Generation) -> int | None:
+        prompt = await self._prompt(request)
+        if not isinstance(prompt, str):
+            return len(prompt)
+        if "<__media" in prompt:  # An image's tokens are not known until it is encoded.
+            return None
+        body = {"model": self.model, "content": prompt, "add_special": True}
+        return len((await self.connection.call("/tokenize", body, _Tokens)).tokens)
+
+    async def signals(self) -> Signals | None:
+        with suppress(EngineError):
+            # On some builds, /metrics loads the model again.
+            if self._may_sleep and (await self.connection.look_up("/props")).get("is_sleeping"):
+                return Signals(running=0, waiting=0)
+            return await super().signals()
+        return None
+
+    async def _prompt(self, request: Generation) -> Any:
+        body = self.payload(request)
+        if request.kind == "completion":
+            return plain(body["prompt"])
+        return (await self.connection.call("/apply-template", body, _Prompt)).prompt

@@ -1,0 +1,166 @@
+"""The adapter: from a variant's settings to a running vLLM."""
+
+import os
+import platform
+import secrets
+import sys
+from dataclasses import replace
+
+import psutil
+
+from engines import headers
+from engines.base import Engine, Files, Instance, Launch, Traits
+from engines.command_line import CommandLine, read_help, refuse_listening_flags
+from engines.errors import BadSpec, BadWeights, StartFailed, Unavailable
+from engines.fit import Budget, DeviceKind, Fit, NoFit
+from engines.installs import vllm as installs
+from engines.progress import Progress
+from engines.server import launched
+from engines.server.listing import read_listing
+from engines.shape import Format, Shape
+from engines.sizing import vllm as sizing
+from engines.sizing.flags import Flags
+from engines.spec import Feature, Spec, Task
+from engines.templates import shows_tools, with_template
+from engines.vllm import flags
+from engines.vllm.instance import VllmInstance
+from engines.vllm.parsers import tool_parsers
+from engines.vllm.placement import read_placement
+from engines.vllm.release import Release
+from engines.weights import locate
+
+_RAM_TO_SLEEP = 1.5  # Times the weights: they move to pinned RAM, which must not be the last.
+_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+
+
+class Vllm(Engine):
+    name = "vllm"
+    traits = Traits(
+        formats=frozenset({Format.SAFETENSORS, Format.AWQ, Format.GPTQ, Format.FP8}),
+        required=frozenset({"weights"}),
+        optional=frozenset(
+            {"kv_cache", "draft", "lora", "chat_template", "trust_remote_code"}
+            | {"executable", "args", "env"}
+        ),
+        # From a published comparison up to 8; see docs/engines.md. Beyond, each doubling adds
+        # 1.34 times, as it did on average from 1 to 8.
+        speed={1: 128.7, 8: 312.4, 16: 420.0, 32: 564.0, 64: 758.0},
+        prompt_speed=2800.0,
+        start_seconds=40.0,
+        splits=True,
+    )
+
+    def validate(self, spec: Spec) -> None:
+        if spec.kv_cache not in (None, *sizing.CACHE_TYPES):
+            choices = ", ".join(sizing.CACHE_TYPES)
+            raise BadSpec(f"vLLM has no `kv_cache` {spec.kv_cache}. It has {choices}.")
+        refuse_listening_flags(spec, "--host", "--port", "--uds", "--api-key")
+
+    def inspect(self, spec: Spec) -> Shape:
+        shape = headers.inspect(spec)
+        for part in filter(None, (shape, shape.draft)):
+            if part.format not in self.traits.formats:
+                raise BadWeights(
+                    f"vLLM does not read {part.format.upper()} weights. Give it safetensors "
+                    "(16-bit, AWQ, GPTQ or FP8), or choose another engine."
+                )
+        return with_template(spec, shape)
+
+    def probe(self, spec: Spec) -> str:
+        return Release.find(spec.executable).identity
+
+    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
+        assert shape is not None
+        if shape.task is not Task.CHAT:
+            return frozenset()
+        parsed = shows_tools(spec, shape) and tool_parsers(shape.chat_template or "")
+        conditional = {
+            Feature.TOOLS: bool(parsed) or Flags(spec.args).has("--tool-call-parser"),
+            Feature.VISION: shape.vision,
+        }
+        return frozenset(feature for feature in Feature if conditional.get(feature, True))
+
+    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+        return sizing.fit(spec, shape, budget)
+
+    def prepare(self, spec: Spec, progress: Progress) -> Files:
+        assert spec.weights is not None
+        return Files(
+            weights=locate(spec.weights).fetch(progress),
+            draft=locate(spec.draft).fetch(progress) if spec.draft else None,
+            lora={name: locate(source).fetch(progress) for name, source in spec.lora.items()},
+        )
+
+    async def start(self, launch: Launch) -> Instance:
+        spec, release = launch.spec, Release.find(launch.spec.executable)
+        on_cpu = launch.fit.devices[0].kind is DeviceKind.CPU
+        if on_cpu and release.version and not release.is_cpu_build and sys.platform == "linux":
+            raise StartFailed(
+                f"vLLM {release.version} is built for GPUs, and this variant is to run on the "
+                "CPU. Use `engine: llamacpp`, or name a CPU build of vLLM as its `executable`."
+            )
+        line = CommandLine(await _help(release, launch), spec.args)
+        flags.fill(line, launch)
+        env, key, can_sleep = _environment(release, launch), None, False
+        if line.prefer("--uds", "{socket}"):
+            # The sleep routes come with others that run code, so only behind a private socket.
+            if can_sleep := _sleep_frees_memory(release, launch, line):
+                line.require("--enable-sleep-mode")
+                env["VLLM_SERVER_DEV_MODE"] = "1"
+        else:
+            key = env["VLLM_API_KEY"] = secrets.token_urlsafe()
+            line.require("--host", "127.0.0.1")
+            line.require("--port", "{port}")
+
+        argv = [str(release.program), "serve", str(launch.files.weights), *line.words()]
+        async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
+            listing = await read_listing(server.connection, spec.model)
+            loaded = read_placement(server.process.output.text(), launch)
+            instance = VllmInstance(
+                server,
+                listing.names[0] if listing.names else spec.model,
+                replace(loaded, context=listing.context_within(launch.fit.context)),
+            )
+            instance.can_sleep = can_sleep
+            return instance
+
+    def install(self, progress: Progress, *, native: bool = False) -> str:
+        if native:
+            raise Unavailable("Only llamacpp has a native build. Leave out --native.")
+        return installs.install(progress)
+
+
+async def _help(release: Release, launch: Launch) -> str:
+    # Newer releases list only groups of flags unless asked for all; older ones refuse to be.
+    for flag in ("--help=all", "--help"):
+        text = await read_help([str(release.program), "serve", flag], release.identity, launch)
+        if "--max-model-len" in text:
+            return text
+    return ""
+
+
+def _environment(release: Release, launch: Launch) -> dict[str, str]:
+    # Its environment is not activated, and it runs tools from there to compile kernels.
+    env = {"PATH": os.pathsep.join([str(release.program.resolve().parent), *os.get_exec_path()])}
+    if not launch.spec.trust_remote_code:
+        env["HF_HUB_OFFLINE"] = "1"
+    if not flags.spans_nodes(launch):  # Its workers would otherwise listen on the network.
+        env["VLLM_HOST_IP"] = "127.0.0.1"
+        env["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    return env
+
+
+def _sleep_frees_memory(release: Release, launch: Launch, line: CommandLine) -> bool:
+    """On a CPU the routes answer and free nothing, and asking for them can fail the start."""
+    fit = launch.fit
+    allocator = launch.spec.env.get(_ALLOCATOR) or os.environ.get(_ALLOCATOR, "")
+    return (
+        all(device.kind is DeviceKind.CUDA and device.selector for device in fit.devices)
+        and not release.is_cpu_build
+        and not flags.spans_nodes(launch)
+        and line.offers("--enable-sleep-mode")
+        and not line.given.has("--no-enable-sleep-mode")
+        and "expandable_segments:True" not in allocator
+        and "microsoft" not in platform.release().lower()  # WSL2 has little pinned RAM.
+        and psutil.virtual_memory().available > _RAM_TO_SLEEP * fit.weights_bytes
+    )

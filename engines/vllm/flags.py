@@ -1,0 +1,92 @@
+"""vLLM's command line, from a `Fit`."""
+
+import json
+import re
+
+from engines.base import Launch
+from engines.command_line import CommandLine
+from engines.spec import Task
+from engines.templates import shows_tools
+from engines.vllm.parsers import reasoning_parsers, tool_parsers
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # All that --max-lora-rank takes.
+_DRAFT_TOKENS = 4  # vLLM has no default; its examples use 3 to 5.
+
+
+def fill(line: CommandLine, launch: Launch) -> None:
+    line.require("--served-model-name", launch.spec.model)
+    _memory(line, launch)
+    _task(line, launch)
+    _companions(line, launch)
+    if launch.spec.trust_remote_code:
+        line.require("--trust-remote-code")
+    line.prefer("--generation-config", "vllm")  # The gateway applies the model's defaults.
+    line.prefer("--enable-prompt-tokens-details")
+    line.prefer("--disable-uvicorn-access-log")
+    if not line.offers("--enable-log-requests"):  # Until 0.10, it logged prompts by default.
+        line.prefer("--disable-log-requests")
+
+
+def spans_nodes(launch: Launch) -> bool:
+    return len({device.node for device in launch.fit.devices}) > 1
+
+
+def _memory(line: CommandLine, launch: Launch) -> None:
+    fit, options = launch.fit, launch.fit.options
+    line.require("--max-model-len", fit.context)
+    line.require("--max-num-seqs", fit.slots)
+    # The fraction is checked against free memory even when the cache's size is given.
+    line.require("--gpu-memory-utilization", options["memory_fraction"])
+    if "kv_cache_bytes" in options and not line.is_given("--gpu-memory-utilization"):
+        line.prefer("--kv-cache-memory-bytes", options["kv_cache_bytes"])
+    if "kv_cache" in options:
+        line.require("--kv-cache-dtype", options["kv_cache"])
+    if options.get("enforce_eager"):
+        line.require("--enforce-eager")
+    if len(fit.devices) > 1:
+        line.require("--tensor-parallel-size", options["tensor_parallel"])
+        line.require("--pipeline-parallel-size", options["pipeline_parallel"])
+    if spans_nodes(launch):
+        line.require("--distributed-executor-backend", "ray")
+
+
+def _task(line: CommandLine, launch: Launch) -> None:
+    spec, shape = launch.spec, launch.shape
+    assert shape is not None
+    if shape.task is not Task.CHAT:
+        if not line.prefer("--runner", "pooling"):
+            line.require("--task", "embed" if shape.task is Task.EMBEDDING else "score")
+        return
+    if spec.chat_template:
+        line.require("--chat-template", spec.chat_template)
+    template = shape.chat_template or ""
+    tools = _known(line, "--tool-call-parser", tool_parsers(template))
+    if line.is_given("--tool-call-parser") or (tools and shows_tools(spec, shape)):
+        line.require("--enable-auto-tool-choice")
+        line.require("--tool-call-parser", tools)
+    if reasoning := _known(line, "--reasoning-parser", reasoning_parsers(template)):
+        line.require("--reasoning-parser", reasoning)
+        if line.help:
+            line.prefer("--enable-reasoning")  # Before 0.9.
+
+
+def _known(line: CommandLine, flag: str, names: tuple[str, ...]) -> str | None:
+    """The first of the parsers that this release has, if its help lists them."""
+    listed = re.search(rf"{flag} \{{(.*?)\}}", line.help)
+    return next((name for name in names if not listed or name in listed[1].split(",")), None)
+
+
+def _companions(line: CommandLine, launch: Launch) -> None:
+    files, shape = launch.files, launch.shape
+    assert shape is not None
+    if files.draft:  # vLLM tells a draft model from an EAGLE or Medusa head by itself.
+        draft = {"model": str(files.draft), "num_speculative_tokens": _DRAFT_TOKENS}
+        line.require("--speculative-config", json.dumps(draft))
+    if files.lora:
+        line.require("--enable-lora")
+        modules = ({"name": name, "path": str(path)} for name, path in files.lora.items())
+        line.require("--lora-modules", *map(json.dumps, modules))
+        line.require("--max-loras", min(len(files.lora), launch.fit.slots))
+        if shape.lora_rank:
+            rank = next((rank for rank in _LORA_RANKS if rank >= shape.lora_rank), shape.lora_rank)
+            line.require("--max-lora-rank", rank)

@@ -1,0 +1,52 @@
+"""A running vLLM, and its departures from what other engines do."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from engines.errors import ContextOverflow, Fault
+from engines.messages import Generation
+from engines.server import ServerInstance
+from engines.server.request import plain
+
+_SHAPES_THE_PROMPT = (
+    *("model", "prompt", "messages", "tools", "chat_template_kwargs"),
+    *("continue_final_message", "add_generation_prompt"),
+)
+
+
+class _Count(Struct):
+    count: int
+
+
+class VllmInstance(ServerInstance):
+    def payload(self, request: Generation) -> dict[str, Any]:
+        body = super().payload(request)
+        body["top_k"] = body.get("top_k") or -1  # Before 0.9, zero was refused.
+        if "repeat_penalty" in body:
+            body.setdefault("repetition_penalty", body.pop("repeat_penalty"))
+        # What is not said, it takes from the weights' generation_config.json.
+        return {"min_p": 0.0, "repetition_penalty": 1.0} | body
+
+    async def count_tokens(self, request: Generation) -> int | None:
+        body = self.payload(request)
+        if request.kind == "completion" and isinstance(prompt := plain(body["prompt"]), list):
+            return len(prompt)
+        asked = {name: body[name] for name in _SHAPES_THE_PROMPT if name in body}
+        try:
+            return (await self.connection.call("/tokenize", asked, _Count)).count
+        except ContextOverflow as overflow:
+            return overflow.prompt_tokens
+
+    async def sleep(self) -> None:
+        # Level 1 keeps the weights in RAM. After level 2, some releases wake to write gibberish.
+        await self._turn("/sleep?level=1", asleep=True)
+
+    async def wake(self) -> None:
+        await self._turn("/wake_up", asleep=False)
+
+    async def _turn(self, path: str, *, asleep: bool) -> None:
+        (await self.connection.post(path, None)).release()
+        # It answers 200 whatever happened, and a request to a sleeping engine waits for ever.
+        if (await self.connection.look_up("/is_sleeping")).get("is_sleeping") is not asleep:
+            raise Fault(f"vLLM did not {'go to sleep' if asleep else 'wake up'}. See its log.")
