@@ -1,0 +1,1 @@
+"""Discrete events around the real scheduler: simulated engines, devices and users."""

@@ -1,0 +1,135 @@
+"""Simulated engines, and the devices whose time they share. The scheduler sees none of this."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count, pairwise
+
+from engines.fit import Device, DeviceKind, Fit, NoFit
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How an engine really behaves."""
+
+    name: str
+    speed: Mapping[int, float]
+    """Total tokens a second by concurrency: straight lines between the points, flat beyond."""
+    prompt_speed: float = 3000.0
+    slots: int = 16
+    gib: float = 7.0
+    start_seconds: float = 5.0
+    context: int = 32_768
+    device: str | None = None
+    """`None` for the GPU with most room."""
+    wake_seconds: float | None = None
+    """`None` if it cannot sleep."""
+
+    def total_speed(self, running: int) -> float:
+        points = sorted(self.speed.items())
+        for (low, slow), (high, fast) in pairwise(points):
+            if running <= high:
+                return slow + (fast - slow) * max(0, running - low) / (high - low)
+        return points[-1][1]
+
+    def fit(self, room: Mapping[str, int]) -> Fit | NoFit:
+        gpus = [name for name in room if name != "host"]
+        name = self.device or max(gpus, key=room.__getitem__, default="")
+        size = int(self.gib * GIB)
+        if room.get(name, 0) < size:
+            return NoFit(f"It needs {self.gib:g} GiB, and {room.get(name, 0) / GIB:g} are free.")
+        device = Device(name, DeviceKind.CPU if name == "host" else DeviceKind.CUDA, 0)
+        return Fit(
+            devices=(device,),
+            footprint={name: size},
+            context=self.context,
+            slots=self.slots,
+            weights_bytes=size // 2,
+        )
+
+
+@dataclass
+class Job:
+    prompt_tokens: float
+    output_tokens: float
+    on_first_token: Callable[[], None]
+    on_finish: Callable[[], None]
+
+
+@dataclass
+class Batch:
+    """Reads one prompt at a time, and otherwise gives every request tokens at the same rate."""
+
+    engine: Engine
+    reading: deque[Job] = field(default_factory=deque)
+    writing: list[tuple[float, int, Job]] = field(default_factory=list)
+    """A heap, by the value of `written` at which each is done."""
+    written: float = 0.0
+    rate: float = 0.0
+    _order: "count[int]" = field(default_factory=count)
+
+    def seconds_to_event(self) -> float:
+        if self.reading:
+            return self.reading[0].prompt_tokens / self.engine.prompt_speed
+        return (self.writing[0][0] - self.written) / self.rate
+
+    def work(self, seconds: float) -> None:
+        if self.reading:
+            self.reading[0].prompt_tokens -= seconds * self.engine.prompt_speed
+        else:
+            self.written += seconds * self.rate
+
+    def pop_event(self) -> Callable[[], None]:
+        if self.reading:
+            job = self.reading.popleft()
+            heappush(self.writing, (self.written + job.output_tokens, next(self._order), job))
+            event = job.on_first_token
+        else:
+            event = heappop(self.writing)[2].on_finish
+        if running := len(self.writing):
+            self.rate = self.engine.total_speed(running) / running
+        return event
+
+
+class Card:
+    """Gives each engine that has work an equal slice of its time."""
+
+    def __init__(self, gib: float) -> None:
+        self.total_bytes = int(gib * GIB)
+        self.others_bytes = 0
+        self.held: dict[int, int] = {}
+        self.next_event_at = math.inf
+        self._active: list[Batch] = []
+        self._now = 0.0
+
+    @property
+    def free_bytes(self) -> int:
+        return self.total_bytes - self.others_bytes - sum(self.held.values())
+
+    def add(self, batch: Batch, job: Job, now: float) -> None:
+        self._advance(now)
+        if not batch.reading and not batch.writing:
+            self._active.append(batch)
+        batch.reading.append(job)
+        self._schedule()
+
+    def pop_event(self) -> Callable[[], None]:
+        self._advance(self.next_event_at)
+        event = min(self._active, key=Batch.seconds_to_event).pop_event()
+        self._active = [batch for batch in self._active if batch.reading or batch.writing]
+        self._schedule()
+        return event
+
+    def _advance(self, now: float) -> None:
+        for batch in self._active:
+            batch.work((now - self._now) / len(self._active))
+        self._now = now
+
+    def _schedule(self) -> None:
+        soonest = min(map(Batch.seconds_to_event, self._active), default=None)
+        wait = math.inf if soonest is None else max(0.0, soonest) * len(self._active)
+        self.next_event_at = self._now + wait

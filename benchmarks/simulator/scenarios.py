@@ -1,0 +1,39 @@
+"""Gearshift itself on one simulated 24 GiB card."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from benchmarks.simulator.hardware import Engine
+from benchmarks.simulator.published import shipped_prior
+from benchmarks.simulator.world import World
+from gateway.scheduling.effects import Start
+from gateway.scheduling.inputs import Prior
+
+# In the published comparison each engine took 18 to 22 GB.
+WHOLE_CARD_GIB = 20
+
+
+def together(
+    engines: Sequence[Engine], seed: int = 0, prior: Callable[[Engine], Prior] = shipped_prior
+) -> World:
+    """All are preloaded, and it returns once they are up."""
+    world = World({"gpu0": 24}, seed=seed)
+    world.add_variants(
+        [world.variant(e, prior=prior(e), preload=True, idle_seconds=None) for e in engines]
+    )
+    world.run(sum(engine.start_seconds for engine in engines) + 1)
+    return world
+
+
+def one_fits(engines: Sequence[Engine], seed: int = 0) -> World:
+    """The best for one user is up, and the others have no room beside it."""
+    return together([replace(engine, gib=WHOLE_CARD_GIB) for engine in engines], seed)
+
+
+def no_prior(engine: Engine) -> Prior:
+    return Prior()
+
+
+def starts(world: World) -> list[str]:
+    """The engines that were started, in order."""
+    return [world.engines[e.variant].name for _, e in world.log if isinstance(e, Start)]

@@ -1,0 +1,96 @@
+"""Simulated users. Each sends its next request as soon as the last has been answered."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from benchmarks.simulator.world import Answer, World
+
+MINUTE = 60.0
+ANSWER_TOKENS = (64, 512)
+SHORT_PROMPT_TOKENS = (32, 256)
+LONG_PROMPT_TOKENS = (2000, 4000)
+
+
+@dataclass(frozen=True)
+class Phase:
+    start: float
+    end: float
+    users: int
+    prompt_tokens: tuple[int, int] = SHORT_PROMPT_TOKENS
+
+
+@dataclass(frozen=True)
+class Trace:
+    phases: Sequence[Phase]
+    bursts: Sequence[Phase] = ()
+    """Users who come on top of those of the phase."""
+
+    @property
+    def end(self) -> float:
+        return self.phases[-1].end
+
+
+def bursts_until(end: float, every: float) -> list[Phase]:
+    return [Phase(at * every, at * every + 5, 8) for at in range(1, int((end - 5) / every) + 1)]
+
+
+def steady(users: int, prompt_tokens: tuple[int, int] = SHORT_PROMPT_TOKENS) -> Trace:
+    return Trace([Phase(0, 10 * MINUTE, users, prompt_tokens)])
+
+
+SHORT_TRACES = {
+    "solo": steady(1),
+    "crowd": steady(16),
+    "bursts": Trace(steady(1).phases, bursts_until(10 * MINUTE, every=MINUTE)),
+    "long prompts, solo": steady(1, LONG_PROMPT_TOKENS),
+    "long prompts, crowd": steady(8, LONG_PROMPT_TOKENS),
+}
+
+
+def mixed_day(seed: int, hours: float = 8) -> Trace:
+    """One user for 5 to 20 minutes, then 8 or 16 for 2 to 10, with a burst every 10 minutes."""
+    chance, now = random.Random(seed), 0.0
+    phases: list[Phase] = []
+    while now < hours * 60 * MINUTE:
+        if len(phases) % 2:
+            users, minutes = chance.choice((8, 16)), chance.uniform(2, 10)
+        else:
+            users, minutes = 1, chance.uniform(5, 20)
+        phases.append(Phase(now, now := now + minutes * MINUTE, users))
+    return Trace(phases, bursts_until(now, every=10 * MINUTE))
+
+
+def add_users(world: World, phase: Phase, seed: object = 0, **fields: Any) -> None:
+    """The phase's times count from now. Whatever serves them, the users ask the same things."""
+    end = world.now + phase.end
+
+    def ask(chance: random.Random) -> None:
+        if world.now < end:
+            prompt, tokens = chance.randint(*phase.prompt_tokens), chance.randint(*ANSWER_TOKENS)
+            world.send(tokens, partial(ask, chance), prompt_tokens=prompt, **fields)
+
+    for user in range(phase.users):
+        world.after(phase.start, partial(ask, random.Random(f"{seed} {phase.start} {user}")))
+
+
+def play(world: World, trace: Trace, seed: int = 0) -> list[list[Answer]]:
+    """Run the trace from now, and give the answers by the phase in which they were asked for."""
+    origin, earlier = world.now, len(world.answers)
+    for phase in (*trace.phases, *trace.bursts):
+        add_users(world, phase, seed)
+    world.run(trace.end + 3 * MINUTE)
+    answers = world.answers[earlier:]
+    assert not any(answer.error for answer in answers), "a request was refused"
+    return [[a for a in answers if p.start <= a.sent_at - origin < p.end] for p in trace.phases]
+
+
+def ms_per_token(answers: Iterable[Answer]) -> float:
+    """Mean time per output token, waiting included."""
+    seconds = tokens = 0.0
+    for answer in answers:
+        seconds += answer.finished_at - answer.sent_at
+        tokens += answer.tokens
+    return 1000 * seconds / tokens
