@@ -75,4 +75,4 @@ class Buffers:
         feed_forward = 3 * shape.feed_forward + 3 * shape.width
         scores = 0 if self.flash_attention else shape.heads * self.context + 4 * shape.width
         mask = self.context * 3 // 2  # in 32 bits, and again in 16
-        return self.batch * _FLOAT_BYTES * max(head, max(feed_forward, scores) + mask)
+        return self.batch * _FLOAT_BYTES * (max(head, feed_forward, scores) + mask)

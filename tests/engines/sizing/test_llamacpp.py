@@ -1,0 +1,123 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engines.fit import Fit, NoFit
+from engines.sizing import GIB, llamacpp
+from engines.spec import Task
+from tests.support.made_up import LLAMA_3B, LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, TINY
+
+
+@pytest.mark.parametrize(
+    ("card", "cache", "slots", "context", "layers"),
+    [
+        (23.5, "f16", 4, 32768, 33),
+        (15.5, "q8_0", 4, 32768, 33),
+        (11.5, "q8_0", 2, 32768, 33),
+        (7.5, "q8_0", 1, 32768, 33),
+        (6.5, "q8_0", 1, 16384, 33),
+        (5.7, "q8_0", 1, 8192, 33),
+        (3.5, "q8_0", 1, 8192, 17),
+    ],
+)
+def test_settings_give_way_in_order(shape_of, fit_on, card, cache, slots, context, layers):
+    fit = fit_on(llamacpp, shape_of(LLAMA_8B), card)
+    assert (fit.options["kv_cache"], fit.slots, fit.context) == (cache, slots, context)
+    assert (fit.options["gpu_layers"], fit.options["total_context"]) == (layers, slots * context)
+    assert bool(fit.spilled_bytes) == (fit.pace < 1) == (layers < 33)
+
+
+def test_everything_given_up_is_told(shape_of, fit_on):
+    assert fit_on(llamacpp, shape_of(LLAMA_8B), 23.5).compromises == ()
+    assert fit_on(llamacpp, shape_of(LLAMA_8B), 3.5).compromises == (
+        "cache quantised to q8_0",
+        "slots lowered to 1",
+        "context lowered to 8,192",
+        "16 of 33 layers in RAM (1.9 GiB)",
+    )
+
+
+def test_what_the_user_set_stays_and_weights_spill_instead(shape_of, fit_on):
+    fit = fit_on(llamacpp, shape_of(LLAMA_8B), 7.5, context=20000, slots=3, kv_cache="f16")
+    assert (fit.context, fit.slots, fit.options["kv_cache"]) == (20000, 3, "f16")
+    assert fit.options["total_context"] == 3 * 20224
+    assert fit.spilled_bytes > 0
+
+
+def test_the_users_own_flags_are_followed(shape_of, fit_on):
+    args = ("--n_gpu_layers=10", "-c", "8192", "-np", "2")
+    fit = fit_on(llamacpp, shape_of(LLAMA_8B), 23.5, args=args)
+    assert (fit.options["gpu_layers"], fit.context, fit.slots) == (10, 4096, 2)
+    assert fit.compromises == ("23 of 33 layers in RAM (2.8 GiB)",)
+    refusal = fit_on(llamacpp, shape_of(LLAMA_70B), 23.5, args=("-ngl", "99"))
+    assert "no room for the 81 layers that `args` asks for" in refusal.reason
+
+
+def test_experts_go_to_ram_before_whole_layers(shape_of, fit_on):
+    shape = shape_of(QWEN3_30B_A3B)
+    fit = fit_on(llamacpp, shape, 11.5)
+    count = fit.options["cpu_moe_layers"]
+    assert fit.options["gpu_layers"] == 49
+    assert fit.spilled_bytes == sum(layer.expert_bytes for layer in shape.layers[:count])
+    assert fit.footprint["gpu0"] + shape.layers[count - 1].expert_bytes > 11.5 * GIB
+    assert f"the experts of {count} layers in RAM" in fit.reason
+    assert fit_on(llamacpp, shape, 1.5).options["gpu_layers"] < 49
+
+
+def test_a_split_follows_the_room_on_each_card(shape_of, fit_on):
+    fit = fit_on(llamacpp, shape_of(LLAMA_8B), 20, 10, context=8192)
+    first, second = map(int, fit.options["tensor_split"].split(","))
+    assert first + second == 33
+    assert fit.footprint["gpu0"] / fit.footprint["gpu1"] == pytest.approx(2, rel=0.3)
+
+
+def test_a_tied_table_is_counted_on_the_gpu_and_in_ram(shape_of, fit_on):
+    shape = shape_of(LLAMA_3B)
+    fit = fit_on(llamacpp, shape, 23.5)
+    assert fit.footprint["gpu0"] > shape.weights_bytes + fit.kv_bytes
+    assert fit.footprint["host"] > shape.embedding_bytes
+    assert fit.spilled_bytes == 0
+
+
+def test_a_draft_brings_its_weights_and_its_cache(shape_of, fit_on):
+    shape, draft = shape_of(LLAMA_8B), shape_of(LLAMA_3B)
+    alone, both, small = (
+        fit_on(llamacpp, each, 23.5, context=8192)
+        for each in (shape, replace(shape, draft=draft), draft)
+    )
+    assert both.kv_bytes == alone.kv_bytes + small.kv_bytes
+    assert both.footprint["gpu0"] > alone.footprint["gpu0"] + draft.weights_bytes + small.kv_bytes
+
+
+def test_heads_that_are_not_whole_blocks_keep_a_plain_cache(shape_of, fit_on):
+    fit = fit_on(llamacpp, shape_of(replace(LLAMA_8B, head_size=80)), 7.5)
+    assert fit.options["kv_cache"] == "f16"
+
+
+def test_an_embedding_input_is_read_in_one_batch(shape_of, fit_on):
+    fit = fit_on(llamacpp, replace(shape_of(TINY), task=Task.EMBEDDING))
+    assert fit.options["batch"] == fit.context == 4096
+
+
+def test_too_little_ram_is_a_refusal_with_the_numbers(shape_of, fit_on):
+    assert "of RAM beside" in fit_on(llamacpp, shape_of(LLAMA_70B), 23.5, ram=8).reason
+    assert fit_on(llamacpp, shape_of(LLAMA_70B), ram=16) == NoFit(
+        "It needs 41.2 GiB of RAM for 1 slot of 8,192 tokens (39.6 GiB is weights), and host has "
+        "16.0 GiB."
+    )
+
+
+@given(
+    model=st.sampled_from([LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B]),
+    cards=st.lists(st.floats(0, 30), max_size=3),
+    ram=st.floats(0, 64),
+)
+def test_a_fit_stays_within_its_room_and_loses_no_weights(shape_of, fit_on, model, cards, ram):
+    fit = fit_on(llamacpp, shape_of(model), *cards, ram=ram)
+    if isinstance(fit, Fit):
+        room = {f"gpu{index}": free for index, free in enumerate(cards)} | {"host": ram}
+        assert all(size <= room[name] * GIB for name, size in fit.footprint.items())
+        assert sum(fit.footprint.values()) > fit.weights_bytes + fit.kv_bytes
+        assert fit_on(llamacpp, shape_of(model), *[c + 1 for c in cards], ram=99).pace >= fit.pace
