@@ -8,8 +8,10 @@ from msgspec import Raw, Struct
 
 from engines.base import Loaded
 from engines.errors import EngineError, Refused
+from engines.llamacpp.stopping import StoppingAnswer
 from engines.messages import Generation, Signals
 from engines.server import Server, ServerInstance
+from engines.server.answer import Answer
 from engines.server.request import alternatives_wanted, plain
 
 # Left alone, it keeps the top 40 tokens, applies a min_p, and applies the temperature last.
@@ -63,7 +65,8 @@ class LlamaCppInstance(ServerInstance):
             raise Refused("This llama-server cannot continue an answer. Update llama.cpp.")
         body = self._defaults | super().payload(request)
         body["model"] = self.model
-        body["verbose"] = "stop" in body  # Only then does it say which string ended the answer.
+        if body.pop("stop", None):
+            body["timings_per_token"] = True
         if "repetition_penalty" in body:
             body["repeat_penalty"] = body.pop("repetition_penalty")
         if body.get("response_format") == {"type": "json_object"}:  # Some builds ignore it.
@@ -79,6 +82,11 @@ class LlamaCppInstance(ServerInstance):
                 for number, name in enumerate(self._adapters)
             ]
         return body
+
+    def answer(self, request: Generation) -> Answer:
+        if stops := request.body.get("stop"):
+            return StoppingAnswer(alternatives_wanted(request), stops)
+        return super().answer(request)
 
     async def count_tokens(self, request: Generation) -> int | None:
         prompt = await self._prompt(request)

@@ -23,19 +23,16 @@ _REASONS: dict[str, FinishReason] = {
 
 
 class Answer:
-    __slots__ = ("_alternatives", "_calls", "_reason", "_stop", "_usage")
+    cut_short = False
+    """It is whole, and the rest of the stream is not wanted."""
 
     def __init__(self, alternatives: int | None = None) -> None:
         """`alternatives` is how many each token's logprob has; `None` for no logprobs."""
         self._alternatives = alternatives
         self._calls: ToolCalls | None = None
-        self._reason: str | None = None
-        self._stop: str | None = None
-        self._usage: Usage | None = None
-
-    @property
-    def complete(self) -> bool:
-        return self._reason is not None
+        self.reason: str | None = None
+        self.stop: str | None = None
+        self.usage: Usage | None = None
 
     def take(self, data: bytes) -> Delta | None:
         """Read one chunk, and return what it adds. Raises the error that it reports."""
@@ -46,9 +43,7 @@ class Answer:
         if chunk.error:
             raise failure(chunk.error)
         if chunk.usage is not None:
-            self._usage = chunk.usage.as_usage()
-        if chunk.verbose is not None:
-            self._stop = chunk.verbose.stopping_word or None
+            self.usage = chunk.usage.as_usage()
         if not chunk.choices:
             if chunk.message and chunk.code:
                 raise failure({"message": chunk.message, "code": chunk.code})
@@ -57,9 +52,9 @@ class Answer:
         if choice.finish_reason:
             if choice.finish_reason in _BROKEN_OFF:
                 raise Fault(f"The engine broke off its answer ({choice.finish_reason}).")
-            self._reason = choice.finish_reason
+            self.reason = choice.finish_reason
             if isinstance(choice.stop_reason, str):
-                self._stop = choice.stop_reason
+                self.stop = choice.stop_reason
         logprobs = tuple(self._logprobs(choice.logprobs)) if choice.logprobs else ()
         message = choice.delta or choice.message
         if message is None:
@@ -75,12 +70,12 @@ class Answer:
 
     def ending(self) -> tuple[Delta | Finish, ...]:
         """The last events, once the stream is over."""
-        if self._reason is None:
+        if self.reason is None:
             raise Fault("The engine's stream ended before its answer did.")
-        reason = _REASONS.get(self._reason, "stop")
+        reason = _REASONS.get(self.reason, "stop")
         if reason != "stop" or not self._calls:
-            return (Finish(reason, self._usage, self._stop),)
-        finish = Finish("tool_calls", self._usage)
+            return (Finish(reason, self.usage, self.stop),)
+        finish = Finish("tool_calls", self.usage)
         return (Delta(tool_calls=rest), finish) if (rest := self._calls.close()) else (finish,)
 
     def _logprobs(self, given: wire.Logprobs) -> Iterator[Logprob]:

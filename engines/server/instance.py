@@ -67,6 +67,10 @@ class ServerInstance(Instance):
         # The prompt fits, but this server wants room for the whole of `max_tokens` too.
         return await self.connection.post(path, body | {"max_tokens": room})
 
+    def answer(self, request: Generation) -> Answer:
+        """The reader of the reply's chunks."""
+        return Answer(alternatives_wanted(request))
+
     def generate(self, request: Generation) -> Events:
         if self.enforces_tool_choice:
             return self._stream(request)
@@ -74,7 +78,7 @@ class ServerInstance(Instance):
 
     async def _stream(self, request: Generation) -> Events:
         response = await self.send(request)
-        answer, framer = Answer(alternatives_wanted(request)), EventFramer()
+        answer, framer = self.answer(request), EventFramer()
         content, done = response.content, False
         try:
             if response.headers.get("Content-Type", "").startswith("application/json"):
@@ -90,11 +94,14 @@ class ServerInstance(Instance):
                         break
                     if delta := answer.take(event):
                         yield delta
-            if not content.is_eof():
+                    if answer.cut_short:
+                        done = True
+                        break
+            if not (content.is_eof() or answer.cut_short):
                 async with asyncio.timeout(_LINGER_SECONDS):
                     await content.wait_eof()
         except (aiohttp.ClientError, OSError) as error:
-            if not answer.complete:
+            if answer.reason is None:
                 raise self.connection.lost(error) from None
         finally:
             response.close()  # A connection read to its end is back in the pool already.

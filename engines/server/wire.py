@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from engines.messages import Usage
 
@@ -69,10 +69,6 @@ class TokenCounts(Struct):
         )
 
 
-class Verbose(Struct):
-    stopping_word: str | None = None
-
-
 class Chunk(Struct, gc=False):
     choices: list[Choice] | None = None
     usage: TokenCounts | None = None
@@ -80,8 +76,6 @@ class Chunk(Struct, gc=False):
     message: Any = None
     """With `code`, the flat form that errors have in vLLM before 0.10."""
     code: Any = None
-    verbose: Verbose | None = field(default=None, name="__verbose")
-    """llama-server's own account, if asked for."""
 
 
 class Embedding(Struct):
