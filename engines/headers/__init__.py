@@ -11,6 +11,9 @@ from engines.weights import Weights, locate
 
 _Q8_0_BITS = 8.5
 
+# Variants share weights, and each is drawn more than once. A shape is a few kilobytes.
+_known: dict[str, Shape] = {}
+
 
 def inspect(spec: Spec, *, as_gguf: bool = False) -> Shape:
     """Everything that a variant loads: its model, draft, projector and adapters."""
@@ -39,6 +42,12 @@ def inspect(spec: Spec, *, as_gguf: bool = False) -> Shape:
 
 
 def read_shape(weights: Weights) -> Shape:
+    if weights.identity not in _known:
+        _known[weights.identity] = _read_shape(weights)
+    return _known[weights.identity]
+
+
+def _read_shape(weights: Weights) -> Shape:
     try:
         if weights.is_gguf:
             return gguf_shape.shape_of(weights.identity, files.gguf_headers(weights))

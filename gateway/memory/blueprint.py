@@ -64,11 +64,7 @@ class Blueprint:
         # A load that did not go as planned says nothing about the plan.
         if self.spec.memory_bytes is not None or loaded.warnings:
             return
-        errors = {
-            name: self.error_bytes.get(name, 0) + size - fit.footprint.get(name, 0)
-            for name, size in corrections.footprint_seen(fit, loaded, measured).items()
-        }
-        if errors:
+        if errors := corrections.errors_seen(fit, self.error_bytes, loaded, measured):
             self.error_bytes = {**self.error_bytes, **errors}
             corrections.remember(self.identity, self.error_bytes)
 

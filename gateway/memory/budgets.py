@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from engines.fit import Budget, Device, DeviceKind, NoFit, Room
 from gateway.memory.devices import HOST, UnifiedDevice
-from gateway.spelling import suggest
 
 _UNIFIED_GPU_SHARE = 0.85  # the rest is for what the engine keeps in ordinary RAM
 
@@ -20,7 +19,7 @@ def chosen_budget(
     for name in names:
         if name not in devices:
             return NoFit(
-                f"There is no device `{name}`, only {', '.join(devices)}.{suggest(name, devices)} "
+                f"There is no device `{name}`; the devices are {', '.join(devices)}. "
                 "One that cannot be read can be declared under `devices`."
             )
         if name not in room:

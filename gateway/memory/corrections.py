@@ -11,11 +11,15 @@ from engines.base import Loaded
 from engines.fit import DeviceKind, Fit
 from engines.folders import state_dir
 from engines.sizing import DRIVER_BYTES, MIB
+from gateway.memory.devices import UnifiedDevice
 
 log = logging.getLogger(__name__)
 
 _VERSION = 1
 _GROWTH_BYTES = 128 * MIB  # a margin: a GPU is measured idle, and BLAS takes more on first use
+# llama.cpp repacks some weights for the CPU, and they then count twice, although the kernel can
+# drop the mapped originals. An excess above this share of the weights is taken to be that.
+_REPACKED_SHARE = 0.25
 
 
 class _Stored(msgspec.Struct):
@@ -23,19 +27,24 @@ class _Stored(msgspec.Struct):
     error_bytes: dict[str, int]
 
 
-def footprint_seen(fit: Fit, loaded: Loaded, measured: Mapping[str, int]) -> dict[str, int]:
-    """What a load shows of the footprint, on those of its devices where it shows anything."""
-    seen = {}
+def errors_seen(
+    fit: Fit, applied: Mapping[str, int], loaded: Loaded, measured: Mapping[str, int]
+) -> dict[str, int]:
+    """Actual less estimated bytes, where a load shows them. `fit` has `applied` in it already."""
+    errors = {}
     for device in fit.devices:
+        estimate = fit.footprint.get(device.name, 0) - applied.get(device.name, 0)
         held, buffers = measured.get(device.name, 0), loaded.buffers.get(device.name, 0)
-        if device.kind is DeviceKind.CPU:
+        reported = buffers + DRIVER_BYTES[device.kind] if buffers else 0
+        if device.kind is DeviceKind.CPU or isinstance(device, UnifiedDevice):
             # Pages not yet touched are not yet held, so holding little proves nothing.
-            seen[device.name] = max(held, buffers or fit.footprint.get(device.name, 0))
-        elif held:
-            seen[device.name] = held + _GROWTH_BYTES
-        elif buffers:
-            seen[device.name] = buffers + DRIVER_BYTES[device.kind]
-    return seen
+            errors[device.name] = max(held, reported or estimate) - estimate
+            cache_error = (loaded.kv_bytes or fit.kv_bytes) - fit.kv_bytes
+            if reported - estimate - cache_error > _REPACKED_SHARE * fit.weights_bytes:
+                errors[device.name] = cache_error
+        elif held or reported:
+            errors[device.name] = (held + _GROWTH_BYTES if held else reported) - estimate
+    return errors
 
 
 def recall(identity: str) -> dict[str, int]:

@@ -77,7 +77,7 @@ class Devices:
             capacity = min(total, self._declared.get(name, total))
             try:
                 if pool := self._pools.get(name):
-                    free = max(0, pool.free_bytes() - reserve)
+                    free = pool.free_bytes() - reserve  # negative once the reserve is eaten into
             except Unreadable as error:
                 problems.append(str(error))
             readings[name] = Reading(capacity, free, total)

@@ -1,0 +1,160 @@
+"""`gearshift check`."""
+
+import errno
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.text import Text
+
+from engines.errors import EngineError
+from engines.fit import NoFit
+from engines.folders import cache_dir, state_dir
+from engines.registry import ENGINES, engine_named
+from engines.sizing import counted
+from engines.spec import Spec
+from gateway.api.guards import check_bind
+from gateway.cli.lines import print_lines
+from gateway.cli.plan_table import describe_device
+from gateway.cli.planning import Planned, plan_variants
+from gateway.config.load import ConfigError, load_config
+from gateway.config.schema import Config, Server
+from gateway.errors import GatewayError
+from gateway.memory.devices import HOST, Devices
+from gateway.memory.offers import Offer, offers_of
+from gateway.telemetry.wording import printable
+
+
+class Verdict(Enum):
+    GOOD = ("✓", "green")
+    ADVICE = ("!", "yellow")
+    PROBLEM = ("✗", "red")
+
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    text: str
+
+
+def check(*, config: Path | None = None) -> None:
+    """Check the configuration, drivers and engines, and say how to mend each problem.
+
+    Exits with 1 if something cannot work. Advice alone does not fail the check.
+
+    Parameters
+    ----------
+    config
+        A configuration file to check too, with its weights and whether they fit.
+    """
+    problems = 0
+    for title, findings in _sections(config):
+        lines = [Text.assemble(mark.value, " ", printable(text)) for mark, text in findings]
+        print_lines([Text(title, "bold"), *lines, Text()])
+        problems += sum(finding.verdict is Verdict.PROBLEM for finding in findings)
+    print(f"{counted(problems, 'problem')} to mend." if problems else "No problems.")
+    if problems:
+        raise SystemExit(1)
+
+
+def _sections(file: Path | None) -> Iterator[tuple[str, list[Finding]]]:
+    config = None
+    if file:
+        try:
+            config = load_config(file)
+            findings = [Finding(Verdict.GOOD, f"{file} is valid."), *_listening(config.server)]
+        except ConfigError as error:
+            findings = [Finding(Verdict.PROBLEM, line) for line in str(error).splitlines()]
+        yield "Configuration", findings
+
+    declared = config.device_memory if config else {}
+    with closing(Devices(declared)) as devices:
+        offers = offers_of(devices, declared)
+        yield "Devices", list(_devices(offers, devices.problems))
+    yield "Folders", [_folder(cache_dir(), "CACHE"), _folder(state_dir(), "STATE")]
+    if config:
+        yield "Variants", _variants(config, offers)
+    else:
+        yield "Engines", list(_engines())
+
+
+def _listening(server: Server) -> Iterator[Finding]:
+    try:
+        check_bind(server)
+    except GatewayError as error:
+        yield Finding(Verdict.PROBLEM, str(error))
+        return
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(
+            server.host or None, server.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        with socket.socket(family, kind) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind(address)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            text = f"Port {server.port} is in use. Unless by Gearshift, change `server.port`."
+            yield Finding(Verdict.ADVICE, text)
+        else:
+            text = f"Cannot listen on {server.host}:{server.port} ({error}). Correct `server`."
+            yield Finding(Verdict.PROBLEM, text)
+
+
+def _devices(offers: Mapping[str, Offer], problems: list[str]) -> Iterator[Finding]:
+    yield from (Finding(Verdict.GOOD, describe_device(offer).plain) for offer in offers.values())
+    yield from (Finding(Verdict.PROBLEM, problem) for problem in problems)
+    if set(offers) == {HOST} and not problems:
+        yield Finding(Verdict.ADVICE, "No GPU was found, so models run on the CPU.")
+
+
+def _folder(folder: Path, purpose: str) -> Finding:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return Finding(Verdict.GOOD, f"{purpose.lower()}: {folder}")
+    return Finding(
+        Verdict.PROBLEM,
+        f"{folder} cannot be written. Set GEARSHIFT_{purpose}_DIR to a folder that can.",
+    )
+
+
+def _engines() -> Iterator[Finding]:
+    """With no configuration nothing is needed, so a missing engine is only worth knowing of."""
+    for name in ENGINES:
+        engine, spec = engine_named(name), Spec(model="", variant="", engine=name)
+        if "weights" not in engine.traits.required:
+            continue  # it is the user's own server
+        try:
+            engine.probe(spec)
+        except EngineError as error:
+            named = str(error).lower().startswith(name)
+            yield Finding(Verdict.ADVICE, str(error) if named else f"{name}: {error}")
+        else:
+            yield Finding(Verdict.GOOD, f"{name} is available.")
+            yield from (Finding(Verdict.ADVICE, tip) for tip in engine.advice(spec))
+
+
+def _variants(config: Config, offers: Mapping[str, Offer]) -> list[Finding]:
+    planned = plan_variants(config, offers)
+    tips = [
+        tip
+        for blueprint in (each.blueprint for each in planned)
+        if not blueprint.missing_engine
+        for tip in blueprint.engine.advice(blueprint.spec)
+    ]
+    findings = [finding for each in planned for finding in _variant(each)]
+    return findings + [Finding(Verdict.ADVICE, tip) for tip in dict.fromkeys(tips)]
+
+
+def _variant(planned: Planned) -> Iterator[Finding]:
+    blueprint, now = planned.blueprint, planned.now
+    name = f"{blueprint.spec.model}/{blueprint.spec.variant}"
+    if blueprint.missing_engine:
+        yield Finding(Verdict.PROBLEM, f"{name}: {blueprint.missing_engine}")
+    if isinstance(planned.alone, NoFit):
+        yield Finding(Verdict.PROBLEM, f"{name}: {planned.alone.reason}")
+    elif not blueprint.missing_engine:
+        verdict = Verdict.ADVICE if isinstance(now, NoFit) or now.spilled_bytes else Verdict.GOOD
+        yield Finding(verdict, f"{name}: {' '.join(planned.remarks)}")

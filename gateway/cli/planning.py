@@ -1,0 +1,64 @@
+"""How each variant would run, worked out as the server would, for `plan` and `check`."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from engines.fit import Fit, NoFit
+from engines.sizing import format_bytes
+from gateway.config.schema import Config
+from gateway.config.specs import specs_of
+from gateway.memory.blueprint import Blueprint, draw
+from gateway.memory.offers import Offer
+from gateway.runtime.lineup import roles
+from gateway.scheduling.inputs import Role
+from gateway.scheduling.placement import fit_beside
+
+
+@dataclass(frozen=True)
+class Planned:
+    blueprint: Blueprint
+    now: Fit | NoFit
+    alone: Fit | NoFit
+    """On devices that nothing else is using."""
+
+    @property
+    def remarks(self) -> Iterator[str]:
+        """Whole sentences: the verdict first, then all that a user should know before starting."""
+        now, shape = self.now, self.blueprint.shape
+        yield now.reason
+        if isinstance(now, Fit) and (rest := [c for c in now.compromises if c not in now.reason]):
+            yield f"To fit: {', '.join(rest)}."
+        if isinstance(self.alone, Fit) and _is_worse(now, self.alone):
+            yield f"Some memory is in use now. Without that: {self.alone.reason}"
+        if shape and shape.converted and isinstance(now, Fit):
+            yield (
+                f"Its safetensors are converted once to {shape.precision}, which takes "
+                f"{format_bytes(shape.weights_bytes)} of disk."
+            )
+
+
+def plan_variants(config: Config, offers: Mapping[str, Offer]) -> list[Planned]:
+    devices = {name: offer.device for name, offer in offers.items()}
+    room = {name: offer.room_bytes for name, offer in offers.items()}
+    capacity = {name: offer.capacity_bytes for name, offer in offers.items()}
+    with ThreadPoolExecutor() as readers:
+        blueprints = list(readers.map(lambda pair: draw(*pair, devices), specs_of(config)))
+
+    planned = []
+    for name, model in config.models.items():
+        family = [blueprint for blueprint in blueprints if blueprint.spec.model == name]
+        switched_among = [
+            blueprint
+            for blueprint, role in zip(family, roles(model, family), strict=True)
+            if role is Role.AUTO and not blueprint.flaw
+        ]
+        for blueprint in family:
+            siblings = [other.fit for other in switched_among if other is not blueprint]
+            now = fit_beside(blueprint.fit, room, siblings)
+            planned.append(Planned(blueprint, now, fit_beside(blueprint.fit, capacity, siblings)))
+    return planned
+
+
+def _is_worse(now: Fit | NoFit, alone: Fit) -> bool:
+    return isinstance(now, NoFit) or now.pace < 0.9 * alone.pace
