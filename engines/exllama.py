@@ -1,0 +1,157 @@
+"""ExLlamaV2 and V3. Neither has a server, so each runs under `engines.worker`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import ClassVar
+
+import msgspec
+
+from engines import headers, worker
+from engines.base import Engine, Files, Instance, Launch, Loaded, Traits
+from engines.errors import BadSpec, BadWeights
+from engines.fit import Budget, Fit, NoFit
+from engines.installs import exllama as installs
+from engines.messages import Generation
+from engines.process import inherited_variables
+from engines.progress import Progress
+from engines.server import ServerInstance, launched
+from engines.shape import Format, Shape
+from engines.sizing import exllama as sizing
+from engines.spec import Feature, Spec
+from engines.weights import locate
+from engines.worker import adapter
+from engines.worker.options import user_flags
+
+_BOOT = Path(worker.__file__).with_name("boot.py")
+# The gateway's own search path would put its packages before those of ExLlama's environment.
+_ISOLATED = {"PYTHONPATH": "", "PYTHONHOME": "", "PYTHONSAFEPATH": "1"}
+_READERS = {Format.EXL2: "exllamav2", Format.EXL3: "exllamav3", Format.GGUF: "llamacpp"}
+
+# ExLlamaV2 on an RTX 4090, from a published comparison. None was found for V3, so it starts equal.
+_TRAITS = Traits(
+    required=frozenset({"weights"}),
+    optional=frozenset({"kv_cache", "draft", "chat_template", "executable", "args", "env"}),
+    speed={1: 187.3, 8: 156.2},
+    prompt_speed=4200,
+    start_seconds=10,
+    splits=True,
+)
+
+
+class ExLlama(Engine):
+    release: ClassVar[installs.Release]
+
+    def __init__(self) -> None:
+        self._one_at_a_time: dict[str | None, bool] = {}
+        """What `probe` found of each `executable`, since `fit` may not look for itself."""
+
+    def validate(self, spec: Spec) -> None:
+        if spec.kv_cache is not None and spec.kv_cache not in sizing.CACHE_TYPES:
+            raise BadSpec(
+                f"{self.name} has no `kv_cache` of {spec.kv_cache}. "
+                f"Use one of {', '.join(sizing.CACHE_TYPES)}."
+            )
+        user_flags().parse_args(spec.args)
+
+    def inspect(self, spec: Spec) -> Shape:
+        shape = headers.inspect(spec)
+        for source, part in ((spec.weights, shape), (spec.draft, shape.draft)):
+            # Both load 16-bit weights too, though `serve WEIGHTS` has better engines for those.
+            if part and part.format not in {*self.traits.formats, Format.SAFETENSORS}:
+                raise BadWeights(
+                    f"{self.name} cannot read {source}, which is {part.format.upper()}. "
+                    f"Use the engine {_READERS.get(part.format, 'vllm')}."
+                )
+        return adapter.for_chat(spec, shape)
+
+    def probe(self, spec: Spec) -> str:
+        python = installs.find(self.release, spec.executable)
+        env = {**inherited_variables(), **_ISOLATED, **spec.env}
+        found = installs.versions(self.release, python, env)
+        if self.release.flash_attention:
+            self._one_at_a_time[spec.executable] = "flash-attn" not in found
+        names = (self.name, "torch", "flash-attn")
+        return ", ".join(f"{name} {found[name]}" for name in names if name in found)
+
+    def advice(self, spec: Spec) -> list[str]:
+        if not self._one_at_a_time.get(spec.executable):
+            return []
+        return [
+            f"Without flash-attn, {self.name} serves one request at a time. Add flash-attn to its "
+            f"environment, or use that of a plain `gearshift install {self.name}`."
+        ]
+
+    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
+        return adapter.features(shape)
+
+    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+        if not self._one_at_a_time.get(spec.executable) or spec.slots == 1:
+            return sizing.fit(spec, shape, budget)
+        fit = sizing.fit(replace(spec, slots=1), shape, budget)
+        if isinstance(fit, NoFit):
+            return fit
+        return replace(fit, reason=f"{fit.reason} One request at a time, for lack of flash-attn.")
+
+    def prepare(self, spec: Spec, progress: Progress) -> Files:
+        assert spec.weights is not None
+        return Files(
+            weights=locate(spec.weights).fetch(progress),
+            draft=locate(spec.draft).fetch(progress) if spec.draft else None,
+        )
+
+    async def start(self, launch: Launch) -> Instance:
+        spec, shape = launch.spec, launch.shape
+        python = installs.find(self.release, spec.executable)
+        argv = [str(python), str(_BOOT), self.name, *_flags(launch), *spec.args]
+        with NamedTemporaryFile(suffix=".jinja", buffering=0) as template:
+            if shape and shape.chat_template:
+                template.write(shape.chat_template.encode())
+                argv.append(f"--chat-template={template.name}")
+            async with launched(launch, argv, env=_ISOLATED, ready_path="/health") as server:
+                instance = WorkerInstance(server, spec.model)
+                health = await server.connection.look_up("/health")
+                instance.loaded = msgspec.convert(health, Loaded)
+                return instance
+
+    def install(self, progress: Progress, *, native: bool = False) -> str:
+        return installs.install(self.release, progress, native=native)
+
+
+class ExLlamaV2(ExLlama):
+    name = "exllamav2"
+    release = installs.V2
+    traits = replace(_TRAITS, formats=frozenset({Format.EXL2, Format.GPTQ}))
+
+
+class ExLlamaV3(ExLlama):
+    name = "exllamav3"
+    release = installs.V3
+    traits = replace(_TRAITS, formats=frozenset({Format.EXL3}))
+
+
+class _Count(msgspec.Struct):
+    input_tokens: int
+
+
+class WorkerInstance(ServerInstance):
+    async def count_tokens(self, request: Generation) -> int:
+        route = "chat/completions" if request.kind == "chat" else "completions"
+        reply = await self.connection.call(f"{route}/input_tokens", self.payload(request), _Count)
+        return reply.input_tokens
+
+
+def _flags(launch: Launch) -> Iterator[str]:
+    fit = launch.fit
+    values = {
+        "socket": "{socket}",
+        "weights": launch.files.weights,
+        "draft": launch.files.draft,
+        "context": fit.context,
+        "slots": fit.slots,
+        "cache-tokens": fit.options["cache_tokens"],
+        "kv-cache": fit.options["kv_cache"],
+        "gpu-split": fit.options.get("gpu_split"),
+    }
+    return (f"--{name}={value}" for name, value in values.items() if value is not None)

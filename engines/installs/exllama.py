@@ -1,0 +1,170 @@
+"""Finds ExLlamaV2 or V3, or installs it beside the torch that its extension was built for."""
+
+import json
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines import worker
+from engines.errors import Unavailable
+from engines.installs import environment
+from engines.installs.gpu import cuda_version
+from engines.progress import Progress
+
+_CUDA = (12, 8)  # of the prebuilt wheels, and of the usual builds of the torch versions below
+_PROBE_SECONDS = 60
+# Prints each package's version without importing it, which for torch takes seconds.
+_PROBE = """
+import importlib.metadata, json, sys
+found = {"python": "%d.%d" % sys.version_info[:2]}
+for name in sys.argv[1:]:
+    try:
+        found[name] = importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        pass
+print(json.dumps(found))
+"""
+# Importing the library loads its extension, or compiles it with the environment's own ninja.
+_CHECK = """
+import os, sys
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ.get("PATH", "")
+import torch
+if not torch.cuda.is_available():
+    sys.exit(f"torch {{torch.__version__}} finds no GPU.")
+import {modules}
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release:
+    """A prebuilt extension loads only in the Python and torch that it was built for."""
+
+    name: str
+    version: str
+    python: str
+    torch: str
+    tokenizers: str
+    flash_attention: str | None = None
+
+    @property
+    def companions(self) -> list[str]:
+        # ExLlamaV2 imports tokenizers, and both import setuptools, without declaring them.
+        return [f"tokenizers{self.tokenizers}", "setuptools", *worker.REQUIREMENTS]
+
+    @property
+    def check(self) -> str:
+        return _CHECK.format(modules=", ".join([self.name, *_names(self.companions)]))
+
+    def requirements(self, *, native: bool) -> list[str]:
+        built = [f"{self.name}=={self.version}"] if native else self._wheels()
+        return [f"torch=={self.torch}", *built, *self.companions]
+
+    def _wheels(self) -> list[str]:
+        python = "cp" + self.python.replace(".", "")
+        ending = f"{python}-{python}-linux_x86_64.whl"
+        wheels = [
+            f"https://github.com/turboderp-org/{self.name}/releases/download/v{self.version}/"
+            f"{self.name}-{self.version}+cu{_CUDA[0]}{_CUDA[1]}.torch{self.torch}-{ending}"
+        ]
+        if flash := self.flash_attention:
+            build = f"cu{_CUDA[0]}torch{self.torch.rpartition('.')[0]}cxx11abiTRUE"
+            wheels.append(
+                f"https://github.com/Dao-AILab/flash-attention/releases/download/v{flash}/"
+                f"flash_attn-{flash}+{build}-{ending}"
+            )
+        return wheels
+
+
+V2 = Release(
+    name="exllamav2",
+    version="0.3.2",
+    python="3.11",
+    torch="2.8.0",
+    tokenizers=">=0.21,<1",
+    flash_attention="2.8.3",
+)
+V3 = Release(
+    name="exllamav3", version="1.6.5", python="3.12", torch="2.10.0", tokenizers=">=0.21.1,<1"
+)
+
+
+def find(release: Release, executable: str | None) -> Path:
+    """The Python that was named, else the one that Gearshift installed. Raises `Unavailable`."""
+    if executable:
+        if found := shutil.which(Path(executable).expanduser()):
+            return Path(found).absolute()  # Resolving the link would leave its environment.
+        raise Unavailable(
+            f"`executable` should be a Python that has {release.name}, but {executable} cannot "
+            f"be run. Correct it, or remove it and run `gearshift install {release.name}`."
+        )
+    if python := environment.installed(release.name):
+        return python
+    needs = "" if cuda_version() else " on a machine with an NVIDIA GPU; none was found here"
+    raise Unavailable(
+        f"{release.name} is not installed. Run `gearshift install {release.name}`{needs}."
+    )
+
+
+def versions(release: Release, python: Path, env: Mapping[str, str]) -> dict[str, str]:
+    """Of Python and the packages that matter there. Raises `Unavailable` if any is lacking."""
+    needed = [release.name, "torch", *release.companions]
+    command = [str(python), "-c", _PROBE, *_names(needed), "flash-attn"]
+    try:
+        output = subprocess.run(
+            command, env=env, cwd="/", capture_output=True, timeout=_PROBE_SECONDS, check=True
+        )
+        found: dict[str, str] = json.loads(output.stdout.splitlines()[-1])
+    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
+        raise Unavailable(
+            f"{python} does not run as a Python. `executable` should name the interpreter of the "
+            f"environment that has {release.name}."
+        ) from None
+    remedy = f"or remove `executable` and run `gearshift install {release.name}`"
+    for name, least in (("python", "3.11"), (release.name, release.version)):
+        if name in found and _numbers(found[name]) < _numbers(least):
+            raise Unavailable(
+                f"{python} has {name} {found[name]}, and {least} or later is needed. "
+                f"Upgrade it, {remedy}."
+            )
+    if missing := [r for r, name in zip(needed, _names(needed), strict=True) if name not in found]:
+        raise Unavailable(f"{python} lacks {', '.join(missing)}. Install that there, {remedy}.")
+    return found
+
+
+def install(release: Release, progress: Progress, *, native: bool = False) -> str:
+    """With `native`, the extension is compiled here in place of being downloaded."""
+    own = "For an install of your own, such as one for ROCm, set the variant's `executable`."
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise Unavailable(f"{release.name} can be installed on x86-64 Linux only. {own}")
+    if (cuda := cuda_version()) is None:
+        raise Unavailable(
+            f"{release.name} needs an NVIDIA GPU, and none was found. Check that nvidia-smi lists "
+            f"one; llamacpp runs without. {own}"
+        )
+    if cuda[0] < _CUDA[0]:
+        raise Unavailable(
+            f"{release.name} needs a driver for CUDA {_CUDA[0]}, and this one is for "
+            f"{cuda[0]}.{cuda[1]}. Update the NVIDIA driver."
+        )
+    if native:
+        progress.say("Checking will compile the extension with nvcc, which takes many minutes.")
+    python = environment.python_environment(
+        release.name,
+        release.requirements(native=native),
+        progress,
+        check=release.check,
+        python=release.python,
+    )
+    return f"{release.name} {release.version} with torch {release.torch}, in {python.parents[1]}"
+
+
+def _names(requirements: list[str]) -> list[str]:
+    return [re.split(r"[<>=]", requirement)[0] for requirement in requirements]
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version.partition("+")[0])]

@@ -1,0 +1,135 @@
+"""llama.cpp inside the gateway's own process, through the extra `gearshift[llamacpp]`."""
+
+import asyncio
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from importlib import import_module, metadata
+
+import psutil
+
+from engines import headers
+from engines.base import Engine, Files, Instance, Launch, Traits
+from engines.errors import BadSpec, OutOfMemory, StartFailed, Unavailable
+from engines.fit import Budget, Fit, NoFit
+from engines.llamacpp.placement import read_placement
+from engines.process.output import Output
+from engines.progress import Progress
+from engines.shape import Shape
+from engines.sizing import llamacpp as sizing
+from engines.sizing.flags import Flags
+from engines.spec import Feature, Spec
+from engines.weights import locate
+from engines.weights.convert import as_gguf
+from engines.worker import adapter
+
+_INSTALL = (
+    "Add the extra gearshift[llamacpp], with `pip install '.[llamacpp]'` in Gearshift's source "
+    "folder; or use the engine llamacpp, which needs no compiler."
+)
+
+
+class LlamaCppPython(Engine):
+    name = "llamacpp-python"
+    # No `formats`: it is used only when asked for, since a crash in it ends the gateway.
+    traits = Traits(
+        required=frozenset({"weights"}),
+        optional=frozenset({"kv_cache", "chat_template", "args"}),
+        speed={1: 142.1},  # llama.cpp on an RTX 4090, from a published comparison
+        prompt_speed=3100,
+        start_seconds=5,
+        splits=True,
+    )
+
+    def validate(self, spec: Spec) -> None:
+        if spec.slots not in (None, 1):
+            raise BadSpec(
+                f"{self.name} serves one request at a time. Remove `slots`, or use the engine "
+                "llamacpp."
+            )
+        if spec.kv_cache is not None and spec.kv_cache not in sizing.CACHE_TYPES:
+            raise BadSpec(
+                f"{self.name} has no `kv_cache` of {spec.kv_cache}. "
+                f"Use one of {', '.join(sizing.CACHE_TYPES)}."
+            )
+        words = [part for word in spec.args for part in word.split("=")]
+        if words and (len(words) != 2 or not _threads(spec)):
+            raise BadSpec(f"The only `args` that {self.name} takes are [--threads, N].")
+
+    def inspect(self, spec: Spec) -> Shape:
+        return adapter.for_chat(spec, headers.inspect(spec, as_gguf=True))
+
+    def probe(self, spec: Spec) -> str:
+        try:
+            metadata.version("llguidance")
+            return f"llama-cpp-python {metadata.version('llama-cpp-python')}"
+        except metadata.PackageNotFoundError:
+            raise Unavailable(f"{self.name} is not installed. {_INSTALL}") from None
+
+    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
+        return adapter.features(shape)
+
+    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+        # The bindings cannot leave experts alone in RAM, so what spills is whole layers.
+        return sizing.fit(replace(spec, slots=1, args=("--n-cpu-moe", "0")), shape, budget)
+
+    def prepare(self, spec: Spec, progress: Progress) -> Files:
+        assert spec.weights is not None
+        # Gearshift numbers GPUs by PCI bus, and CUDA reads this once, as the library loads.
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        try:
+            # Slow imports, made here so that `start` does not make them on the event loop.
+            import_module("engines.worker.core")
+            import_module("engines.worker.drivers.llamacpp")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise Unavailable(f"llama-cpp-python does not load ({error}). {_INSTALL}") from error
+        return Files(weights=as_gguf(locate(spec.weights), progress))
+
+    async def start(self, launch: Launch) -> Instance:
+        from engines.worker.core import Core
+        from engines.worker.drivers.llamacpp import Driver, Settings
+
+        fit, output = launch.fit, Output(launch.log_file)
+        assert launch.shape and launch.files.weights and fit.context
+        settings = Settings(
+            weights=launch.files.weights,
+            context=fit.context,
+            batch_tokens=int(fit.options["batch"]),
+            kv_cache=str(fit.options["kv_cache"]),
+            threads=_threads(launch.spec) or psutil.cpu_count(logical=False) or 1,
+            gpu_layers=int(fit.options["gpu_layers"]),
+            gpu_shares=_gpu_shares(fit),
+        )
+        try:
+            async with asyncio.timeout(launch.timeout_seconds):
+                load = partial(Driver, settings, output.write)
+                core = await Core.start(load, launch.shape.chat_template)
+        except TimeoutError:
+            raise StartFailed(
+                f"{self.name} had not loaded after {launch.timeout_seconds:g} s. "
+                "Raise limits.start_timeout."
+            ) from None
+        except StartFailed as error:
+            failure = OutOfMemory if output.ran_out_of_memory() else StartFailed
+            raise failure(f"{error}: {output.cause()}. Its log is {launch.log_file}.") from None
+        placed = read_placement(output.text(), launch.shape, fit)
+        warnings = core.loaded.warnings or placed.warnings
+        core.loaded = replace(placed, context=fit.context, warnings=warnings)
+        return core
+
+    def install(self, progress: Progress, *, native: bool = False) -> str:
+        raise Unavailable(f"{self.name} lives in Gearshift's own environment. {_INSTALL}")
+
+
+def _threads(spec: Spec) -> int | None:
+    return Flags(spec.args).count("--threads", "-t")
+
+
+def _gpu_shares(fit: Fit) -> dict[int, float]:
+    """A process cannot hide GPUs from a part of itself, so they are chosen by number."""
+    if not fit.options["gpu_layers"]:
+        return {}
+    indexes = [int(re.split(r"\D", device.name)[-1] or 0) for device in fit.devices]
+    shares = str(fit.options.get("tensor_split", 1)).split(",")
+    return dict(zip(indexes, map(float, shares), strict=True))

@@ -1,0 +1,1 @@
+"""One driver for each library. Importing a driver imports its library."""

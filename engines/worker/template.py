@@ -1,0 +1,112 @@
+"""A model's chat template, in the dialect of Jinja that Hugging Face models are written for."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from engines.errors import BadWeights, Refused
+from engines.worker.markup import call_form
+from engines.worker.request import Request
+
+# For weights that have no template. llama-server falls back on the same form.
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+
+# These tags mark the text to train on, and print nothing.
+_TRAINING_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+
+class Template:
+    """It comes with downloaded weights, so it runs in a sandbox."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.call_form = call_form(source)
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = _to_json
+        jinja.globals.update(raise_exception=_reject, strftime_now=_now)
+        try:
+            self._template = jinja.from_string(_TRAINING_TAG.sub(r"\1\2with\3", source))
+        except TemplateSyntaxError as error:
+            raise BadWeights(
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
+                "Set `chat_template` to a file that is."
+            ) from None
+
+    def render(self, request: Request, *, bos: str, eos: str) -> str:
+        """The prompt, up to where the answer begins."""
+        variables = dict(request.chat_template_kwargs)
+        if request.reasoning_effort:
+            variables.setdefault("reasoning_effort", request.reasoning_effort)
+            variables.setdefault("enable_thinking", request.reasoning_effort != "none")
+        try:
+            return self._template.render(
+                variables,
+                messages=[self._message(message) for message in request.messages],
+                tools=request.tools or None,
+                add_generation_prompt=True,
+                bos_token=bos,
+                eos_token=eos,
+            )
+        except Refused:
+            raise
+        except Exception as error:  # A template can fail in any way that Python can.
+            raise Refused(f"The model's chat template rejects these messages: {error}") from None
+
+    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
+        # Templates test whether a key is there, not whether it holds anything.
+        message = {key: value for key, value in message.items() if value not in (None, [])}
+        message["content"] = _text(message.get("content", ""))
+        if message.get("role") == "developer":
+            message["role"] = "system"
+        if "tool_calls" in message:
+            message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        if "tool_call_id" in message:
+            message["tool_call_id"] = self._call_id(message["tool_call_id"])
+        return message
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"].get("arguments") or "{}"
+        with suppress(ValueError, TypeError):
+            arguments = json.loads(arguments)
+        function = {**call["function"], "arguments": arguments}
+        return {**call, "id": self._call_id(call.get("id", "")), "function": function}
+
+    def _call_id(self, original: str) -> str:
+        """Mistral's templates refuse an id that is not nine letters and digits."""
+        if self.call_form and self.call_form.is_mistral:
+            return hashlib.sha256(original.encode()).hexdigest()[:9]
+        return original
+
+
+def _text(content: str | list[dict[str, Any]]) -> str:
+    if isinstance(content, str):
+        return content
+    if any(part["type"] not in ("text", "refusal") for part in content):
+        raise Refused("This engine reads text only. Send images and audio to another variant.")
+    return "\n".join(part[part["type"]] for part in content)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _reject(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

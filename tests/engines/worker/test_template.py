@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from engines.errors import BadWeights, Refused
+from engines.worker.markup import CallForm, Thinking, call_form, reasoning_after
+from engines.worker.request import Request
+from engines.worker.template import Template
+from tests.support import real
+
+TOOL = {"type": "function", "function": {"name": "f", "description": "<é>", "parameters": {}}}
+CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+USER = {"role": "user", "content": "Hi"}
+HISTORY = [
+    USER,
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "call_1", "content": "42"},
+]
+
+
+def render(source, messages=(USER,), **fields):
+    return Template(source).render(
+        Request(messages=list(messages), **fields), bos="<s>", eos="</s>"
+    )
+
+
+def test_tools_are_printed_in_their_own_order_and_unescaped():
+    assert render("{{ tools[0] | tojson }}", tools=[TOOL]) == json.dumps(TOOL, ensure_ascii=False)
+
+
+def test_past_calls_reach_the_template_as_objects():
+    source = "{{ messages[1].content }}|{{ messages[1].tool_calls[0].function.arguments.a }}"
+    assert render(source, HISTORY) == "|1"
+    assert CALL["function"]["arguments"] == '{"a": 1}'
+
+
+def test_a_message_is_text_and_not_more_template():
+    message = {"role": "user", "content": "{{ 1 + 1 }}"}
+    assert render("{{ messages[0].content }}", [message]) == "{{ 1 + 1 }}"
+
+
+def test_text_parts_are_joined_and_images_refused():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert render("{{ messages[0].content }}", [{"role": "user", "content": parts}]) == "a\nb"
+    with pytest.raises(Refused, match="text only"):
+        render("", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
+
+
+def test_variables_reach_the_template_but_cannot_replace_the_messages():
+    variables = {"enable_thinking": False, "messages": []}
+    source = "{{ enable_thinking }} {{ messages | length }}"
+    assert render(source, chat_template_kwargs=variables) == "False 1"
+
+
+def test_the_extensions_of_hugging_face_work():
+    source = (
+        "{% for n in [1, 2] %}{%- generation %}{{ n }}{% endgeneration -%}{% break %}{% endfor %}"
+        "{{ strftime_now('%%') }}{{ bos_token }}"
+    )
+    assert render(source) == "1%<s>"
+
+
+@pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}"])
+def test_a_template_cannot_leave_the_sandbox(source):
+    with pytest.raises(Refused, match="unsafe"):
+        render(source)
+
+
+def test_a_templates_own_objection_reaches_the_client():
+    with pytest.raises(Refused, match="Roles must alternate"):
+        render("{{ raise_exception('Roles must alternate') }}")
+
+
+def test_a_broken_template_names_the_setting_that_replaces_it():
+    with pytest.raises(BadWeights, match=r"line 2.*`chat_template`"):
+        Template("\n{% if %}")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "form", "thinking"),
+    [
+        ("Qwen-Qwen2.5-7B-Instruct", CallForm.HERMES, Thinking.UNTAUGHT),
+        ("Qwen-Qwen3-0.6B", CallForm.HERMES, Thinking.POSSIBLE),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", CallForm.HERMES, Thinking.UNTAUGHT),
+        ("meta-llama-Llama-3.1-8B-Instruct", CallForm.LLAMA3, Thinking.UNTAUGHT),
+        ("meta-llama-Llama-3.3-70B-Instruct", CallForm.LLAMA3, Thinking.UNTAUGHT),
+        ("mistralai-Mistral-Nemo-Instruct-2407", CallForm.MISTRAL_LIST, Thinking.UNTAUGHT),
+        ("Mistral-Small-3.2-24B-Instruct-2506", CallForm.MISTRAL_NAMED, Thinking.UNTAUGHT),
+        ("Qwen3-Coder", None, Thinking.UNTAUGHT),
+    ],
+)
+def test_published_templates_render_a_round_of_tool_use(name, form, thinking):
+    source = real.tool_template().with_name(f"{name}.jinja").read_text()
+    parameters = {"type": "object", "properties": {}}
+    tool = {**TOOL, "function": {**TOOL["function"], "parameters": parameters}}
+    prompt = render(source, HISTORY, tools=[tool])
+    assert "42" in prompt
+    assert "<é>" in prompt
+    assert call_form(source) is form
+    assert reasoning_after(prompt, source).state is thinking
