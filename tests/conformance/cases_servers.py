@@ -73,5 +73,5 @@ CASES = [
     Case("llamacpp-native", native_llamacpp, FULL),
     Case("command-llama-server", llamacpp_by_command, FULL),
     Case("vllm", vllm, FULL),
-    Case("openai-ollama", ollama, FULL, frozenset(OLLAMA_LACKS)),
+    Case("openai-ollama", ollama, FULL, lacks=frozenset(OLLAMA_LACKS)),
 ]

@@ -21,6 +21,6 @@ async def subject(request, tmp_path_factory):
     case, folder = request.param, tmp_path_factory.mktemp("engine")
     variant = case.variant(folder)
     with nullcontext(variant) if isinstance(variant, dict) else variant as variant:
-        launch = launch_of(variant, folder, gpus=int(pytest.mark.gpu in case.marks))
+        launch = launch_of(variant, folder, case.gpus)
         async with started(launch) as instance:
             yield Subject(case, launch, instance)

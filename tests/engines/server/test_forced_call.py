@@ -1,0 +1,67 @@
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engines.errors import Refused
+from engines.messages import Delta, Finish
+from engines.server.forced_call import enforcing_tool_choice
+from tests.support.asking import Reply, chat
+
+TREE = {"properties": {"child": {"$ref": "#"}, "leaf": {"$ref": "#/$defs/x"}}, "$defs": {"x": {}}}
+TOOLS = [{"function": {"name": "grow", "parameters": TREE}}, {"function": {"name": "rest"}}]
+
+
+async def forced(pieces, choice="required", finish="stop", tools=TOOLS):
+    async def generate(request):
+        sent.append(request.body)
+        yield Delta(reasoning="Hm")
+        for piece in filter(None, pieces):
+            yield Delta(piece)
+        yield Finish(finish)
+
+    sent, request = [], chat("Hi", tools=tools, tool_choice=choice)
+    return Reply([event async for event in enforcing_tool_choice(generate, request)]), sent[0]
+
+
+VALUES = st.recursive(st.text('}{" \\a', max_size=3), lambda v: st.dictionaries(st.just("k"), v))
+
+
+@given(
+    arguments=st.dictionaries(st.sampled_from("ab"), VALUES),
+    indent=st.sampled_from([None, 2]),
+    cuts=st.lists(st.integers(0, 80)),
+)
+async def test_a_wrapped_call_is_unwrapped_however_it_is_split(arguments, indent, cuts):
+    text = json.dumps({"name": "grow", "arguments": arguments}, indent=indent) + "\n"
+    reply, _ = await forced([text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text)])])
+    [call] = reply.calls
+    assert (call["name"], json.loads(call["arguments"])) == ("grow", arguments)
+    assert (reply.text, reply.reasoning, reply.finish.reason) == ("", "Hm", "tool_calls")
+
+
+async def test_a_named_tool_is_asked_for_by_its_own_schema():
+    reply, body = await forced(["{", "}"], {"type": "function", "function": {"name": "grow"}})
+    assert body["response_format"]["json_schema"]["schema"] == {"type": "object", **TREE}
+    assert (body["tools"], body["tool_choice"]) == (TOOLS, "none")
+    assert (reply.calls[0]["name"], reply.calls[0]["arguments"]) == ("grow", "{}")
+
+
+async def test_references_follow_a_schema_that_is_moved():
+    _, body = await forced(["{"], finish="length")
+    moved = body["response_format"]["json_schema"]["schema"]["$defs"]["tool0"]["properties"]
+    assert moved == {"child": {"$ref": "#/$defs/tool0"}, "leaf": {"$ref": "#/$defs/tool0/$defs/x"}}
+
+
+@pytest.mark.parametrize("choice", ["auto", "none"])
+async def test_a_free_choice_is_left_alone(choice):
+    reply, body = await forced(["Hi"], choice)
+    assert (reply.text, body["tool_choice"]) == ("Hi", choice) and "response_format" not in body
+
+
+@pytest.mark.parametrize("tools", [[], [{"type": "web_search"}], "grow"])
+async def test_a_call_to_nothing_is_refused(tools):
+    with pytest.raises(Refused, match="tools"):
+        await forced([], tools=tools)

@@ -1,0 +1,51 @@
+"""The paths that the conformance suite's real Ollama, with its short context, does not take."""
+
+import pytest
+
+from engines.errors import ContextOverflow
+from tests.support.asking import ask, chat
+
+
+@pytest.fixture
+def ollama(wire):
+    wire.answers()
+    wire.routes |= {
+        "/": "Ollama is running",
+        "/v1/models": {"data": [{"id": "m:latest", "owned_by": "library"}]},
+        "/api/ps": {"models": [{"name": "m:latest", "context_length": 4096}]},
+        "/api/chat": {"prompt_eval_count": 4000},
+    }
+    return wire
+
+
+async def test_a_request_that_surely_fits_is_not_tried_first(ollama):
+    async with ollama.client() as instance:
+        await ask(instance, chat("Hi"))
+    assert ollama.bodies("/api/chat") == []
+
+
+async def test_an_answer_is_not_let_outgrow_the_context(ollama):
+    async with ollama.client() as instance:
+        await ask(instance, chat("x" * 5000, max_tokens=500))
+    assert ollama.bodies("/api/chat")[0]["truncate"] is False
+    assert ollama.bodies()[0]["max_tokens"] == 96
+
+
+async def test_a_release_that_truncates_regardless_is_caught(ollama):
+    ollama.routes["/api/chat"] = {"prompt_eval_count": 4096}
+    async with ollama.client() as instance:
+        with pytest.raises(ContextOverflow, match="OLLAMA_CONTEXT_LENGTH"):
+            await ask(instance, chat("x" * 5000))
+    assert ollama.bodies() == []
+
+
+async def test_embeddings_are_not_truncated_either(ollama):
+    ollama.routes["/api/embed"] = lambda body: (
+        (400, {"error": "the input length exceeds the context length"})
+        if body["truncate"] is False and len(body["input"][0]) > 9
+        else {"embeddings": [[1]]}
+    )
+    async with ollama.client() as instance:
+        assert (await instance.embed(["Hi"])).vectors == [[1]]
+        with pytest.raises(ContextOverflow):
+            await instance.embed(["x" * 10])
