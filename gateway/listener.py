@@ -18,7 +18,7 @@ _NEXT_STEPS = {
 
 def listen(host: str, port: int) -> socket.socket:
     """Bind before anything slow begins, so that a taken port is reported at once."""
-    _allow_many_connections()
+    allow_many_connections()
     try:
         choices = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
@@ -35,7 +35,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
     if 0 <= soft < wanted:

@@ -35,7 +35,7 @@ def serve(tmp_path):
 
         def start(config=None, **options):
             gateway = stack.enter_context(running_gateway(tmp_path, config, **options))
-            stack.callback(lambda: print(gateway.log()[-20_000:]))  # shown if the test fails
+            stack.callback(lambda: print(gateway.log()[-8000:]))  # shown if the test fails
             return gateway
 
         yield start

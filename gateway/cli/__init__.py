@@ -9,7 +9,7 @@ from engines.errors import EngineError
 from gateway.config.errors import ConfigError
 from gateway.errors import GatewayError
 
-COMMANDS = ("serve", "plan", "ps", "install", "check", "schema")
+COMMANDS = ("serve", "plan", "ps", "bench", "install", "check", "schema")
 
 app = App(
     name="gearshift",

@@ -8,13 +8,7 @@ from gateway.config.schema import Config, VariantConfig
 
 
 def anchor(config: Config, folder: Path) -> Config:
-    models = {
-        name: model.model_copy(
-            update={"variants": {k: _anchored(v, folder) for k, v in model.variants.items()}}
-        )
-        for name, model in config.models.items()
-    }
-    return config.model_copy(update={"models": models})
+    return config.with_variants(lambda variant: _anchored(variant, folder))
 
 
 def weights_source(text: str, folder: Path) -> str:

@@ -232,6 +232,15 @@ class Config(Section):
             raise ValueError("this file is for a later Gearshift; this one reads version 1")
         return version
 
+    def with_variants(self, change: Callable[[VariantConfig], VariantConfig]) -> Self:
+        models = {
+            name: model.model_copy(
+                update={"variants": {key: change(each) for key, each in model.variants.items()}}
+            )
+            for name, model in self.models.items()
+        }
+        return self.model_copy(update={"models": models})
+
     @property
     def device_memory(self) -> dict[str, int]:
         return {name: device.memory for name, device in self.devices.items()}

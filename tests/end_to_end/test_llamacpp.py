@@ -26,9 +26,8 @@ def test_a_repository_is_served_under_its_name_with_no_network(serve):
     text, chunks = read_stream(gateway.stream(QUESTION, **fields))
     assert "Paris" in text
     assert chunks[-1].usage.prompt_tokens == answer.usage.prompt_tokens
-    assert (
-        "five" in sdk.completions.create(prompt="one, two, three, four,", **fields).choices[0].text
-    )
+    plain = gateway.http.post("/v1/completions", json={"prompt": "one, two, three,", **fields})
+    assert "four" in plain.json()["choices"][0]["text"]
     assert gateway.metric("gearshift_requests_total", engine="llamacpp", outcome="ok") == 3
 
 

@@ -24,14 +24,14 @@ def events(tmp_path):
 
 @pytest.fixture
 def pair(serve, events):
-    def start(limits=None, server=None, sim=None, **second):
+    def start(limits=None, server=None, sim=None):
         sim = {"events": events, **(sim or {})}
         gateway = serve(
             one_model(
                 limits,
                 server,
-                first=sim_variant("first", sim, preload=True, speed={1: 1000, 16: 8000}),
-                second=sim_variant("second", sim, preload=True, speed={1: 9, 16: 9}, **second),
+                first=sim_variant("first", sim, preload=True),
+                second=sim_variant("second", sim, preload=True, role="fallback"),
             )
         )
         gateway.wait_until_ready("first", "second")

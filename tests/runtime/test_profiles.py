@@ -4,7 +4,7 @@ import pytest
 
 from engines.spec import Spec
 from gateway.runtime.profiles import Profiles
-from tests.support.gateway import one_model, sim_variant
+from tests.support.gateway import eventually, one_model, sim_variant
 
 SPEC = Spec(model="m", variant="v", engine="command")
 
@@ -48,11 +48,11 @@ def test_what_one_run_learns_the_next_knows(serve):
     first = serve(config)
     for _ in range(3):
         first.chat(max_tokens=32).raise_for_status()
+    eventually(lambda: first.variant("only")["samples"] == 3)
     learnt = first.variant("only")
     first.stop()
 
     second = serve(config)
     second.wait_until_ready()
-    assert learnt["samples"] > 0
     assert second.variant("only")["speed"]["1"] == pytest.approx(learnt["speed"]["1"], rel=0.01)
     assert second.variant("only")["start_seconds"] == pytest.approx(learnt["start_seconds"])

@@ -1,0 +1,1 @@
+"""What Gearshift costs, beside other proxies. Run `python -m benchmarks.overhead`."""

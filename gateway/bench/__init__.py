@@ -1,0 +1,1 @@
+"""`gearshift bench`: measures variants through the same runtime that serves them."""
