@@ -1,5 +1,6 @@
 """The whole HTTP surface, put together."""
 
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -11,13 +12,14 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from engines.spec import Task
 from gateway.api import admin, monitoring
 from gateway.api.endpoint import Endpoint
 from gateway.api.errors import error_response, internal_error
 from gateway.api.guards import guard
 from gateway.api.headers import with_request_id
 from gateway.api.models import find_model, list_models
-from gateway.api.openapi import complete_document
+from gateway.api.openapi import complete_document, with_examples
 from gateway.api.operations import OPERATIONS
 from gateway.api.validation import invalid
 from gateway.errors import Code, GatewayError
@@ -36,13 +38,12 @@ def create_app(runtime: Runtime) -> ASGIApp:
     for kind in (GatewayError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _refuse)
 
+    @cache
     def document() -> dict[str, Any]:
-        if app.openapi_schema is None:
-            made = get_openapi(title=app.title, version=runtime.status().version, routes=app.routes)
-            app.openapi_schema = complete_document(made, _example_model(runtime))
-        return app.openapi_schema
+        version = runtime.status().version
+        return complete_document(get_openapi(title=app.title, version=version, routes=app.routes))
 
-    app.openapi = document  # type: ignore[method-assign]
+    app.openapi = lambda: with_examples(document(), _example_models(runtime))  # type: ignore[method-assign]
     return with_request_id(guard(app, lambda: runtime.config))
 
 
@@ -76,9 +77,11 @@ def _discovery(runtime: Runtime) -> APIRouter:
     return routes
 
 
-def _example_model(runtime: Runtime) -> str:
-    """The document is open to all, so it names a real model only where there are no keys."""
-    return "MODEL" if runtime.config.server.api_keys else next(iter(runtime.config.models))
+def _example_models(runtime: Runtime) -> dict[Task, str]:
+    """The document is open to all, so it names real models only where there are no keys."""
+    if runtime.config.server.api_keys:
+        return {}
+    return {model.task: model.name for model in reversed(runtime.status().models)}
 
 
 def _json(body: msgspec.Struct) -> Response:

@@ -1,13 +1,16 @@
 """The OpenAPI document, with schemas made from the very types that validate and encode."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from engines.spec import Task
 from gateway.api import headers
 from gateway.api.errors import OpenAIError
 from gateway.api.models import ModelCard, ModelList
 from gateway.api.operations import OPERATIONS, Operation
+from gateway.scheduling.inputs import Priority
 
 Json = dict[str, Any]
 
@@ -15,7 +18,11 @@ _REQUEST_HEADERS = {
     headers.VARIANT: "Use this variant and no other.",
     headers.CONVERSATION: "Names a conversation, so that its turns find their cached prompt.",
     headers.TASK: "Any value marks a side task, such as a chat's title.",
-    headers.PRIORITY: "`high`, `normal` or `low`.",
+}
+_PRIORITY = {
+    "name": headers.PRIORITY.decode(),
+    "in": "header",
+    "schema": {"type": "string", "enum": [priority.name.lower() for priority in Priority]},
 }
 _REPLY_HEADERS = {
     headers.REQUEST_ID: "The request's name in the log: the client's own, if it sent one.",
@@ -29,7 +36,7 @@ _KEYS = {
 }
 
 
-def complete_document(document: Json, example_model: str) -> Json:
+def complete_document(document: Json) -> Json:
     """Add what FastAPI cannot see to the document that it made."""
     types: list[type] = [ModelList, ModelCard, OpenAIError]
     for operation in OPERATIONS:
@@ -49,27 +56,37 @@ def complete_document(document: Json, example_model: str) -> Json:
             "200": {"description": "OK", "content": _json(schema[reply])},
             "4XX": {"description": "Refused", "content": _json(schema[OpenAIError])},
         }
-    inference = {each.path: {"post": _describe(each, schema, example_model)} for each in OPERATIONS}
+    inference = {each.path: {"post": _describe(each, schema)} for each in OPERATIONS}
     document["paths"] = inference | document["paths"]
     return document
 
 
-def _describe(operation: Operation, schema: dict[type, Json], example_model: str) -> Json:
+def with_examples(document: Json, models: Mapping[Task, str]) -> Json:
+    """Give each route a request that works as it stands, if there is a model for it."""
+    for operation in OPERATIONS:
+        body = document["paths"][operation.path]["post"]["requestBody"]
+        example = {"model": models.get(operation.task, "MODEL"), **operation.example}
+        body["content"]["application/json"]["example"] = example
+    return document
+
+
+def _describe(operation: Operation, schema: dict[type, Json]) -> Json:
     content = _json(schema[operation.reply])
     if operation.event:
         content["text/event-stream"] = {"schema": schema[operation.event]}
     error = _json(schema[operation.error])
-    request = _json(schema[operation.request])
-    request["application/json"]["example"] = {"model": example_model, **operation.example}
     return {
         "tags": ["inference"],
         "summary": operation.handle.__doc__,
         "operationId": operation.handle.__name__,
         "parameters": [
-            {"name": name, "in": "header", **header}
-            for name, header in _headers(_REQUEST_HEADERS).items()
+            *(
+                {"name": name, "in": "header", **header}
+                for name, header in _headers(_REQUEST_HEADERS).items()
+            ),
+            _PRIORITY,
         ],
-        "requestBody": {"required": True, "content": request},
+        "requestBody": {"required": True, "content": _json(schema[operation.request])},
         "responses": {
             "200": {"description": "OK", "headers": _headers(_REPLY_HEADERS), "content": content},
             "4XX": {"description": "Refused; a 429 has Retry-After", "content": error},

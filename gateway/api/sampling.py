@@ -77,7 +77,7 @@ def settle(kind: type[S], call: Call, fields: Mapping[str, Any]) -> tuple[S, dic
     chose_length = any(name in fields for name in _LENGTHS)
     if chose_length:
         defaults.pop("max_completion_tokens", None)
-    merged = {**defaults, **fields}
+    merged = {**defaults, **fields, "model": call.name}
     try:
         request = parse(kind, merged)
     except GatewayError as error:

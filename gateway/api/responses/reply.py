@@ -141,12 +141,12 @@ class ResponseReply(BlockReply):
         name = f"response.output_item.{change}"
         return self._event(name, output_index=len(self._items), item=item)
 
-    def _within_item(self, name: str, **fields: Any) -> bytes:
+    def _within_item(self, name: str, /, **fields: Any) -> bytes:
         return self._event(
             f"response.{name}", output_index=len(self._items), item_id=self._item_id, **fields
         )
 
-    def _event(self, name: str, **fields: Any) -> bytes:
+    def _event(self, name: str, /, **fields: Any) -> bytes:
         return event(name, out.ResponseEvent(name, next(self._numbers), **fields))
 
 

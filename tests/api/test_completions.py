@@ -1,0 +1,54 @@
+import pytest
+
+from engines.messages import Delta, Logprob
+from engines.spec import Feature
+from tests.support.scripted_app import ROUTE, STOP, refused_field
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK says so of this route.
+
+
+@pytest.mark.parametrize(
+    ("prompt", "prompts"),
+    [("a", ["a"]), (["a", "b"], ["a", "b"]), ([1, 2], [[1, 2]]), ([[1], [2]], [[1], [2]])],
+)
+async def test_each_prompt_is_a_generation(api, prompt, prompts):
+    await api.post("completions", prompt=prompt)
+    assert [generation.body["prompt"] for _, generation in api.runtime.asked] == prompts
+    assert api.runtime.body["max_tokens"] == 16
+    assert api.runtime.job.needs == {Feature.COMPLETIONS}
+
+
+async def test_choices_run_prompt_by_prompt_and_each_prompt_counts_once(api):
+    reply = await api.openai.completions.create(model="m", prompt=["a", "b"], n=2, echo=True)
+    assert [choice.text for choice in reply.choices] == [f"{p}Hi there" for p in "aabb"]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (20, 8)
+
+
+async def test_logprobs_are_columns_with_running_offsets(api):
+    tokens = [Logprob(text, -1.0, None, [Logprob("z", -2.0)]) for text in ("ab", "c")]
+    api.runtime.script = [ROUTE, *(Delta(t.token, logprobs=(t,)) for t in tokens), STOP]
+    reply = await api.openai.completions.create(model="m", prompt="a", logprobs=1)
+    assert reply.choices[0].logprobs.to_dict() == {
+        "tokens": ["ab", "c"],
+        "token_logprobs": [-1, -1],
+        "top_logprobs": [{"z": -2}, {"z": -2}],
+        "text_offset": [0, 2],
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"prompt": ""}, "prompt"),
+        ({"prompt": []}, "prompt"),
+        ({"prompt": ["a", 1]}, "prompt"),
+        ({"prompt": [-1]}, "prompt[0]"),
+        ({"prompt": ["a"] * 17, "n": 2}, "prompt"),
+        ({"prompt": "a", "suffix": "b"}, "suffix"),
+        ({"prompt": "a", "best_of": 2}, "best_of"),
+        ({"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
+        ({"prompt": [1], "echo": True}, "echo"),
+    ],
+)
+async def test_what_cannot_be_served_alike_everywhere_is_refused(api, fields, field):
+    assert refused_field(await api.post("completions", **fields)) == field

@@ -1,0 +1,145 @@
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+
+from engines.messages import Delta
+from engines.spec import Feature
+from gateway.api import outlet
+from gateway.errors import Code, GatewayError
+from tests.support.scripted_app import HELLO, ROUTE, STOP, events
+
+DIED = GatewayError(Code.ENGINE_UNAVAILABLE, "It died.")
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+class Client:
+    """Drives the app as a server would, to see each write as it happens and to hang up."""
+
+    def __init__(self, api, **fields):
+        self.sent = asyncio.Queue()
+        self._incoming = asyncio.Queue()
+        body = json.dumps({"model": "m", "messages": HELLO, **fields}).encode()
+        self._incoming.put_nowait({"type": "http.request", "body": body})
+        scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions"}
+        scope |= {"headers": [(b"host", b"127.0.0.1")], "client": ("127.0.0.1", 1)}
+        scope |= {"query_string": b"", "scheme": "http"}
+        self.task = asyncio.create_task(api.app(scope, self._incoming.get, self.sent.put))
+
+    def hang_up(self):
+        self._incoming.put_nowait({"type": "http.disconnect"})
+
+    async def rest(self):
+        await self.task
+        return b"".join(self.sent.get_nowait().get("body", b"") for _ in range(self.sent.qsize()))
+
+
+async def until_running(api, count):
+    for _ in range(1000):
+        if api.runtime.running == count:
+            return
+        await asyncio.sleep(0)
+    pytest.fail(f"{api.runtime.running} generations are running, not {count}")
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(outlet, "KEEP_ALIVE_SECONDS", 0.01)
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("so_far", [[], [ROUTE, Delta("Hi")]], ids=["queued", "running"])
+async def test_a_disconnect_cancels_the_work(api, so_far, stream, n):
+    api.runtime.script = [*so_far, asyncio.Event()]
+    client = Client(api, stream=stream, n=n)
+    await until_running(api, n)
+    client.hang_up()
+    await client.task
+    assert api.runtime.running == 0
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+async def test_a_cancellation_by_the_server_is_not_swallowed(api):
+    api.runtime.script = [asyncio.Event()]
+    client = Client(api)
+    await until_running(api, 1)
+    client.task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await client.task
+    assert api.runtime.running == 0
+
+
+async def test_a_token_is_sent_before_the_next_one_exists(api):
+    api.runtime.script = [ROUTE, Delta("first"), more := asyncio.Event(), STOP]
+    client = Client(api, stream=True)
+    assert (await client.sent.get())["status"] == 200
+    assert b"first" in (await client.sent.get())["body"]
+    more.set()
+    assert (await client.rest()).endswith(b"data: [DONE]\n\n")
+
+
+async def test_a_waiting_stream_gets_headers_and_comments(api, impatient):
+    api.runtime.features -= {Feature.TOOLS}
+    api.runtime.script = [started := asyncio.Event(), ROUTE, Delta("Hi"), STOP]
+    client = Client(api, stream=True, tools=TOOLS)
+    headers = dict((await client.sent.get())["headers"])
+    assert headers[b"content-type"].startswith(b"text/event-stream")
+    assert headers[b"x-gearshift-tools-dropped"] == b"all"
+    assert b"x-gearshift-variant" not in headers
+    assert [(await client.sent.get())["body"] for _ in range(2)] == [b": keep-alive\n\n"] * 2
+    started.set()
+    assert b'"system_fingerprint":"solo"' in await client.rest()
+
+
+async def test_an_error_after_the_comments_is_an_event(api, impatient):
+    api.runtime.script = [waited := asyncio.Event(), DIED]
+    client = Client(api, stream=True)
+    await client.sent.get()
+    waited.set()
+    last = (await client.rest()).split(b"data: ")[1]
+    assert json.loads(last)["error"]["code"] == "engine_unavailable"
+
+
+async def test_a_reply_that_is_not_a_stream_keeps_its_status_however_long_it_waits(api, impatient):
+    api.runtime.script = [waited := asyncio.Event(), DIED]
+    client = Client(api)
+    await asyncio.sleep(0.05)
+    waited.set()
+    assert (await client.sent.get())["status"] == 503
+    await client.task
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(DIED, "engine_unavailable"), (KeyError("bug"), "internal_error")]
+)
+async def test_a_cut_stream_never_looks_complete(api, error, code):
+    api.runtime.script = [ROUTE, Delta("Hi"), error]
+    *chunks, last = events(await api.chat(stream=True))
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None, None]
+    assert list(last) == ["error"]
+    assert last["error"]["code"] == code
+
+
+async def test_a_failover_changes_the_fingerprint_and_nothing_else(api):
+    api.runtime.script = [ROUTE, Delta("a"), replace(ROUTE, variant="batch"), Delta("b"), STOP]
+    *chunks, _ = events(await api.chat(stream=True))
+    assert [chunk["system_fingerprint"] for chunk in chunks] == ["solo", "solo", "batch", "batch"]
+    assert [chunk["choices"][0]["delta"].get("content") for chunk in chunks] == ["", "a", "b", None]
+    assert len({chunk["id"] for chunk in chunks}) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_one_failed_answer_cancels_its_siblings(api, stream):
+    api.runtime.script = lambda job: [DIED if job.id.endswith(".2") else asyncio.Event()]
+    assert (await api.chat(n=3, stream=stream)).status_code == 503
+    assert api.runtime.running == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_header_says_that_tools_were_dropped(api, stream):
+    assert "x-gearshift-tools-dropped" not in (await api.chat(tools=TOOLS, stream=stream)).headers
+    api.runtime.script = [replace(ROUTE, tools_dropped=True), STOP]
+    response = await api.chat(tools=TOOLS, stream=stream)
+    assert response.headers["x-gearshift-tools-dropped"] == "all"
