@@ -24,12 +24,12 @@ class Case:
     Use SmolLM2-135M with `real.tool_template()`, and `CONTEXT`.
     """
     marks: Sequence = ()
-    gpus: int = 0
     lacks: frozenset[str] = frozenset()
     """What it cannot do, though no `Feature` says so. See the `needs` calls in the tests.
 
     "sense" is for a model with random weights, whose answers mean nothing.
     """
+    gpus: int = 0
 
 
 @dataclass(frozen=True)
