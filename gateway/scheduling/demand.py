@@ -27,7 +27,7 @@ class Demand:
         """How long its clients have lately been known to pause before their next request."""
         self.quiet_since = -math.inf
         self._samples = 0
-        self._previous = 0
+        self._previous = self._held = 0
         self._peaks: deque[tuple[float, int]] = deque()
 
     @property
@@ -45,9 +45,11 @@ class Demand:
             self.routable += 1
         else:
             self.pinned += 1
-        # One more than before may be a client whose last request is about to be released.
-        if self.load > self.level + 1 or not self.level:
-            self._hold(self.load, now)
+        # One more than before may be a client whose last request is about to be released, so
+        # that counts only while it lasts.
+        if (load := self.load) > self._held + 1 or not self._held:
+            self._hold(load, now)
+        self.level = max(self._held, load)
 
     def leave(self, request: Request, now: float) -> None:
         if request.side_task:
@@ -57,6 +59,7 @@ class Demand:
         else:
             self.pinned -= 1
         self.quiet_since = now
+        self.level = max(self._held, min(self.level, self.load))
 
     def learn(self, sample: Sample) -> None:
         self._samples += 1
@@ -72,11 +75,11 @@ class Demand:
         while self._peaks and self._peaks[0][0] <= now - HOLD_SECONDS:
             self._peaks.popleft()
         self._hold(min(load, max(self._previous, 1)), now)
-        self._previous = load
+        self._previous, self.level = load, max(self._held, load)
 
     def _hold(self, load: int, now: float) -> None:
         """`_peaks` falls from left to right, so its first is the window's highest."""
         while self._peaks and self._peaks[-1][1] <= load:
             self._peaks.pop()
         self._peaks.append((now, load))
-        self.level = self._peaks[0][1]
+        self._held = self._peaks[0][1]

@@ -14,14 +14,20 @@ from gateway.scheduling.speed import band_of
 BUDGET_SHARE = 0.03
 # Half a minute of serving earns the first trial, so a short session never sees one.
 LEAST_BUDGET_SECONDS = 1.0
-# A crowd needs one round of requests to leave the old engine, one to measure, and one to return.
-CROWD_ROUNDS = 3
+# A crowd needs one round of requests to leave the old engine, and one to be measured.
+CROWD_ROUNDS = 2
 # A load must have lasted this long to be worth measuring.
 STEADY_SECONDS = 0.75
-# Samples within this ratio of a load speak for it: its own band and those on either side.
-NEAR = 1.5
+# Samples within this ratio of a load speak for it, and this weight of them is a measurement.
+NEAR = 2.0
+MEASURED = 0.75
 # A measurement is repeated after this long, times the square of how much slower the engine was.
 STALE_SECONDS = 120.0
+# A crowd's rounds are long, so its budget would take half an hour to earn. A rival that only a
+# published figure puts behind, and not far, is therefore tried once on credit in a lasting crowd.
+CLOSE_CALL = 1.35
+LASTING_ROUNDS = 8
+LASTING_SECONDS = 30.0
 
 
 @dataclass
@@ -60,48 +66,52 @@ class Explorer:
                     del self._tried_at[trial.runner.id, band_of(trial.level)]
         elif serving_seconds and now - self._steady_since >= STEADY_SECONDS:
             self.trial = self._next_trial(gearbox, now)
+            if self.trial:
+                self._tried_at[self.trial.runner.id, band_of(level)] = now
 
     def _next_trial(self, gearbox: Gearbox, now: float) -> Trial | None:
-        level, band = gearbox.level, band_of(gearbox.level)
-        gears = gearbox.engaged()
+        level, gears = gearbox.level, gearbox.engaged()
         for gear, *rivals in gearbox.lanes:
-            # A slower device is measured by overflow, but one with no prior may never get any.
             if len(gears) > 1 and gear in gears and gear.speed.unknown:
+                # Another device is measured by overflow, but with no prior it may never get any.
                 rivals = [gear]
-            elif (
-                not rivals or any(r.occupancy.running for r in rivals) or _evidence(gear, level) < 1
-            ):
+            elif not rivals or any(rival.occupancy.running for rival in rivals):
                 continue
+            elif _evidence(gear, level) >= MEASURED:
+                self._tried_at[gear.id, band_of(level)] = now
             else:
-                self._tried_at[gear.id, band] = now
+                continue
             for rival in rivals:
                 if rival.variant.role is Role.AUTO and (
                     trial := self._try(rival, gear, level, now)
                 ):
-                    self._tried_at[rival.id, band] = now
                     return trial
         return None
 
     def _try(self, rival: Runner, gear: Runner, level: int, now: float) -> Trial | None:
         tried_at = self._tried_at.get((rival.id, band_of(level)), -math.inf)
-        evidence = _evidence(rival, level)
-        calibrating = not rival.speed.prior.speed and evidence < 1 and tried_at == -math.inf
+        evidence, prior = _evidence(rival, level), rival.speed.prior
+        untried = evidence < MEASURED and tried_at == -math.inf
         rounds = 1 if level == 1 else CROWD_ROUNDS
-        if calibrating:
+        if untried and not prior.speed:
             # An engine's first answer is often its slowest, so it gets a second.
-            return Trial(rival, level, max(2, rounds * level), 2 + level / 4, calibrating=True)
-        delay = rival.forecast.delay(level)
-        if self._budget_seconds < max(LEAST_BUDGET_SECONDS, rounds * delay):
-            return None
-        if now - tried_at < STALE_SECONDS * (delay / gear.forecast.delay(level)) ** 2:
+            return Trial(rival, level, max(2, rounds * level), evidence + 2, calibrating=True)
+
+        delay, usual = rival.forecast.delay(level), gear.forecast.delay(level)
+        earned = self._budget_seconds >= max(LEAST_BUDGET_SECONDS, rounds * delay)
+        due = now - tried_at >= STALE_SECONDS * (delay / usual) ** 2
+        lasting = now - self._steady_since >= max(LASTING_SECONDS, LASTING_ROUNDS * usual)
+        close_call = untried and not prior.stated and level > 1 and delay <= CLOSE_CALL * usual
+        if not (earned and due) and not (close_call and lasting and self._budget_seconds > 0):
             return None
         self._budget_seconds -= rounds * delay
         return Trial(rival, level, rounds * level, evidence + 2 + level / 4, calibrating=False)
 
 
 def _evidence(runner: Runner, level: int) -> float:
-    return runner.speed.evidence(runner.forecast.admitted(level), within=NEAR)
+    """One user is what an engine is most often chosen for, so only that speaks for that."""
+    return runner.speed.evidence(runner.forecast.admitted(level), NEAR if level > 1 else 1)
 
 
 def _near(level: int, other: int) -> bool:
-    return level <= other * NEAR and other <= level * NEAR
+    return level < other * NEAR and other < level * NEAR

@@ -59,8 +59,10 @@ class Gearbox:
 
     def engaged(self) -> list[Runner]:
         """Where an ordinary request goes."""
-        firsts = [lane[0] for lane in self.lanes]
-        return [runner for runner in firsts if runner.variant.role is Role.AUTO] or firsts
+        return self.automatic() or [lane[0] for lane in self.lanes]
+
+    def automatic(self) -> list[Runner]:
+        return [lane[0] for lane in self.lanes if lane[0].variant.role is Role.AUTO]
 
     def _loads(self) -> list[int]:
         """The level, divided among the lanes by how much each can do."""

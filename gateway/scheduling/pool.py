@@ -24,6 +24,8 @@ LEARN_EVERY_SECONDS = 0.5
 LEARN_AT_MOST = 64
 # Clients ask for far more tokens than they expect, so only this many count towards the context.
 ANSWER_TOKENS = 256
+# An engine is not swapped out this soon after a request that only it could serve.
+RECENT_SECONDS = 30.0
 
 
 class Pool:
@@ -34,7 +36,7 @@ class Pool:
         self.demand = Demand()
         self.gearbox = Gearbox()
         self.needed_at: dict[Need, float] = {}
-        """When each need was last seen. Whoever reads it drops the old ones."""
+        """When each recent need was last seen."""
         self._explorer = Explorer()
         self._affinity = Affinity()
         self._prospect, self._effects = prospect, effects
@@ -130,6 +132,9 @@ class Pool:
         if now - self._learned_at >= LEARN_EVERY_SECONDS:
             self._learned_at = now
             self.learn()
+            self.needed_at = {
+                n: at for n, at in self.needed_at.items() if now - at < RECENT_SECONDS
+            }
         self.refresh()
         self._explorer.tick(self.gearbox, seconds if self.demand.routable else 0.0, now)
         self.serve(now)
@@ -141,7 +146,7 @@ class Pool:
             runner, sample, (concurrency, device_share), pace = self._lessons.popleft()
             # Equal time slices are only a guess, so a shared device makes a sample worth little.
             alone = max(0.0, 2 * device_share - 1)
-            runner.speed.learn(sample, concurrency, max(0.01, alone**3), pace * device_share)
+            runner.speed.learn(sample, concurrency, max(0.05, alone**2), pace * device_share)
         for runner in self.runners:
             runner.speed.refresh()
             if settings := runner.settings:

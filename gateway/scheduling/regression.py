@@ -44,7 +44,7 @@ class Regression:
         ]
         moments = [moment * g for moment, g in zip(self.moments, guess, strict=True)]
         common = sum(moments) / sum(map(sum, gram))
-        pull = PULL * min(self.weight, 1 / self.weight**2) / common**2
+        pull = PULL * min(self.weight, self.weight**-1.5) / common**2
         for i in range(TERMS):
             gram[i][i] += pull
             moments[i] += pull * common

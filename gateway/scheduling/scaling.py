@@ -27,17 +27,18 @@ LEAST_PACE = 0.25
 
 
 class Scaler:
-    def __init__(self) -> None:
+    def __init__(self, fleet: Fleet, pool: Pool) -> None:
+        self._fleet, self._pool = fleet, pool
         self._crowded_since = math.inf
         self._spare_since: dict[Runner, float] = {}
 
-    def weigh(self, fleet: Fleet, pool: Pool, now: float) -> None:
-        gears = [gear for gear in pool.gearbox.engaged() if gear.variant.role is Role.AUTO]
-        if gears and len(pool.runners) > 1:
-            self._grow(fleet, pool, gears, now)
-            self._shrink(fleet, pool, gears, now)
+    def weigh(self, now: float) -> None:
+        if len(self._pool.runners) > 1 and (gears := self._pool.gearbox.automatic()):
+            self._grow(gears, now)
+            self._shrink(gears, now)
 
-    def _grow(self, fleet: Fleet, pool: Pool, gears: list[Runner], now: float) -> None:
+    def _grow(self, gears: list[Runner], now: float) -> None:
+        fleet, pool = self._fleet, self._pool
         load = pool.demand.load
         idle = [r for r in pool.runners if r.state in (State.STOPPED, State.ASLEEP) and not r.wish]
         if load <= len(gears) or not idle:
@@ -71,17 +72,19 @@ class Scaler:
                 hopeless.add(runner.name)
         self._crowded_since = math.inf
 
-    def _shrink(self, fleet: Fleet, pool: Pool, gears: list[Runner], now: float) -> None:
+    def _shrink(self, gears: list[Runner], now: float) -> None:
         spare: dict[Runner, float] = {}
         copies = [gear for gear in gears if _is_extra(gear, gears)]
         room = sum(map(_comfortable, gears)) if copies else 0
         for runner in reversed(copies):
             room -= _comfortable(runner)
-            if not room or pool.demand.level > max(1, room * SLACK):
+            if not room or self._pool.demand.level > max(1, room * SLACK):
                 break
             since = spare[runner] = self._spare_since.get(runner, now)
             if now - since >= max(LEAST_FALL_SECONDS, FALL_IN_STARTS * runner.start_time.seconds):
-                fleet.dismiss(runner, Departure(Reason(Why.SCALE, "the load has fallen")), now)
+                self._fleet.dismiss(
+                    runner, Departure(Reason(Why.SCALE, "the load has fallen")), now
+                )
         self._spare_since = spare
 
 

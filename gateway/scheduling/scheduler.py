@@ -1,7 +1,6 @@
 """The scheduler's one door: an event and the time go in, and effects come out."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from gateway.scheduling.inputs import (
     VariantId,
 )
 from gateway.scheduling.lifecycle import DOWN, UP, Move
+from gateway.scheduling.pool import Pool
 from gateway.scheduling.provisioning import provision
 from gateway.scheduling.scaling import Scaler
 from gateway.scheduling.switching import Switcher
@@ -41,8 +41,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._fleet = Fleet(limits)
         self._admission = Admission(self._fleet)
-        self._switchers: defaultdict[str, Switcher] = defaultdict(Switcher)
-        self._scalers: defaultdict[str, Scaler] = defaultdict(Scaler)
+        self._planners: dict[Pool, tuple[Switcher, Scaler]] = {}
         self._ticked_at = self._weighed_at = -math.inf
 
     @property
@@ -56,9 +55,14 @@ class Scheduler:
     # The configuration, and the administrator.
 
     def add(self, variants: Sequence[Variant], now: float) -> list[Effect]:
+        fleet = self._fleet
         for variant in variants:
-            runner = self._fleet.add(variant)
+            runner = fleet.add(variant)
             runner.standing = PRELOAD if variant.preload else RESIDENT if variant.resident else None
+        self._planners = {
+            pool: self._planners.get(pool) or (Switcher(fleet, pool), Scaler(fleet, pool))
+            for pool in fleet.pools.values()
+        }
         return self._settle(now)
 
     def retire(self, ids: Sequence[VariantId], now: float) -> list[Effect]:
@@ -188,9 +192,9 @@ class Scheduler:
         unsettled = upkeep.tend(fleet, now)
         if weighing := now - self._weighed_at >= WEIGH_EVERY_SECONDS:
             seconds, self._weighed_at = min(now - self._weighed_at, 2 * WEIGH_EVERY_SECONDS), now
-            for model, pool in fleet.pools.items():
-                self._switchers[model].weigh(fleet, pool, seconds, now)
-                self._scalers[model].weigh(fleet, pool, now)
+            for switcher, scaler in self._planners.values():
+                switcher.weigh(seconds, now)
+                scaler.weigh(now)
         for runner in fleet.runners.values():
             if runner.wish or runner.departure:
                 unsettled = True

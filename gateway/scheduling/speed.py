@@ -117,7 +117,10 @@ class Speed:
         return [term / self.handicap for term in guess_terms(self.prior, concurrency)]
 
     def _trust(self, band: int) -> float:
-        return min(1.0, self._bands[band].weight) if band in self._corrections else 0.0
+        """One request in a crowd is at the mercy of the others, so it takes more to be sure."""
+        if band not in self._corrections:
+            return 0.0
+        return min(1.0, self._bands[band].weight / math.sqrt(band))
 
     def _factors(self, band: int) -> Sequence[float]:
         trust = self._trust(band)
@@ -130,20 +133,20 @@ class Speed:
         return [trust * a + (1 - trust) * b for a, b in zip(measured, inferred, strict=True)]
 
     def _infer(self, band: int) -> Sequence[float]:
-        """For a band with no samples of its own."""
+        """For a band with too few samples of its own."""
         hardware = self._hardware(band)
         if not self._corrections:
             return [hardware or 1.0] * TERMS
         own = self._nearby(band)
         if hardware is None:
             return own.factors
-        # Far from its own samples, the priors' ranking counts again, but one way only. Upwards an
+        nearest = min(self._corrections, key=lambda b: _octaves(b, band) - 4 * self._trust(b))
+        # Far from its own samples the priors' ranking counts again, but one way only. Upwards an
         # engine gets the benefit of the doubt, as a crowd soon corrects a mistake. Downwards it
         # does not: doing well in a crowd says little about serving one user.
-        nearest = min(self._corrections, key=lambda b: _octaves(b, band) - 4 * self._trust(b))
-        doubt = (hardware / own.overall) ** (1 - 0.5 ** _octaves(nearest, band))
-        doubt = min(doubt, 1.0) if band > nearest else max(doubt, 1.0)
-        return [factor * doubt for factor in own.factors]
+        doubted = (hardware < own.overall) == (band > nearest)
+        belief = self._trust(nearest) * (0.5 ** _octaves(nearest, band) if doubted else 1.0)
+        return [factor * (hardware / own.overall) ** (1 - belief) for factor in own.factors]
 
     def _nearby(self, band: int) -> Correction:
         """The measured corrections, averaged by inverse distance."""
@@ -156,7 +159,7 @@ class Speed:
     def _hardware(self, band: int) -> float | None:
         """How many times slower than their unstated priors its peers have been."""
         if self.prior.stated:
-            return None
+            return 1.0
         measured = (p for p in self.peers if p is not self and p._corrections)
         # A few tell as much as all 64 replicas would.
         peers = list(islice((p for p in measured if not p.prior.stated), 4))
