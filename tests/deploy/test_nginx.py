@@ -15,6 +15,7 @@ pytestmark = pytest.mark.full
 MAIN = """
 daemon off;
 master_process off;
+user root; # ignored unless run as root, where the default group may not exist
 pid nginx.pid;
 events {}
 http {
