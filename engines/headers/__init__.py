@@ -28,10 +28,10 @@ def inspect(spec: Spec, *, as_gguf: bool = False) -> Shape:
     draft = model(spec.draft) if spec.draft else None
     projectors = [locate(spec.mmproj, projector=True)] if spec.mmproj else []
     adapters = [locate(source) for source in spec.lora.values()]
-    parts = [shape, *([draft] if draft else []), *projectors, *adapters]
+    parts: list[Shape | Weights | None] = [shape, draft, *projectors, *adapters]
     return replace(
         shape,
-        identity="+".join(part.identity for part in parts),
+        identity="+".join(part.identity for part in parts if part),
         task=spec.task or shape.task,
         vision=shape.vision or bool(projectors),
         draft=draft,

@@ -16,6 +16,15 @@ DRIVER_BYTES: Mapping[DeviceKind, int] = {
     DeviceKind.CPU: 0,
 }
 
+# Generating reads every active weight once a token, so speed follows memory bandwidth: about
+# 1,000 GB/s on an RTX 4090, against 65 for two channels of DDR5.
+_RAM_SLOWDOWN = 15
+
+
+def pace_with(from_ram_bytes: float, read_bytes: float) -> float:
+    """The share of full speed, when so much of what a token reads is in RAM."""
+    return 1 / (1 + (_RAM_SLOWDOWN - 1) * from_ram_bytes / max(1, read_bytes))
+
 
 def format_bytes(size: float) -> str:
     return f"{size / GIB:.1f} GiB" if abs(size) >= 1000 * MIB else f"{size / MIB:.0f} MiB"

@@ -23,9 +23,6 @@ class Flags:
         text = self.text(*spellings) or ""
         return int(text) if text.isdecimal() else None
 
-    def fraction(self, *spellings: str) -> float | None:
-        try:
-            value = float(self.text(*spellings) or "")
-        except ValueError:
-            return None
-        return value if 0 < value <= 1 else None
+    def number(self, *spellings: str) -> float | None:
+        text = self.text(*spellings) or ""
+        return float(text) if text.replace(".", "", 1).isdecimal() else None

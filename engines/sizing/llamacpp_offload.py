@@ -5,12 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engines.fit import Room
-from engines.sizing import DRIVER_BYTES
+from engines.sizing import DRIVER_BYTES, pace_with
 from engines.sizing.llamacpp_buffers import Buffers
-
-# Generating reads every active weight once a token, so speed follows memory bandwidth: about
-# 1,000 GB/s on an RTX 4090, against 65 for two channels of DDR5.
-_RAM_SLOWDOWN = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +68,7 @@ def offload(
         cpu_moe_layers=cpu_moe_layers,
         spilled_bytes=spilled,
         spilled_kv_bytes=sum(caches[:first]),
-        pace=read / (read + read_from_ram * (_RAM_SLOWDOWN - 1)) if spilled else 1.0,
+        pace=pace_with(read_from_ram, read),
     )
 
 

@@ -31,6 +31,11 @@ class Planned:
             yield f"To fit: {', '.join(rest)}."
         if isinstance(self.alone, Fit) and _is_worse(now, self.alone):
             yield f"Some memory is in use now. Without that: {self.alone.reason}"
+        if shape and (self.blueprint.spec.context or 0) > shape.trained_context:
+            yield (
+                f"`context` is above the {shape.trained_context:,} tokens that it was trained on, "
+                "which an engine may refuse or lower."
+            )
         if shape and shape.converted and isinstance(now, Fit):
             yield (
                 f"Its safetensors are converted once to {shape.precision}, which takes "

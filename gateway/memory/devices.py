@@ -49,6 +49,10 @@ class Devices:
         for name, size in self._declared.items():
             if name not in devices:
                 number = re.fullmatch(r"gpu(\d+)", name)
+                if not number:
+                    report(
+                        f"`devices.{name}` is taken for a GPU. Names are gpu0, gpu1, ... or host."
+                    )
                 selector = number[1] if number else None
                 devices[name] = Device(name, DeviceKind.CUDA, size, "declared", selector)
             elif size > devices[name].total_bytes * 1.1:  # a "24 GB" card shows 22 to 24 GiB

@@ -122,6 +122,11 @@ def test_a_missing_engine_is_sized_and_named(plan, weights, tmp_path):
     assert "/no/vllm" in entry["unavailable"]
 
 
+def test_a_context_beyond_the_trained_one_is_pointed_out(plan, weights, tmp_path):
+    variant = {"engine": "llamacpp", "weights": str(weights["8b-Q4_K_M"]), "context": 16384}
+    assert "above the 8,192 tokens" in plan("--config", configured(tmp_path, {"v": variant}))
+
+
 def test_names_are_printed_as_text(plan, tmp_path):
     variant = {"engine": "command", "command": [sys.executable, "{port}"], "memory": "1MiB"}
     assert "[red]a[/b]" in plan("--config", configured(tmp_path, {"[red]a[/b]": variant}))

@@ -93,6 +93,10 @@ def test_a_declared_device_has_no_reading(find):
     assert find(gpu0=8 * GIB).read()["gpu0"] == Reading(8 * GIB, None, 8 * GIB)
 
 
+def test_a_declared_device_with_a_strange_name_is_reported(find):
+    assert "`devices.ram` is taken for a GPU" in find(ram=8 * GIB).problems[0]
+
+
 def test_a_failed_driver_is_not_taken_for_no_gpu(cards, find):
     cards.break_driver(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
     (problem,) = find().problems

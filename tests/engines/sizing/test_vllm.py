@@ -58,6 +58,20 @@ def test_several_cards_share_layers_where_they_can(shape_of, fit_on, nodes, tens
     assert len({fit.footprint[device.name] for device in fit.devices}) == 1
 
 
+def test_parallelism_that_the_user_set_decides_how_many_cards(shape_of, fit_on):
+    shape, args = shape_of(LLAMA_8B, "awq"), ("--pipeline-parallel-size", "2")
+    assert "asks for 2 devices" in fit_on(vllm, shape, 23.5, args=args).reason
+    options = fit_on(vllm, shape, 23.5, 23.5, args=args).options
+    assert (options["tensor_parallel"], options["pipeline_parallel"]) == (1, 2)
+
+
+def test_weights_that_the_user_offloads_are_a_spill(shape_of, fit_on):
+    fit = fit_on(vllm, shape_of(LLAMA_70B, "awq"), 23.5, args=("--cpu-offload-gb", "20"))
+    assert fit.spilled_bytes == 20 * GIB < fit.footprint["host"]
+    assert fit.pace < 0.2
+    assert "20.0 GiB of weights in RAM" in fit.compromises
+
+
 def test_on_a_cpu_the_cache_is_bounded_or_as_the_user_says(shape_of, fit_on):
     shape = shape_of(LLAMA_8B, "bf16")
     assert fit_on(vllm, shape, context=8192).kv_bytes == 4 * GIB
