@@ -51,7 +51,8 @@ async def _fill(folder: str, specs: list[str]) -> None:
     )
     sizes = {record.name.normalized: record.size or 0 for record in records}
     _tell(f"@total {sum(sizes.values())}")
-    await install(records, folder, client=client, show_progress=False, reporter=_Reporter(sizes))
+    reporter = _Reporter(sizes)  # type: ignore[abstract]  # the other hooks do nothing by default
+    await install(records, folder, client=client, show_progress=False, reporter=reporter)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,7 @@ def _refuse_code_from_weights() -> None:
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
         sys.exit(
-            "This model needs the Python code that comes with it, which Gearshift never runs to "
-            "convert. Use a GGUF of it that is ready made."
+            "This model needs the Python code that comes with it, which is never run to convert."
         )
 
     # Every import of such code passes through these two.
@@ -25,9 +24,16 @@ def _refuse_code_from_weights() -> None:
     # Most of those models also work with a tokenizer of transformers' own.
     tokenizers = import_module("transformers").AutoTokenizer
     load = tokenizers.from_pretrained
-    tokenizers.from_pretrained = lambda *args, **options: load(
-        *args, **{**options, "trust_remote_code": False}
-    )
+
+    def load_untrusted(*args: Any, **options: Any) -> Any:
+        try:
+            return load(*args, **{**options, "trust_remote_code": False})
+        except ValueError as error:
+            if "trust_remote_code" in str(error):  # advice that the user could not follow
+                refuse()
+            raise
+
+    tokenizers.from_pretrained = load_untrusted
 
 
 def _keep_the_pooler_of_a_bert_reranker() -> None:

@@ -68,8 +68,8 @@ class Remote:
         partial.replace(target)
 
     def _request(self, start: int, end: int) -> Iterator[bytes]:
-        from huggingface_hub import constants, get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         url = hf_hub_url(self.reference.repo, self.name, revision=self.commit, endpoint=endpoint())
         headers = {"range": f"bytes={start}-{end - 1}", "accept-encoding": "identity"}

@@ -48,14 +48,36 @@ class Bars(Progress):
             self.say(f"{title}: done in {_duration(seconds)}")
 
     @contextmanager
+    def count(self, total: int) -> Iterator[Callable[[str, int], None]]:
+        """One bar over `total` items. Yields a function of the title now, and of further items."""
+        if self._console.is_interactive:
+            with self._task("", total, items=True) as task:
+                yield lambda title, items: self._bars.update(task, description=title, advance=items)
+            return
+        done = 0
+
+        def advance(title: str, items: int) -> None:
+            nonlocal done
+            done += items
+            if not items:
+                self.say(f"{title} ({done} of {total})")
+
+        yield advance
+
+    @contextmanager
     def _bar(self, title: str, total_bytes: int | None) -> Iterator[Callable[[int], None]]:
+        with self._task(title, total_bytes, items=False) as task:
+            yield lambda count: self._bars.advance(task, count)
+
+    @contextmanager
+    def _task(self, title: str, total: int | None, *, items: bool) -> Iterator[bars.TaskID]:
         """The display is live only while there is a step, so that it never hides a prompt."""
         with self._lock:
-            task = self._bars.add_task(title, total=total_bytes)
+            task = self._bars.add_task(title, total=total, items=items)
             self._bars.start()
             self._console.show_cursor()  # or a signal would leave the shell without one
         try:
-            yield lambda count: self._bars.advance(task, count)
+            yield task
         finally:
             with self._lock:
                 self._bars.remove_task(task)
@@ -81,9 +103,10 @@ class _AmountColumn(bars.ProgressColumn):
     def render(self, task: bars.Task) -> Text:
         if not task.total:
             return Text(_duration(task.elapsed or 0), "dim")
-        done = format_bytes(int(min(task.completed, task.total)))
+        amount: Callable[[int], str] = str if task.fields["items"] else format_bytes
+        done = amount(int(min(task.completed, task.total)))
         left = f", {_duration(task.time_remaining)} left" if task.time_remaining else ""
-        return Text(f"{done} of {format_bytes(int(task.total))}{left}", "dim")
+        return Text(f"{done} of {amount(int(task.total))}{left}", "dim")
 
 
 def _duration(seconds: float) -> str:

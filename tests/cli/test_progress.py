@@ -37,3 +37,18 @@ def test_a_terminal_gets_a_bar_for_each_step_and_is_left_as_it_was():
     assert all(text in shown for text in ("Downloading [x]", "100 MiB of 500 MiB", "Looking up"))
     assert "done" not in shown
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")  # the cursor is visible
+
+
+@pytest.mark.parametrize("interactive", [False, True])
+def test_items_are_counted_as_items(interactive):
+    console = Console(
+        file=io.StringIO(), force_terminal=interactive, force_interactive=interactive, _environ={}
+    )
+    bars = Bars(console)
+    with bars.count(20) as advance:
+        advance("Warming up", 3)
+        advance("4 users", 0)
+        with bars.step("Starting"):
+            pass
+    assert "4 users" in console.file.getvalue()
+    assert "3 of 20" in console.file.getvalue()

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
-from unittest import mock
+
+import pytest
 
 from engines.installs import llamacpp
 from engines.installs.source import llamacpp_source
@@ -21,7 +22,14 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 def _kept(make):
     """The first caller may be a test that has pointed the cache at a temporary folder."""
-    return cache(mock.patch.dict(os.environ, GEARSHIFT_CACHE_DIR=str(DEV_CACHE / "cache"))(make))
+
+    @cache
+    def kept() -> Path:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GEARSHIFT_CACHE_DIR", str(DEV_CACHE / "cache"))
+            return make()
+
+    return kept
 
 
 @_kept

@@ -136,12 +136,12 @@ def test_a_failed_conversion_gives_the_converters_reason_and_leaves_nothing(mode
 
 @pytest.mark.full
 def test_code_that_comes_with_the_weights_is_never_run(model, cache, tmp_path):
-    # ChatGLM is among the families for which the converter passes trust_remote_code=True.
-    edit(model / "config.json", architectures=["ChatGLMModel"], _name_or_path="THUDM/chatglm3-6b")
+    # Dream is among the families for which the converter passes trust_remote_code=True.
+    edit(model / "config.json", architectures=["DreamModel"])
     auto_map = {"AutoTokenizer": ["own.Tokenizer", None]}
     edit(model / "tokenizer_config.json", auto_map=auto_map, tokenizer_class="Tokenizer")
     (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
-    with pytest.raises(BadWeights):
+    with pytest.raises(BadWeights, match="needs the Python code that comes with it"):
         as_gguf(locate(str(model)), Progress())
     assert not (tmp_path / "ran").exists()
 
