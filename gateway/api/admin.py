@@ -1,6 +1,7 @@
 """The operator's routes: watch the gateway, and tell it what to load. The guards say who may."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -44,8 +45,7 @@ def router(runtime: Runtime) -> APIRouter:
     @routes.get("/status")
     async def status() -> Response:
         """Devices, variants, queues and speeds."""
-        body = msgspec.json.encode(runtime.status())
-        return Response(body, media_type="application/json", headers=_UNCACHED)
+        return Response(_encode(runtime.status()), media_type="application/json", headers=_UNCACHED)
 
     @routes.get("/events", response_class=EventSourceResponse)
     async def events() -> Response:
@@ -93,8 +93,15 @@ async def _updates(runtime: Runtime, history: History) -> AsyncIterator[bytes]:
     while runtime.config.server.api_keys == keys:
         entries, cursor = history.since(cursor), history.cursor
         update = {"time": time.time(), "status": runtime.status(), "entries": entries}
-        yield b"data: %b\n\n" % msgspec.json.encode(update)
+        yield b"data: %b\n\n" % _encode(update)
         await asyncio.sleep(UPDATE_SECONDS)
+
+
+def _encode(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # a message names a file whose name is not UTF-8
+        return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
 
 
 async def _read_target(request: Request, runtime: Runtime) -> Target:

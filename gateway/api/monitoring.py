@@ -40,6 +40,7 @@ def router(runtime: Runtime) -> APIRouter:
         """Metrics, in Prometheus's text format."""
         return Response(figures.scrape(), media_type=CONTENT_TYPE)
 
+    @routes.head("/", include_in_schema=False)
     @routes.get("/", response_class=HTMLResponse)
     async def page() -> Response:
         """The status page."""

@@ -174,7 +174,8 @@ def _speeds(variant: VariantStatus) -> str:
 
 
 def _notes(variant: VariantStatus) -> Iterator[str]:
-    if variant.state not in (State.READY, State.STOPPED):
+    cannot_fit = variant.slots is None
+    if cannot_fit or variant.state not in (State.READY, State.STOPPED):
         yield from variant.detail.splitlines()
     if variant.spilled_bytes:
         yield f"{format_bytes(variant.spilled_bytes)} of weights in RAM"

@@ -6,16 +6,7 @@ from gateway.runtime.journal import Changed, Entry, FailedOver, Notice, Served, 
 
 Level: TypeAlias = Literal["info", "warning"]
 
-_VERBS = {
-    "starting": "is starting",
-    "started": "is ready",
-    "waking": "is waking",
-    "woke": "is awake",
-    "slept": "is asleep",
-    "stopped": "has stopped",
-    "failed": "has failed",
-    "died": "has died",
-}
+_VERBS = {"starting": "is starting", "waking": "is waking", "slept": "fell asleep"}
 
 
 def describe(entry: Entry) -> tuple[Level, str]:
@@ -24,10 +15,11 @@ def describe(entry: Entry) -> tuple[Level, str]:
         case Served():
             return "info" if entry.outcome in ("ok", "cancelled") else "warning", _request(entry)
         case Changed():
-            took = "" if entry.seconds is None else f" after {duration(entry.seconds)}"
+            took = "" if entry.seconds is None else f" in {duration(entry.seconds)}"
+            verb = _VERBS.get(entry.what, entry.what)
             return (
                 "warning" if entry.what in ("failed", "died") else "info",
-                f"{entry.model}: {entry.variant} ({entry.engine}) {_VERBS[entry.what]}{took}: "
+                f"{entry.model}: {entry.variant} ({entry.engine}) {verb}{took}: "
                 f"{entry.reason.text}",
             )
         case Shifted():

@@ -1,10 +1,15 @@
 import json
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
 import pytest
 import yaml
+from fastapi import FastAPI
 
+from gateway.api import admin
+from gateway.runtime.journal import Journal
+from tests.support import statuses
 from tests.support.gateway import eventually, running_gateway, sim_variant
 
 KEY = "admin-key-0123456789"
@@ -143,3 +148,12 @@ def test_the_page_is_open_and_what_it_shows_is_not(gateway):
         assert stranger.get("/").is_success
         for path in ("/admin/status", "/admin/events", "/admin/log", "/metrics"):
             assert stranger.get(path).status_code == 401
+
+
+async def test_a_file_name_that_is_not_utf8_does_not_hide_the_status():
+    snapshot = statuses.status(statuses.model(statuses.variant(detail="No file caf\udce9.gguf")))
+    app = FastAPI()
+    app.include_router(admin.router(SimpleNamespace(journal=Journal(), status=lambda: snapshot)))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        status = (await client.get("http://127.0.0.1/admin/status")).json()
+    assert status["models"][0]["variants"][0]["detail"] == "No file caf?.gguf"

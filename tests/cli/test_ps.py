@@ -94,8 +94,9 @@ def test_nodes_and_replicas_are_told_apart():
 def test_whatever_is_degraded_is_spelt_out():
     spilling = variant(spilled_bytes=19 * GIB, compromises=["context lowered to 8,192"])
     absent = variant("batch", state=State.UNAVAILABLE, detail="Run `gearshift install vllm`.")
-    text = shown(status(model(spilling, absent, queued=7), problems=["The driver is mute."]), 80)
-    for words in ("19.0 GiB of weights in RAM", "8,192", "install vllm", "7 queued", "is mute"):
+    huge = variant("huge", state=State.STOPPED, slots=None, detail="It needs 40 GiB.")
+    text = shown(status(model(spilling, absent, huge, queued=7), problems=["NVML is mute."]), 80)
+    for words in ("19.0 GiB of weights", "8,192", "install vllm", "40 GiB", "7 queued", "mute"):
         assert words in text
 
 

@@ -56,7 +56,7 @@ def _logging_as_it_was():
         ),
         (
             Changed(model="m", variant="v", engine="e", what="started", reason=FASTEST, seconds=4),
-            "info    m: v (e) is ready after 4.0 s: fastest for 8 at once",
+            "info    m: v (e) started in 4.0 s: fastest for 8 at once",
         ),
         (
             Shifted(model="m", source="a", target="b", reason=FASTEST),

@@ -24,6 +24,8 @@ export function showChat(shown) {
     if (answering) answering.abort();
     else if (question) ask(question);
   };
+  // Enter would press the form's button, which now says Stop.
+  byId("chat-text").onkeydown = (event) => !(answering && event.key === "Enter");
   render(
     byId("chat-pin"),
     h("option", {}, "Let Gearshift choose"),

@@ -5,6 +5,9 @@ import { byId, h, render } from "./dom.js";
 import { count, duration, rate, sentence, sum } from "./format.js";
 
 const COMING_UP = new Set(["preparing", "starting", "waking"]);
+// Reasons that hold for all of a model's requests, unlike a pin or a cached conversation.
+const OF_THE_MODEL = new Set(["fastest", "only", "loaded", "fallback"]);
+const IDLE_SECONDS = 10;
 
 const runningOf = (model) => sum(model.variants.map((variant) => variant.running));
 
@@ -24,7 +27,7 @@ export function showModels(models, shown) {
 }
 
 export function showSummary(model, timeline) {
-  const [headline, reason] = whoServes(model, timeline.requests);
+  const [headline, reason] = whoServes(model, timeline);
   const waits = timeline.requests.flatMap((request) => request.first_token_seconds ?? []);
   const medianWait = waits.sort((a, b) => a - b)[Math.floor(waits.length / 2)];
   const figures = [
@@ -35,23 +38,29 @@ export function showSummary(model, timeline) {
   ];
   render(
     byId("summary"),
-    h("div", {}, h("p", { class: "headline" }, model.name, " ", headline), h("p", { class: "quiet" }, reason)),
+    h("div", {},
+      h("p", { class: "headline" }, model.name, " ", headline),
+      h("p", { class: "quiet" }, reason),
+    ),
     h("dl", {}, figures.map(([name, figure, title]) =>
       h("div", { title }, h("dt", {}, name), h("dd", {}, figure)),
     )),
   );
 }
 
-function whoServes(model, requests) {
+function whoServes(model, timeline) {
   const plain = (text) => h("span", { class: "quiet" }, text);
   const named = ({ name }) => h("span", { class: "gear", style: tint(model, name) }, name);
   if (!model.variants.length) return [plain("is being read"), "Looking at its weights."];
 
   const serving = servingOf(model);
   if (serving) {
-    const last = requests.findLast((request) => request.variant === serving.name && request.reason);
-    const why = last?.reason.text ?? serving.detail;
-    return [[plain("is on "), named(serving)], sentence(why || "ready for requests")];
+    const last = timeline.requests.findLast(
+      ({ variant, reason }) => variant === serving.name && OF_THE_MODEL.has(reason?.why),
+    );
+    const isIdle = !runningOf(model) && !(last?.time > timeline.points.at(-1).time - IDLE_SECONDS);
+    const why = isIdle ? "waiting for requests" : last?.reason.text ?? serving.detail;
+    return [[plain("is on "), named(serving)], sentence(why || "answering")];
   }
   const coming = model.variants.find((variant) => COMING_UP.has(variant.state));
   if (coming) return [[plain("is starting on "), named(coming)], sentence(coming.detail)];
