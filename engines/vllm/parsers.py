@@ -16,12 +16,12 @@ _TOOLS = (
     (("DSML",), ("deepseek_v4",)),
     (("tool▁calls▁begin", "```json"), ("deepseek_v3",)),
     (("tool▁calls▁begin",), ("deepseek_v31",)),
-    (("{function-name}<arg_key>",), ("glm47", "glm45")),
     (("{function-name}\n<arg_key>",), ("glm45",)),
+    (("<tool_call>", "<arg_key>"), ("glm47", "glm45")),
     (("<tool_call>", "<function=", "<parameter="), ("qwen3_coder",)),
     (("[TOOL_CALLS]",), ("mistral",)),
     (("<|tool_call|>", "<|start_of_role|>"), ("granite",)),
-    (("<tool_call>",), ("hermes",)),
+    (("<tool_call>", '"arguments'), ("hermes",)),
     (("<|header_start|>",), ("llama4_pythonic", "pythonic")),
     (("<|start_header_id|>", "ipython"), ("llama3_json",)),
 )
@@ -29,11 +29,11 @@ _REASONING = (
     (("<|channel|>", "<|call|>"), ("openai_gptoss",)),
     (("<|channel>",), ("gemma4",)),
     (("<seed:think>",), ("seed_oss",)),
-    (("[THINK]",), ("mistral",)),
+    (("<think>", "<|im_middle|>"), ("kimi_k2",)),
     (("<minimax:tool_call>",), ("minimax_m2",)),
     (("<think>", "[gMASK]"), ("glm45",)),
-    (("<think>", "enable_thinking"), ("qwen3", "deepseek_r1")),
     (("<think>", "thinking is defined", "Assistant\uff5c>"), ("deepseek_v3",)),
+    (("<think>", "enable_thinking"), ("qwen3", "deepseek_r1")),
 )
 
 

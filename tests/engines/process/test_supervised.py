@@ -53,7 +53,8 @@ import asyncio, os, pathlib, sys
 from engines.process import Process
 async def main():
     log, folder = map(pathlib.Path, sys.argv[2:])
-    process = await Process.spawn(["sh", "-c", sys.argv[1]], env=os.environ, log_file=log, folder=folder)
+    argv = ["sh", "-c", sys.argv[1]]
+    process = await Process.spawn(argv, env=os.environ, log_file=log, folder=folder)
     await process.wait()
 asyncio.run(main())
 """
