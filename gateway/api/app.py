@@ -1,5 +1,6 @@
 """The whole HTTP surface, put together."""
 
+from collections.abc import Awaitable, Mapping
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from fastapi.openapi.utils import get_openapi
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engines.spec import Task
 from gateway.api import admin, monitoring
@@ -27,12 +28,20 @@ from gateway.runtime.core import Runtime
 
 
 def create_app(runtime: Runtime) -> ASGIApp:
+    endpoints = {each.path: Endpoint(runtime, each.task, each.handle) for each in OPERATIONS}
+    app = _framework(runtime, endpoints)
+
+    def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Endpoints answer for their own errors, so they skip the framework's middleware."""
+        direct = scope.get("method") == "POST" and endpoints.get(scope["path"])
+        return (direct or app)(scope, receive, send)
+
+    return with_request_id(guard(dispatch, lambda: runtime.config))
+
+
+def _framework(runtime: Runtime, endpoints: Mapping[str, Endpoint]) -> FastAPI:
     app = FastAPI(title="Gearshift", redoc_url=None, redirect_slashes=False)
-    # Routes are tried in order, so the busy ones go first.
-    app.router.routes[:0] = [
-        Route(each.path, Endpoint(runtime, each.task, each.handle), methods=["POST"])
-        for each in OPERATIONS
-    ]
+    app.router.routes += [Route(*route, methods=["POST"]) for route in endpoints.items()]
     for router in (_discovery, monitoring.router, admin.router):
         app.include_router(router(runtime))
     for kind in (GatewayError, HTTPException, RequestValidationError, Exception):
@@ -44,7 +53,7 @@ def create_app(runtime: Runtime) -> ASGIApp:
         return complete_document(get_openapi(title=app.title, version=version, routes=app.routes))
 
     app.openapi = lambda: with_examples(document(), _example_models(runtime))  # type: ignore[method-assign]
-    return with_request_id(guard(app, lambda: runtime.config))
+    return app
 
 
 def _discovery(runtime: Runtime) -> APIRouter:
@@ -112,4 +121,4 @@ def _explain(error: Exception, request: Request) -> GatewayError:
                 f"{route}: no such route. /docs lists them. The base URL ends in /v1 for "
                 "OpenAI's clients, and has no /v1 for Anthropic's.",
             )
-    return internal_error()
+    return internal_error()  # The framework raises it again, for the server to log.

@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from engines.spec import Task
 from gateway.api.call import Call
-from gateway.api.errors import error_response
+from gateway.api.errors import error_response, for_client
 from gateway.api.guards.body import read_json
 from gateway.api.headers import request_id
 from gateway.api.outlet import Outlet
@@ -37,7 +37,8 @@ class Endpoint:
                 call = await Call.of(scope, body, size_bytes, self.runtime, self.task)
                 answering = self.handle(self.runtime, call, outlet)
                 await answering
-        except GatewayError as error:
+        except Exception as raised:
+            error = for_client(raised, request_id(scope))
             if answering is None:  # The runtime records the requests that reach it.
                 self._record_refusal(scope, call, error)
             await error_response(error, scope)(scope, receive, send)

@@ -1,5 +1,6 @@
 """A `GatewayError` as HTTP, in OpenAI's shape or Anthropic's."""
 
+import logging
 import math
 
 import msgspec
@@ -8,6 +9,8 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from gateway.errors import Code, GatewayError
+
+log = logging.getLogger(__name__)
 
 STATUS = {
     Code.INVALID_REQUEST: 400,
@@ -81,6 +84,14 @@ def internal_error() -> GatewayError:
     return GatewayError(
         Code.INTERNAL_ERROR, "Gearshift failed on this request. Its log has the traceback."
     )
+
+
+def for_client(error: Exception, request_id: str) -> GatewayError:
+    """Anything but a `GatewayError` is a bug: the log gets the details, and the client none."""
+    if isinstance(error, GatewayError):
+        return error
+    log.error("Request %s failed", request_id, exc_info=error)
+    return internal_error()
 
 
 def _problem(error: GatewayError, types: dict[int, str]) -> Problem:

@@ -1,6 +1,7 @@
 """The HTTP headers that Gearshift reads and writes."""
 
 import re
+from functools import lru_cache
 from random import getrandbits
 from urllib.parse import quote
 
@@ -24,9 +25,14 @@ _PRINTABLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%"
 _USABLE_ID = re.compile(rb"[\w.:/=+@-]{1,128}")  # It goes into log lines unquoted.
 
 
+@lru_cache(maxsize=256)
+def _escaped(text: str) -> bytes:
+    return quote(text.strip(), _PRINTABLE, errors="replace").encode()
+
+
 def as_value(text: str) -> bytes:
     """Anything but printable ASCII is percent-encoded, so that no text can end a header."""
-    return quote(text[:_MAX_VALUE_CHARACTERS].strip(), _PRINTABLE, errors="replace").encode()
+    return _escaped(text[:_MAX_VALUE_CHARACTERS])
 
 
 def of_route(route: Route) -> list[Header]:

@@ -1,25 +1,21 @@
 """Runs a request's generations, and sends what comes back in the client's dialect."""
 
 import asyncio
-import logging
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Coroutine, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from engines.messages import Delta, Finish, Generation
+from engines.messages import Delta, Generation
 from engines.spec import Feature
 from gateway.api import headers
-from gateway.api.errors import internal_error
+from gateway.api.errors import for_client
 from gateway.api.outlet import Outlet
 from gateway.api.reply import Reply, joined
-from gateway.errors import GatewayError
 from gateway.runtime.core import Runtime
 from gateway.runtime.job import Job, Route
 
 T = TypeVar("T")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,34 +29,39 @@ class Order:
     """The types of the tools that were offered and that no engine could call."""
 
 
-async def relay(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
-    work = _numbered(order.work)
-    if not order.stream:
-        answers = await _together([runtime.complete(*each) for each in work])
-        route = answers[0][0]
-        reply.variant = route.variant
-        outlet.headers = _headers(order, route)
-        await outlet.json(reply.whole([(joined(deltas), end) for _, deltas, end in answers]))
-        return
+def relay(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> Awaitable[None]:
+    return (_send_stream if order.stream else _send_whole)(runtime, order, reply, outlet)
 
-    async def stream(index: int, job: Job, generation: Generation) -> bytes:
-        variant, unsent = None, b""
+
+async def _send_whole(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
+    answers = await _together([runtime.complete(*each) for each in _numbered(order.work)])
+    route = answers[0][0]
+    reply.variant = route.variant
+    outlet.headers = _headers(order, route)
+    await outlet.json(reply.whole([(joined(deltas), finish) for _, deltas, finish in answers]))
+
+
+async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
+    """Each write is a system call, so events that exist at the same moment share one."""
+
+    async def answer(index: int, job: Job, generation: Generation) -> bytes:
+        variant, unsent = "", b""
         async with aclosing(runtime.stream(job, generation)) as events:
             async for event in events:
-                if isinstance(event, Route):
-                    if not outlet.started:
-                        outlet.headers = _headers(order, event)
+                if isinstance(event, Route):  # Its variant's first event is ready too.
+                    outlet.headers = _headers(order, event)
                     reply.variant = event.variant
-                    if variant is None:
-                        unsent = reply.begin(index)  # A route comes with an event: one write.
+                    unsent = b"" if variant else reply.begin(index)
                     variant = event.variant
                     continue
-                reply.variant = variant or ""
+                reply.variant = variant
                 if isinstance(event, Delta):
                     unsent += reply.delta(index, event)
                 else:
                     unsent += reply.finish(index, event)
-                if unsent and not (isinstance(event, Finish) and len(work) == 1):
+                    if len(order.work) == 1:
+                        continue
+                if unsent:
                     await outlet.write(unsent)
                     unsent = b""
         return unsent
@@ -68,14 +69,12 @@ async def relay(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) ->
     outlet.streaming = True
     outlet.headers = _headers(order, None)
     try:
-        last = await _together([stream(index, *each) for index, each in enumerate(work)])
-        ending = b"".join(last) + reply.end()
+        answers = [answer(index, *each) for index, each in enumerate(_numbered(order.work))]
+        ending = b"".join(await _together(answers)) + reply.end()
     except Exception as error:
         if not outlet.started:
             raise
-        if not isinstance(error, GatewayError):
-            log.exception("Request %s failed in mid-stream", work[0][0].id)
-        ending = reply.fail(error if isinstance(error, GatewayError) else internal_error())
+        ending = reply.fail(for_client(error, order.work[0][0].id))
     await outlet.end(ending)
 
 

@@ -1,5 +1,4 @@
 import anthropic.types
-import httpx2
 import openai
 import pytest
 
@@ -81,13 +80,10 @@ async def test_the_frameworks_errors_have_the_same_shape(api):
     assert (await api.http.get("/admin/log")).json()["error"]["param"] == "model"
 
 
-async def test_a_bug_is_a_500_that_gives_nothing_away(api):
+async def test_a_bug_is_a_500_that_gives_nothing_away(api, caplog):
     api.runtime.script = [KeyError("secret")]
-    api.http = httpx2.AsyncClient(
-        transport=httpx2.ASGITransport(api.app, raise_app_exceptions=False),
-        base_url="http://127.0.0.1",
-    )
     response = await api.chat()
     assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
     assert "secret" not in response.text
-    assert response.headers["x-request-id"]
+    assert response.headers["x-request-id"] in caplog.text
+    assert "KeyError" in caplog.text

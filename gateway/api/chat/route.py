@@ -1,3 +1,5 @@
+"""The handler for chat completions."""
+
 from collections.abc import Awaitable
 
 from gateway.api.call import Call

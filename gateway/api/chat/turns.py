@@ -43,7 +43,8 @@ class Turns:
     def result(self, call_id: str, parts: list[Part]) -> None:
         """Results directly follow their calls, and hold text only. The user shows their images."""
         turn = _Turn("tool", [p for p in parts if isinstance(p, TextPart)], call_id=call_id)
-        interrupted = len(self._turns) > 1 and self._turns[-1].role == "user"
+        last_roles = [each.role for each in self._turns[-2:]]
+        interrupted = last_roles in (["assistant", "user"], ["tool", "user"])
         self._turns.insert(len(self._turns) - interrupted, turn)
         self.say("user", [part for part in parts if not isinstance(part, TextPart)])
 

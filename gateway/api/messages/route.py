@@ -1,3 +1,5 @@
+"""The handlers for Messages."""
+
 from collections.abc import Awaitable
 
 from msgspec import Struct

@@ -1,3 +1,5 @@
+"""The handler for Responses."""
+
 import time
 from collections.abc import Awaitable
 
