@@ -6,7 +6,7 @@ from typing import Any
 import aiohttp
 
 from engines.base import Loaded
-from engines.errors import Refused, StartFailed
+from engines.errors import Fault, Refused, StartFailed
 from engines.llamacpp.instance import LlamaCppInstance
 from engines.messages import Generation
 from engines.ollama import OllamaInstance, names_the_model
@@ -30,11 +30,18 @@ async def recognise(server: Server, spec: Spec) -> ServerInstance:
         if model not in listing.names:
             raise _no_such_model(model, listing)
         return VllmInstance(server, model, loaded)
-    if await server.connection.get("/") == (200, b"Ollama is running"):
+    if await _is_ollama(server):
         if not any(names_the_model(name, model) for name in listing.names):
             raise _no_such_model(model, listing)
         return OllamaInstance(server, model, loaded)
     return UnknownInstance(server, model, loaded)
+
+
+async def _is_ollama(server: Server) -> bool:
+    try:  # Others imitate its API, but not its greeting.
+        return await server.connection.get("/") == (200, b"Ollama is running")
+    except Fault:
+        return False
 
 
 def _no_such_model(model: str, listing: Listing) -> StartFailed:

@@ -50,7 +50,8 @@ def _memory(line: CommandLine, launch: Launch) -> None:
         line.require("--tensor-split", options["tensor_split"])
     if _on_cpu(launch):
         line.prefer("--device", "none")  # Metal and Vulkan have no variable that hides a GPU.
-    line.prefer("--cache-ram", options["prompt_cache_mib"])
+    # Some builds would restore a prompt from RAM that was cached under another adapter.
+    line.prefer("--cache-ram", 0 if launch.files.lora else options["prompt_cache_mib"])
     line.prefer("--fit", "off")  # The plan is made; it must not be changed unseen.
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from engines.base import Loaded
-from engines.errors import EngineError, Refused
+from engines.errors import EngineError, Fault, Refused
 from engines.llamacpp.stopping import StoppingAnswer
 from engines.messages import Generation, Signals
 from engines.server import Server, ServerInstance
@@ -89,13 +89,14 @@ class LlamaCppInstance(ServerInstance):
         return super().answer(request)
 
     async def count_tokens(self, request: Generation) -> int | None:
-        prompt = await self._prompt(request)
-        if not isinstance(prompt, str):
-            return len(prompt)
-        if "<__media" in prompt:  # An image's tokens are not known until it is encoded.
-            return None
-        body = {"model": self.model, "content": prompt, "add_special": True}
-        return len((await self.connection.call("/tokenize", body, _Tokens)).tokens)
+        with suppress(Fault):  # A proxy before it may pass only /v1.
+            prompt = await self._prompt(request)
+            if not isinstance(prompt, str):
+                return len(prompt)
+            if "<__media" not in prompt:  # An image's tokens are not known until it is encoded.
+                body = {"model": self.model, "content": prompt, "add_special": True}
+                return len((await self.connection.call("/tokenize", body, _Tokens)).tokens)
+        return None
 
     async def signals(self) -> Signals | None:
         with suppress(EngineError):

@@ -12,6 +12,7 @@ LOG_BYTES = 10 * 2**20
 OLD_LOGS = 2
 RECENT_BYTES = 512 * 2**10  # Ten times what llama-server or vLLM prints while it starts.
 _LINE_BYTES = 2**16
+_CAUSE_LINES = 40  # Not counting the indented ones of a traceback. Older errors are not the cause.
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # What vLLM and llama.cpp put before a message: the process, level, time and place in the source.
@@ -22,7 +23,7 @@ _ERROR = re.compile(
     r"^(E |[\w.]*(Error|Exception)\b)|\b(error|fatal|failed|unable to|out of memory)\b", re.I
 )
 # These follow every failure, and say only that there was one.
-_GENERIC = re.compile(r"See root cause above|exiting due to|^raise |^File \"")
+_GENERIC = re.compile(r"See root cause above|exiting due to|\[\.\.\.\]$")
 # In the words of torch and C++, then of llama.cpp, vLLM and ExLlama.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|\bMemoryError|bad_alloc|(Cannot|can't) allocate memory"
@@ -70,10 +71,10 @@ class Output:
     def cause(self) -> str:
         """The few lines that most likely say why it failed."""
         lines = [_PREAMBLE.sub("", line).rstrip() for line in self.text().splitlines()]
-        lines = [line for line in lines if line and not line[0].isspace()]
+        lines = [line for line in lines if line and not line[0].isspace()][-_CAUSE_LINES:]
         errors = [line for line in lines if _ERROR.search(line) and not _GENERIC.search(line)]
         # The first error is the root of those that follow.
-        chosen = list(dict.fromkeys(errors[-20:]))[:3] or lines[-2:]
+        chosen = list(dict.fromkeys(errors))[:3] or lines[-2:]
         return " | ".join(line.removeprefix("E ")[:400] for line in chosen)
 
     def _append(self, data: bytes) -> None:

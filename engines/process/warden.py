@@ -20,6 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 GRACE_SECONDS = 3.0  # Engines are drained before they are stopped; this is only to tidy up.
+KILL_SECONDS = 60.0  # A process that is stuck in a driver may never die.
 LIFELINE = 0
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36  # <linux/prctl.h>
 
@@ -38,7 +39,7 @@ def main() -> None:
             shutil.rmtree(order["folder"], ignore_errors=True)
 
 
-def supervise(argv: list[str], env: dict[str, str]) -> int | None:
+def supervise(argv: list[str], env: dict[str, str]) -> int:
     signals = signal_pipe(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     # Orphans come to the warden, so that even one that left the process group can be found.
     prctl(PR_SET_CHILD_SUBREAPER, 1)
@@ -57,12 +58,13 @@ def supervise(argv: list[str], env: dict[str, str]) -> int | None:
             break
         reap(engine)
     signal_group(engine.pid, signal.SIGKILL)
-    while reap(engine):
+    deadline = time.monotonic() + KILL_SECONDS
+    while reap(engine) and time.monotonic() < deadline:
         for child in children():
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(child, signal.SIGKILL)
         time.sleep(0.01)
-    return engine.returncode
+    return -signal.SIGKILL if engine.returncode is None else engine.returncode
 
 
 def ask_to_end(engine: "subprocess.Popen[bytes]") -> None:

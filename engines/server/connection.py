@@ -37,6 +37,7 @@ class Connection:
         self._endpoint = endpoint
         self._base = URL(endpoint.url)
         self.address = str(endpoint.socket or self._base.origin())
+        self.is_local = _is_local(self._base.host or "")
         self._url = cache(self._resolve)
         self._pooled = self._session(keepalive_timeout=_KEEPALIVE_SECONDS)
         self._fresh = self._session(force_close=True)
@@ -91,7 +92,7 @@ class Connection:
         if isinstance(error, TimeoutError):
             return Fault(f"The engine at {self.address} did not answer in time.")
         if isinstance(error, aiohttp.ClientConnectorError):
-            return Fault(f"Cannot connect to the engine at {self.address}: {error.os_error}")
+            return Fault(f"The engine is out of reach. {error}")
         return Fault(f"The connection to the engine broke ({type(error).__name__}).")
 
     async def _checked(self, response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
@@ -141,7 +142,7 @@ class Connection:
             headers=headers | ({"Authorization": f"Bearer {key}"} if key else {}),
             skip_auto_headers=("Accept-Encoding",),  # A compressor would hold tokens back.
             cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=None if _is_local(self._base.host or "") else _proxy_for(self._base),
+            proxy=None if self.is_local else _proxy_for(self._base),
         )
 
 

@@ -36,6 +36,7 @@ async def _forced(
     # The tools stay in the prompt, so that the model knows what they mean.
     body = request.body | {
         "tool_choice": "none",
+        "stop": [],  # These are for text, and would cut the arguments short.
         "response_format": {
             "type": "json_schema",
             "json_schema": {"name": "call", "schema": schema},

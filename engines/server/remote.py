@@ -8,6 +8,7 @@ from engines.errors import Fault, Refused, StartFailed
 from engines.server.connection import Connection, Endpoint
 
 CHECK_SECONDS = 2.0
+_DISTANT_CHECK_SECONDS = 15.0  # A public service may count each check against a limit.
 _MISSES = 2  # One failed check may be a hiccup, and giving up cuts the answers under way.
 
 
@@ -31,9 +32,9 @@ class RemoteServer:
         raise Fault(f"{self.connection.address} answers {status} when asked for models. {advice}")
 
     async def wait(self) -> str:
-        misses = 0
+        misses, pause = 0, CHECK_SECONDS if self.connection.is_local else _DISTANT_CHECK_SECONDS
         while not self._stopped:
-            await asyncio.sleep(CHECK_SECONDS / (1 + misses * 3))
+            await asyncio.sleep(pause / 4 if misses else pause)
             try:
                 await self.check()
                 misses = 0

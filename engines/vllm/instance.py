@@ -37,6 +37,8 @@ class VllmInstance(ServerInstance):
             return (await self.connection.call("/tokenize", asked, _Count)).count
         except ContextOverflow as overflow:
             return overflow.prompt_tokens
+        except Fault:  # A proxy before it may pass only /v1.
+            return None
 
     async def sleep(self) -> None:
         # Level 1 keeps the weights in RAM. After level 2, some releases wake to write gibberish.

@@ -36,7 +36,7 @@ def vllm(folder):
 
 @contextmanager
 def ollama(folder):
-    program, port = conda_tool("ollama=0.24.0=cpu*", "ollama"), free_port()
+    program, port = conda_tool("ollama==0.24.0 cpu*", "ollama"), free_port()
     env = {
         "PATH": os.environ["PATH"],
         "HOME": str(folder),
