@@ -1,6 +1,6 @@
-"""Gearshift itself on one simulated 24 GiB card."""
+"""Gearshift itself on simulated cards: one of 24 GiB, unless others are given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from benchmarks.simulator.hardware import Engine
@@ -28,6 +28,14 @@ def together(
 def one_fits(engines: Sequence[Engine], seed: int = 0) -> World:
     """The best for one user is up, and the others have no room beside it."""
     return together([replace(engine, gib=WHOLE_CARD_GIB) for engine in engines], seed)
+
+
+def replicas(engine: Engine, cards: Mapping[str, float], *, least: int, most: int) -> World:
+    """It returns once the `least` that always run are up."""
+    world = World(cards)
+    world.add_variants([world.variant(engine, replica=n, resident=n < least) for n in range(most)])
+    world.run(engine.start_seconds + 1)
+    return world
 
 
 def no_prior(engine: Engine) -> Prior:

@@ -10,6 +10,8 @@ from gateway.scheduling.inputs import Request, Sample
 HOLD_SECONDS = 2.0
 # The typical request is an average over about this many.
 TYPICAL_OF = 16
+# The longest pause is remembered for about 50 requests.
+PAUSE_FADING = 0.98
 # A chat turn, until real ones have been seen.
 FIRST_GUESS = Work(prompt=256, output=256)
 
@@ -25,7 +27,7 @@ class Demand:
         self.typical = FIRST_GUESS
         self.pause_seconds = 0.0
         """How long its clients have lately been known to pause before their next request."""
-        self.quiet_since = -math.inf
+        self.quiet_since = self._arrived_at = -math.inf
         self._samples = 0
         self._previous = self._held = 0
         self._peaks: deque[tuple[float, int]] = deque()
@@ -37,10 +39,13 @@ class Demand:
     def arrive(self, request: Request, now: float, last_start_at: float) -> None:
         if request.side_task:
             return
-        if not self.routable and not self.pinned:
+        if self.routable or self.pinned:
+            paused = now - self._arrived_at
+        else:
             # If an engine came up meanwhile, the client was probably waiting on that one.
             paused = now - self.quiet_since if last_start_at < self.quiet_since else 0.0
-            self.pause_seconds = max(paused, self.pause_seconds * 0.9) if paused else 0.0
+        self.pause_seconds = max(paused, self.pause_seconds * PAUSE_FADING)
+        self._arrived_at = now
         if request.pin is None:
             self.routable += 1
         else:

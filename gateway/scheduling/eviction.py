@@ -9,15 +9,15 @@ from gateway.scheduling.runner import Runner
 from gateway.scheduling.views import State
 from gateway.scheduling.wishes import Force, Wish
 
-# A turn of 2.6 starts keeps loading to 28% of the time. With 60 s starts a request then waits at
-# most 276 s, inside the default `max_wait`.
-TURN_IN_STARTS = 2.6
+# A turn of 2.7 starts keeps loading to 27% of the time. With 60 s starts a request then waits at
+# most 282 s, inside the default `max_wait`.
+TURN_IN_STARTS = 2.7
 LEAST_TURN_SECONDS = 4.0
 # A turn is cut short to leave this share of `max_wait` for draining and for a slow start.
 SPARE_WAIT_SHARE = 0.05
 # An engine is idle once it has been unused for this many of its clients' pauses. The least covers
 # a client that sends its next request as soon as it has read the last.
-IDLE_IN_PAUSES = 2.0
+IDLE_IN_PAUSES = 3.0
 LEAST_IDLE_SECONDS = 0.25
 # How much it is wanted halves over this long without use.
 INTEREST_SECONDS = 60.0

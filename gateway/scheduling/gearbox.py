@@ -47,8 +47,8 @@ class Gearbox:
             if (best := lane[0]) is not engaged and device:
                 self._engaged.update(dict.fromkeys(best.devices, best))
                 if engaged and engaged.name != best.name and not engaged.retired:
-                    reason = fastest(load) if engaged in lane else best.started_for
-                    shifts.append(Shift(engaged.id, best.id, reason or fastest(load)))
+                    reason = fastest(load) if engaged in lane else _took_over(best, engaged)
+                    shifts.append(Shift(engaged.id, best.id, reason))
         return shifts
 
     def gears(self, among: Collection[Runner]) -> list[Runner]:
@@ -79,6 +79,12 @@ class Gearbox:
 def fastest(load: int) -> Reason:
     crowd = "one request at a time" if load == 1 else f"{load} requests at once"
     return Reason(Why.FASTEST, f"fastest for {crowd}")
+
+
+def _took_over(runner: Runner, gone: Runner) -> Reason:
+    if runner.started_for and runner.started_for.why is Why.SWITCH and not gone.health.failures:
+        return runner.started_for
+    return Reason(Why.LOADED, f"{gone.name} is no longer serving")
 
 
 def _standing(runner: Runner, load: int, *, engaged: bool) -> tuple[bool, bool, bool, float]:

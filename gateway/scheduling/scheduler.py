@@ -196,8 +196,9 @@ class Scheduler:
                 switcher.weigh(seconds, now)
                 scaler.weigh(now)
         for runner in fleet.runners.values():
-            if runner.wish or runner.departure:
-                unsettled = True
+            if runner.wish:
+                # A new wish may only be waiting for an engine to count as idle, which is soon.
+                unsettled |= weighing or now - runner.wish.since < WEIGH_EVERY_SECONDS
             elif weighing and runner.state not in UP:
                 unsettled |= bool(runner.standing) or self._admission.is_stuck(runner.model, now)
         return self._settle(now) if unsettled else self._effects()

@@ -15,6 +15,9 @@ from gateway.scheduling.regression import TERMS, Regression
 # The concurrencies at which the formula is fitted, about half an octave apart.
 BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _EDGES = [math.sqrt(low * high) for low, high in pairwise(BANDS)]
+# Stated speeds leave out the same things, such as long contexts and the relay, up to about this
+# factor. A larger error in one says nothing of the others.
+SHARED_ERROR = 1.25
 
 
 def band_of(concurrency: float) -> int:
@@ -140,32 +143,41 @@ class Speed:
         own = self._nearby(band)
         if hardware is None:
             return own.factors
-        nearest = min(self._corrections, key=lambda b: _octaves(b, band) - 4 * self._trust(b))
         # Far from its own samples the priors' ranking counts again, but one way only. Upwards an
         # engine gets the benefit of the doubt, as a crowd soon corrects a mistake. Downwards it
         # does not: doing well in a crowd says little about serving one user.
-        doubted = (hardware < own.overall) == (band > nearest)
-        belief = self._trust(nearest) * (0.5 ** _octaves(nearest, band) if doubted else 1.0)
-        return [factor * (hardware / own.overall) ** (1 - belief) for factor in own.factors]
+        flatters = hardware < own.overall
+        belief = sum(
+            self._trust(b) * (0.5 ** _octaves(b, band) if flatters == (band > b) else 1.0)
+            for b in self._corrections
+        )
+        return [factor * (hardware / own.overall) ** max(0.0, 1 - belief) for factor in own.factors]
 
     def _nearby(self, band: int) -> Correction:
-        """The measured corrections, averaged by inverse distance."""
+        """The measured corrections, averaged by inverse distance.
+
+        In a crowd each request waits on the others' prompts, which blurs the terms. So from a
+        larger crowd only the overall factor is taken.
+        """
         weights = [self._trust(b) ** 2 / (0.1 + _octaves(b, band) ** 2) for b in self._corrections]
+        rows = [
+            (overall, *(factors if measured <= band else [overall] * TERMS))
+            for measured, (overall, factors) in self._corrections.items()
+        ]
         total = sum(weights)
-        columns = zip(*((c.overall, *c.factors) for c in self._corrections.values()), strict=True)
-        overall, *factors = (sum(map(mul, weights, column)) / total for column in columns)
+        overall, *factors = (sum(map(mul, weights, c)) / total for c in zip(*rows, strict=True))
         return Correction(overall, factors)
 
     def _hardware(self, band: int) -> float | None:
-        """How many times slower than their unstated priors its peers have been."""
-        if self.prior.stated:
-            return 1.0
-        measured = (p for p in self.peers if p is not self and p._corrections)
+        """How many times slower than their priors its peers have been."""
+        stated = self.prior.stated
+        alike = (p for p in self.peers if p._corrections and p.prior.stated == stated)
         # A few tell as much as all 64 replicas would.
-        peers = list(islice((p for p in measured if not p.prior.stated), 4))
+        peers = list(islice((peer for peer in alike if peer is not self), 4))
         if not peers:
-            return None
-        return math.exp(sum(math.log(p._nearby(band).overall) for p in peers) / len(peers))
+            return 1.0 if stated else None
+        slowdown = math.exp(sum(math.log(p._nearby(band).overall) for p in peers) / len(peers))
+        return min(max(slowdown, 1 / SHARED_ERROR), SHARED_ERROR) if stated else slowdown
 
 
 def _octaves(one: float, other: float) -> float:

@@ -1,0 +1,98 @@
+from dataclasses import replace
+from itertools import pairwise
+
+from benchmarks.simulator.hardware import GIB, Engine
+from benchmarks.simulator.traces import Phase, add_users
+from benchmarks.simulator.world import World
+from engines.fit import Fit
+from gateway.errors import Code
+from gateway.scheduling.effects import Prepare, Reject, Start
+from gateway.scheduling.inputs import Limits, Reading, Request, Role, Variant
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.views import State
+
+FAST = Engine("fast", {1: 200}, start_seconds=1)
+SLOW = Engine("slow", {1: 50}, start_seconds=1)
+
+
+def attempts(world, id=0):
+    return [(at, e) for at, e in world.log if isinstance(e, Start) and e.variant == id]
+
+
+def crash(world, id=0):
+    world.apply(world.scheduler.crashed(id, "killed", world.now))
+
+
+def test_a_failed_start_gives_its_cause_at_once_to_those_waiting_and_those_who_follow():
+    world = World({"gpu0": 24})
+    world.add(FAST)
+    world.start_failures["fast"] = "unknown flag --foo"
+    waiting = world.send()
+    world.run(0.6)
+    for answer in (waiting, world.send()):
+        assert answer.error.code is Code.ENGINE_UNAVAILABLE and answer.error.retry_seconds
+        assert "unknown flag --foo" in answer.error.message
+
+
+def test_after_a_failed_start_another_variant_serves():
+    world = World({"gpu0": 24})
+    world.add(FAST, SLOW)
+    world.start_failures["fast"] = "broken"
+    answer = world.send()
+    world.run(5)
+    assert answer.engine == "slow"
+
+
+def test_a_failing_variant_is_retried_ever_more_slowly_and_returns_after_a_probe():
+    world = World({"gpu0": 24})
+    world.add(FAST, preload=True)
+    world.add(SLOW, role=Role.FALLBACK, preload=True)
+    world.start_failures["fast"] = "broken"
+    add_users(world, Phase(5, 300, 1))
+    world.run(100)
+    gaps = [later - earlier for (earlier, _), (later, _) in pairwise(attempts(world))]
+    assert gaps == sorted(gaps) and gaps[-1] > 30
+    assert all(answer.dispatched_at == answer.sent_at for answer in world.answers)
+
+    world.start_failures.clear()
+    world.run(100)
+    assert attempts(world)[-1][1].probe and world.answers[-1].engine == "fast"
+
+
+def test_a_request_waits_for_a_crashed_engine_even_through_its_back_off():
+    world = World({"gpu0": 24})
+    world.add(FAST, preload=True)
+    for _ in range(4):
+        world.run(10)
+        crash(world)
+        answer = world.send(1)
+    world.run(1)
+    assert world.scheduler.state(0) is State.FAILED
+    world.run(10)
+    assert answer.engine == "fast" and not any(answer.error for answer in world.answers)
+    assert [start.probe for _, start in attempts(world)] == [False, False, True, True, True]
+
+
+def test_a_second_report_of_one_death_changes_nothing():
+    world = World({"gpu0": 24})
+    world.add(FAST, preload=True)
+    world.run(2)
+    crash(world)
+    assert world.scheduler.crashed(0, "killed", world.now) == []
+
+
+def test_out_of_memory_is_retried_smaller_until_nothing_smaller_is_left():
+    def fit(room):
+        fits = (replace(FAST, gib=gib).fit(room) for gib in (20, 16, 12))
+        return next((fit for fit in fits if isinstance(fit, Fit)), replace(FAST, gib=12).fit(room))
+
+    scheduler = Scheduler(Limits())
+    scheduler.observe_devices({"gpu0": Reading(24 * GIB, None)}, 0)
+    scheduler.add([Variant(id=0, model="m", name="v", fit=fit)], 0)
+    assert scheduler.submit(Request(id=0, model="m", prompt_tokens=1), 0) == [Prepare(0)]
+    (effect,), sizes = scheduler.prepared(0, 0), []
+    while isinstance(effect, Start):
+        sizes.append(effect.fit.footprint["gpu0"] / GIB)
+        (effect,) = scheduler.failed(0, "CUDA out of memory", 1, out_of_memory=True)
+    assert sizes == [20, 16, 12]
+    assert isinstance(effect, Reject) and "CUDA out of memory" in effect.error.message

@@ -1,0 +1,211 @@
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.simulator.hardware import Engine
+from benchmarks.simulator.published import EXLLAMA, LLAMACPP, VLLM, shipped_prior
+from benchmarks.simulator.scenarios import no_prior, together
+from benchmarks.simulator.traces import Phase, add_users
+from benchmarks.simulator.world import World
+from engines.messages import Signals
+from gateway.scheduling.effects import Shift, Why
+
+SOLO = Engine("solo", {1: 200, 16: 200}, start_seconds=1)
+BATCH = Engine("batch", {1: 100, 16: 1600}, start_seconds=1)
+
+
+def loaded(*engines, cards=None):
+    world = World(cards or {"gpu0": 24})
+    world.add(*engines, preload=True)
+    world.run(10)
+    return world
+
+
+def serve(world, users, seconds):
+    """Gives the answers that these users asked for, once all have come."""
+    first = len(world.answers)
+    add_users(world, Phase(0, seconds, users), seed=first)
+    world.run(seconds)
+    while any(answer.finished_at > world.now for answer in world.answers[first:]):
+        world.run(1)
+    return world.answers[first:]
+
+
+def share(answers, engine):
+    return sum(answer.engine == engine.name for answer in answers) / len(answers)
+
+
+def test_a_lone_user_gets_the_single_stream_engine_and_a_crowd_the_batching_one():
+    world = loaded(BATCH, SOLO)
+    assert share(serve(world, 1, 20), SOLO) == 1
+    crowd = serve(world, 16, 10)
+    assert share(crowd[2:], BATCH) == 1
+    assert crowd[-1].reason.text == "fastest for 16 requests at once"
+    assert [(e.source, e.target) for _, e in world.log if isinstance(e, Shift)] == [(1, 0)]
+
+
+def test_a_rise_is_followed_within_a_second_and_a_fall_within_four():
+    world = loaded(SOLO, BATCH)
+    for _ in range(4):
+        world.send(1000)
+        world.run(0.25)
+    assert world.send(10).engine == "batch"
+    world.run(max(0, 60 - world.now))
+    crowd = [world.send(200) for _ in range(16)]
+    world.run(10)
+    assert world.now - max(answer.finished_at for answer in crowd) > 4
+    crowd = [world.send(200) for _ in range(16)]
+    while any(answer.finished_at > world.now for answer in crowd):
+        world.run(0.05)
+    assert world.scheduler.view(1).chosen, "a dip is not yet a fall"
+    world.run(3)
+    assert world.send(10).engine == "solo"
+
+
+def test_on_one_device_a_request_waits_for_the_chosen_engine():
+    world = loaded(replace(SOLO, slots=2), replace(BATCH, speed={1: 20, 16: 100}))
+    answers = [world.send() for _ in range(6)]
+    world.run(20)
+    assert share(answers, SOLO) == 1
+
+
+def test_another_device_takes_the_overflow_only_when_that_is_sooner():
+    fast = Engine("fast", {1: 100}, slots=1, device="gpu0", start_seconds=1)
+    slow = Engine("slow", {1: 20}, slots=1, device="gpu1", start_seconds=1)
+    world = loaded(fast, slow, cards={"gpu0": 24, "gpu1": 24})
+    assert share(serve(world, 2, 30), fast) == 1
+    overflow = [answer for answer in serve(world, 12, 60) if answer.engine == "slow"]
+    assert overflow and {answer.reason.why for answer in overflow} == {Why.OVERFLOW}
+
+
+def test_concurrency_is_limited_where_more_slows_everyone_but_not_for_pinned_requests():
+    world = loaded(Engine("choking", {1: 100, 4: 300, 16: 100}, start_seconds=1))
+    for _ in range(16):
+        world.send()
+    assert world.scheduler.view(0).running == 4
+    world.run(60)
+    for _ in range(16):
+        world.send(pin="choking")
+    assert world.scheduler.view(0).running == 16
+
+
+def test_pinned_requests_teach_the_speed_model():
+    world = together([replace(VLLM, speed={1: 30})])
+    for _ in range(3):
+        world.send(pin="vLLM")
+        world.run(10)
+    view = world.scheduler.view(0)
+    assert view.samples == 3 and view.speed[1] == pytest.approx(30, rel=0.15)
+
+
+def test_side_tasks_use_what_is_loaded_and_are_not_load():
+    world = loaded(SOLO, BATCH)
+    answers = [
+        world.send(),
+        *(world.send(side_task=True) for _ in range(5)),
+    ]
+    assert share(answers, SOLO) == 1
+    assert answers[-1].reason.why is Why.SIDE_TASK
+
+
+def test_other_clients_of_an_engine_count_as_load_once_seen_twice():
+    world = loaded(SOLO, BATCH)
+    world.scheduler.observe_signals(1, Signals(running=10, waiting=2), world.now)
+    assert world.send(100).engine == "solo"
+    world.run(1)
+    world.scheduler.observe_signals(1, Signals(running=10, waiting=2), world.now)
+    assert world.send(100).engine == "batch"
+
+
+def test_an_engine_whose_cache_is_full_gets_no_more():
+    world = loaded(BATCH)
+    world.send(1000)
+    world.scheduler.observe_signals(0, Signals(running=1, waiting=0, kv_usage=0.99), world.now)
+    held_back = world.send()
+    assert held_back.engine is None
+    world.scheduler.observe_signals(0, Signals(running=1, waiting=0, kv_usage=0.5), world.now)
+    world.run(0.3)
+    assert held_back.engine == "batch"
+
+
+def test_a_long_conversation_stays_where_it_is_cached_until_staying_has_cost_a_prefill():
+    world = loaded(SOLO, replace(BATCH, speed={1: 150, 16: 1600}))
+    world.send(conversation=1, prompt_tokens=6000, pin="batch")
+    turns = []
+    for _ in range(30):
+        world.run(10)
+        turns.append(world.send(conversation=1, prompt_tokens=6000))
+    assert turns[0].reason.why is Why.AFFINITY and turns[0].engine == "batch"
+    assert turns[-1].engine == "solo"
+
+
+def test_a_short_conversation_moves_and_a_side_task_does_not_move_a_long_one():
+    world = loaded(SOLO, replace(BATCH, speed={1: 150, 16: 1600}))
+    world.send(conversation=1, prompt_tokens=20, pin="batch")
+    world.run(10)
+    world.send(conversation=2, prompt_tokens=6000, pin="batch")
+    world.run(10)
+    for fields, engine in [
+        ({"conversation": 1, "prompt_tokens": 40}, "solo"),
+        ({"conversation": 2, "prompt_tokens": 6000, "side_task": True}, "solo"),
+        ({"conversation": 2, "prompt_tokens": 6000}, "batch"),
+    ]:
+        assert world.send(**fields).engine == engine
+        world.run(10)
+
+
+def test_variants_with_no_prior_are_measured_and_then_ranked():
+    world = together([BATCH, SOLO], prior=no_prior)
+    serve(world, 1, 15)
+    serve(world, 8, 45)
+    assert share(serve(world, 8, 60), BATCH) > 0.9
+    assert share(serve(world, 1, 60), SOLO) > 0.9
+
+
+def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
+    world = World({"gpu0": 24})
+    truth = {"solo": {1: 100}, "batch": {1: 200}}
+    variants = [world.variant(engine, preload=True) for engine in (SOLO, BATCH)]
+    world.engines[:] = [replace(engine, speed=truth[engine.name]) for engine in world.engines]
+    world.add_variants(variants)
+    world.run(5)
+    assert share(serve(world, 1, 600)[-100:], BATCH) > 0.95
+    exploring = [a for a in world.answers if a.reason.why is Why.EXPLORE]
+    assert sum(a.finished_at - a.sent_at for a in exploring) <= 0.03 * 600
+
+
+# Measured with SmolLM2-135M on one thread, where the priors are an RTX 4090's.
+CPU_VLLM = replace(VLLM, speed={1: 16, 4: 33, 8: 55, 16: 70}, prompt_speed=300, device="host")
+GENERIC = replace(LLAMACPP, speed={1: 29, 4: 32, 8: 30}, prompt_speed=100, slots=2, device="host")
+NATIVE = replace(GENERIC, speed={1: 52, 4: 88, 8: 119}, prompt_speed=400, slots=16)
+
+
+def on_a_cpu(*engines):
+    world = World({"host": 24})
+    settings = {"preload": True, "idle_seconds": None}
+    world.add_variants([world.variant(e, prior=shipped_prior(e), **settings) for e in engines])
+    world.run(60)
+    return world
+
+
+@pytest.mark.parametrize("llamacpp", [GENERIC, NATIVE], ids=["generic", "native"])
+def test_on_a_cpu_the_priors_rank_the_engines_at_first(llamacpp):
+    world = on_a_cpu(CPU_VLLM, llamacpp)
+    assert share(serve(world, 1, 30), llamacpp) == 1
+    burst = [world.send(64) for _ in range(16)]
+    world.run(120)
+    assert share(burst, CPU_VLLM) >= 0.75
+    assert share(serve(world, 1, 30), llamacpp) == 1
+
+
+@pytest.mark.parametrize("llamacpp, best", [(GENERIC, CPU_VLLM), (NATIVE, NATIVE)])
+def test_on_a_cpu_a_crowd_settles_on_whichever_is_really_faster(llamacpp, best):
+    world = on_a_cpu(CPU_VLLM, llamacpp)
+    serve(world, 1, 30)
+    assert share(serve(world, 16, 900)[-100:], best) > 0.9
+
+
+def test_hardware_a_hundred_times_slower_does_not_make_an_unmeasured_variant_look_fast():
+    slow = [replace(e, speed={n: s / 100 for n, s in e.speed.items()}) for e in (EXLLAMA, VLLM)]
+    world = together(slow)
+    assert share(serve(world, 1, 800), EXLLAMA) == 1

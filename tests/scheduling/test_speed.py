@@ -1,0 +1,100 @@
+import json
+from statistics import mean
+
+import pytest
+
+from benchmarks.simulator.published import VLLM, shipped_prior
+from benchmarks.simulator.scenarios import together
+from benchmarks.simulator.traces import Phase, add_users
+from benchmarks.simulator.world import World
+from benchmarks.speed_model import COLUMNS, errors
+from gateway.scheduling.formula import Work, total_speed
+from gateway.scheduling.inputs import Prior, Sample
+from gateway.scheduling.occupancy import Occupancy, Shared
+from gateway.scheduling.speed import Speed
+
+
+def teach(speed, prompt, output, first_token, total, concurrency=1, weight=1.0):
+    sample = Sample(
+        prompt_tokens=prompt,
+        cached_tokens=0,
+        output_tokens=output,
+        first_token_seconds=first_token,
+        total_seconds=total,
+    )
+    speed.learn(sample, concurrency, weight)
+    speed.refresh()
+
+
+@pytest.mark.parametrize("column", COLUMNS)
+def test_a_third_of_real_timings_predicts_the_rest_within_two_percent(column):
+    assert mean(errors(column, offset=0)) < 0.02
+
+
+def test_a_prior_is_exact_at_its_points_and_flat_beyond():
+    points = {1: 128.7, 8: 312.4}
+    assert [total_speed(points, n) for n in (1, 8, 64)] == [128.7, 312.4, 312.4]
+    assert 128.7 < total_speed(points, 2) < total_speed(points, 4) < 312.4
+
+
+def test_the_first_token_tells_reading_from_writing():
+    speed = Speed(Prior(speed={1: 100}, prompt_speed=2000))
+    for _ in range(10):
+        teach(speed, prompt=500, output=100, first_token=5.02, total=7.0)
+    assert speed.first_token_seconds(Work(1000, 100), 1) == pytest.approx(10, rel=0.1)
+    assert speed.tokens_per_second(1) == pytest.approx(50, rel=0.1)
+
+
+def test_it_follows_a_change():
+    speed = Speed(Prior(speed={1: 100}))
+    for seconds in [1.0] * 200 + [2.0] * 150:
+        teach(speed, 10, 100, 0.01, seconds)
+    assert speed.seconds(Work(10, 100), 1) == pytest.approx(2, rel=0.05)
+
+
+def test_a_discounted_sample_barely_moves_a_stated_prior():
+    speed = Speed(Prior(speed={1: 100}, stated=True))
+    teach(speed, 10, 100, 0.01, 4.0, weight=0.05)
+    assert speed.tokens_per_second(1) > 80
+
+
+def test_a_request_knows_its_concurrency_and_its_share_of_the_device():
+    card, ours, theirs = Shared(), Occupancy(), Occupancy()
+    ours.move_to(card, 0)
+    theirs.move_to(card, 0)
+    first, _ = ours.enter(0), ours.enter(0)
+    theirs.enter(5)
+    assert ours.leave(first, 10) == (2, 0.75)
+
+
+def test_a_profile_carries_speed_and_start_time_into_another_run():
+    world = together([VLLM])
+    add_users(world, Phase(0, 60, 4))
+    world.run(90)
+    profile = json.loads(json.dumps(world.scheduler.profile(0)))
+
+    later = World({"gpu0": 24})
+    later.add(VLLM, prior=Prior(speed={1: 9, 8: 20}, start_seconds=1), profile=profile)
+    before, after = world.scheduler.view(0), later.scheduler.view(0)
+    assert (after.samples, after.start_seconds) == (before.samples, 40)
+    assert after.speed[4] == pytest.approx(before.speed[4], rel=0.05)
+
+
+NOTHING = {"gram": [[0] * 5] * 5, "moments": [0] * 5, "weight": 1}
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        {"version": 99},
+        {"version": 1},
+        {"version": 1, "samples": 3, "bands": []},
+        {"version": 1, "samples": 3, "bands": {"1": NOTHING}},
+        {"version": 1, "samples": 3, "bands": {"1": NOTHING | {"moments": [float("nan")] * 5}}},
+    ],
+)
+def test_a_profile_that_makes_no_sense_is_ignored(profile):
+    world = World({"gpu0": 24})
+    world.add(VLLM, prior=shipped_prior(VLLM), profile=profile)
+    view = world.scheduler.view(0)
+    assert view.samples == 0 and view.speed[1] == pytest.approx(128.7, rel=0.01)
