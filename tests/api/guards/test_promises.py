@@ -119,6 +119,20 @@ def test_a_client_that_stops_reading_loses_its_slot_and_its_place(gateway, folde
         eventually(lambda: gateway.chat(headers=single).is_success)
 
 
+def test_the_queue_is_bounded_in_bytes_and_in_time(tmp_path):
+    limits = {"max_queued_bytes": "4KiB", "max_wait": "300ms"}
+    variant = sim_variant(slots=1, preload=True)
+    config = {"limits": limits, "models": {"m": {"variants": {"sim": variant}}}}
+    body = {"model": "m", "messages": [{"role": "user", "content": "[hang:sim@1]"}], "stream": True}
+    with running_gateway(tmp_path, config) as gateway:
+        gateway.wait_until_ready()
+        with gateway.http.stream("POST", CHAT, json=body):  # holds the only slot
+            large, small = gateway.chat("a" * 5000), gateway.chat()
+    assert (large.status_code, large.json()["error"]["code"]) == (429, "queue_full")
+    assert int(large.headers["retry-after"]) >= 1
+    assert (small.status_code, small.json()["error"]["code"]) == (503, "queue_timeout")
+
+
 def test_a_keyless_server_does_not_start_on_the_network(tmp_path):
     file = tmp_path / "gearshift.yaml"
     file.write_text(yaml.safe_dump({"models": {"m": {"variants": {"sim": sim_variant()}}}}))
