@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engines.progress import Progress
@@ -39,10 +39,11 @@ def make_once(folder: Path, make: Callable[[], None], progress: Progress) -> Pat
     """
     if is_whole(folder):
         return folder
-    with locked(folder.with_name(f".{folder.name}.lock"), progress):
+    with locked(_lock_of(folder), progress):
         if is_whole(folder):
             return folder
         shutil.rmtree(folder, ignore_errors=True)
+        _clear_abandoned_neighbours(folder)
         folder.mkdir(exist_ok=True)
         try:
             make()
@@ -51,6 +52,21 @@ def make_once(folder: Path, make: Callable[[], None], progress: Progress) -> Pat
             shutil.rmtree(folder, ignore_errors=True)
             raise
     return folder
+
+
+def _clear_abandoned_neighbours(folder: Path) -> None:
+    """A maker that was killed may have left gigabytes that nobody will ask for again."""
+    from filelock import FileLock
+
+    for other in folder.parent.iterdir():
+        if _lock_of(other).exists() and not is_whole(other):
+            with suppress(OSError), FileLock(_lock_of(other), blocking=False):
+                if not is_whole(other):
+                    shutil.rmtree(other)
+
+
+def _lock_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.lock")
 
 
 @contextmanager

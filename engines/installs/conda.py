@@ -1,7 +1,7 @@
 """Packages from conda-forge, which need neither conda nor a compiler on the machine."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,7 +21,6 @@ def fill(folder: Path, specs: Sequence[str], title: str, progress: Progress) -> 
     """Install `specs` into the empty `folder`. `title` names them for the user."""
     unsolvable = False
     with ExitStack() as step:
-        advance: Callable[[int], None]
         advance = step.enter_context(progress.step(f"Looking up {title} on conda-forge"))
 
         def follow(line: str) -> bool:

@@ -7,6 +7,7 @@ that neither git nor a further host is needed.
 import hashlib
 import html
 import re
+import shutil
 import tarfile
 import tempfile
 from pathlib import Path, PurePosixPath
@@ -83,4 +84,5 @@ def _unpack(archive: IO[bytes], folder: Path) -> None:
                 inner = path.relative_to(_ROOT)
                 if inner.parts[0] not in _UNUSED and (content := members.extractfile(member)):
                     (folder / inner).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / inner).write_bytes(content.read())
+                    with (folder / inner).open("wb") as file:
+                        shutil.copyfileobj(content, file)

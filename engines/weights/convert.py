@@ -95,8 +95,7 @@ def _convert(
     command = [*prepare(), "--outtype", precision]
     check_space()  # the downloads may have gone to the same disk
     try:
-        with progress.step(f"Converting {_name(weights)}", size_bytes) as advance:
-            write(command, folder / f"{_name(weights)}-{precision}.gguf", advance)
+        write(command, folder / f"{_name(weights)}-{precision}.gguf", size_bytes, progress)
     except CommandFailed as error:
         raise BadWeights(
             f"llama.cpp could not convert {weights.source}. Use a GGUF of it that is ready made, "

@@ -1,7 +1,8 @@
 """Installs and runs llama.cpp's own converters."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from engines.installs import conda, environment
@@ -33,19 +34,27 @@ def converter(script: str, progress: Progress) -> list[str | Path]:
     return [python, "-I", _CHILD, llamacpp_source(progress) / script]
 
 
-def write(command: Sequence[str | Path], target: Path, advance: Callable[[int], None]) -> None:
+def write(command: Sequence[str | Path], target: Path, size_bytes: int, progress: Progress) -> None:
     """Have a converter write `target`, which appears only when whole. Raises `CommandFailed`."""
     partial = target.with_suffix(".partial")
     counted_bytes = 0
+    with ExitStack() as step:
+        # It writes nothing until it has imported torch and read the tokenizer.
+        advance = step.enter_context(progress.step("Starting the converter"))
 
-    def follow(line: str) -> bool:
-        nonlocal counted_bytes
-        written_bytes = partial.stat().st_size if partial.exists() else 0
-        advance(written_bytes - counted_bytes)
-        counted_bytes = written_bytes
-        return line.startswith(("INFO:", "Writing:"))
+        def follow(line: str) -> bool:
+            nonlocal advance, counted_bytes
+            if written_bytes := partial.stat().st_size if partial.exists() else 0:
+                if not counted_bytes:
+                    step.close()
+                    advance = step.enter_context(
+                        progress.step(f"Writing {target.name}", size_bytes)
+                    )
+                advance(written_bytes - counted_bytes)
+                counted_bytes = written_bytes
+            return line.startswith(("INFO:", "Writing:"))
 
-    run([*command, "--outfile", partial], env={"HF_HUB_OFFLINE": "1"}, consume=follow)
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
+        run([*command, "--outfile", partial], env={"HF_HUB_OFFLINE": "1"}, consume=follow)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
     partial.replace(target)

@@ -51,8 +51,7 @@ def test_an_interrupted_making_leaves_nothing(tmp_path):
     assert not folder.exists()
 
 
-def test_what_a_killed_maker_left_counts_for_nothing(tmp_path):
-    folder = tmp_path / "engine"
+def kill_while_making(folder):
     die = """if True:
         import os, pathlib, sys
         from engines.atomic import Progress, make_once
@@ -60,7 +59,26 @@ def test_what_a_killed_maker_left_counts_for_nothing(tmp_path):
         make_once(folder, lambda: ((folder / "half").touch(), os._exit(9)), Progress())
     """
     assert subprocess.run([sys.executable, "-c", die, folder]).returncode == 9
+
+
+def test_what_a_killed_maker_left_counts_for_nothing(tmp_path):
+    folder = tmp_path / "engine"
+    kill_while_making(folder)
     assert not is_whole(folder)
     make_once(folder, (folder / "program").touch, Progress())
     assert is_whole(folder)
     assert not (folder / "half").exists()
+
+
+def test_abandoned_folders_are_cleared_and_no_others(tmp_path):
+    (tmp_path / "foreign").mkdir()
+    make_once(tmp_path / "whole", lambda: None, Progress())
+
+    def meanwhile():
+        kill_while_making(tmp_path / "abandoned")
+        make_once(tmp_path / "new", lambda: None, Progress())
+        assert (tmp_path / "under way").exists()
+
+    make_once(tmp_path / "under way", meanwhile, Progress())
+    left = {path.name for path in tmp_path.iterdir() if path.is_dir()}
+    assert left == {"foreign", "whole", "under way", "new"}

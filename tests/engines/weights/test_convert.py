@@ -123,7 +123,7 @@ def test_a_folder_converts_with_progress_to_the_size_that_was_said(model, cache)
     path = as_gguf(locate(str(model)), progress)
     assert path.is_relative_to(cache)
     for told in (progress.totals, progress.counted):
-        assert told["Converting my-model"] == pytest.approx(path.stat().st_size, rel=0.05)
+        assert told["Writing my-model-q8_0.gguf"] == pytest.approx(path.stat().st_size, rel=0.05)
 
 
 @pytest.mark.full
