@@ -10,9 +10,10 @@ import msgspec
 
 from engines import headers, worker
 from engines.base import Engine, Files, Instance, Launch, Loaded, Traits
-from engines.errors import BadSpec, BadWeights
+from engines.errors import BadSpec, BadWeights, Unavailable
 from engines.fit import Budget, Fit, NoFit
 from engines.installs import exllama as installs
+from engines.installs.gpu import cuda_version
 from engines.messages import Generation
 from engines.process import inherited_variables
 from engines.progress import Progress
@@ -68,6 +69,9 @@ class ExLlama(Engine):
 
     def probe(self, spec: Spec) -> str:
         python = installs.find(self.release, spec.executable)
+        # The user's own install may be for a GPU that NVIDIA's library does not see.
+        if not spec.executable and cuda_version() is None:
+            raise Unavailable(f"{self.name} needs an NVIDIA GPU. Check that nvidia-smi lists one.")
         env = {**inherited_variables(), **_ISOLATED, **spec.env}
         found = installs.versions(self.release, python, env)
         if self.release.flash_attention:

@@ -61,11 +61,7 @@ class LlamaCppPython(Engine):
         return adapter.for_chat(spec, headers.inspect(spec, as_gguf=True))
 
     def probe(self, spec: Spec) -> str:
-        try:
-            metadata.version("llguidance")
-            return f"llama-cpp-python {metadata.version('llama-cpp-python')}"
-        except metadata.PackageNotFoundError:
-            raise Unavailable(f"{self.name} is not installed. {_INSTALL}") from None
+        return _version()
 
     def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
         return adapter.features(shape)
@@ -119,7 +115,15 @@ class LlamaCppPython(Engine):
         return core
 
     def install(self, progress: Progress, *, native: bool = False) -> str:
-        raise Unavailable(f"{self.name} lives in Gearshift's own environment. {_INSTALL}")
+        return f"{_version()}, in Gearshift's own environment"
+
+
+def _version() -> str:
+    try:
+        metadata.version("llguidance")
+        return f"llama-cpp-python {metadata.version('llama-cpp-python')}"
+    except metadata.PackageNotFoundError as error:
+        raise Unavailable(f"The package {error.name} is not installed. {_INSTALL}") from None
 
 
 def _threads(spec: Spec) -> int | None:

@@ -95,6 +95,13 @@ def test_the_gateways_search_path_does_not_reach_the_engine(tmp_path, monkeypatc
         ExLlamaV2().probe(spec(executable=sys.executable))
 
 
+def test_an_install_that_has_lost_its_gpu_is_unavailable(monkeypatch):
+    monkeypatch.setattr("engines.installs.environment.installed", lambda _: sys.executable)
+    monkeypatch.setattr("engines.exllama.cuda_version", lambda: None)
+    with pytest.raises(Unavailable, match="nvidia-smi"):
+        ExLlamaV3().probe(spec())
+
+
 def test_an_old_release_is_refused(tmp_path):
     with pytest.raises(Unavailable, match=r"exllamav3 0\.0\.43.* 1\.6\.5 or later"):
         ExLlamaV3().probe(spec(**own_python(tmp_path, exllamav3="0.0.43+cu128.torch2.8.0")))

@@ -65,12 +65,12 @@ def test_it_has_one_slot_and_spills_whole_layers_even_of_experts(tmp_path):
 @pytest.mark.full
 async def test_the_event_loop_runs_during_a_prompt_and_a_cancel_cuts_it_short(tmp_path):
     async with started(launch_of(variant(), tmp_path)) as instance:
-        long = chat(" cat" * 1900, max_tokens=1)
-        reading = asyncio.create_task(answer(instance, long))
+        reading = asyncio.create_task(answer(instance, chat(" cat" * 1900)))
         while not (await instance.signals()).running:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         reading.cancel()
-        assert (await answer(instance, long)).finish.usage.cached_tokens < 1900
+        shorter = await answer(instance, chat(" cat" * 600, max_tokens=1))
+        assert shorter.finish.usage.cached_tokens <= 512  # One batch.
 
 
 @pytest.mark.full

@@ -6,9 +6,11 @@ cannot be interrupted in a prompt, and returns log probabilities only by keeping
 
 import ctypes
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ import numpy as np
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 from engines.errors import StartFailed
-from engines.worker.driver import Job, Sampling, Step, Token
+from engines.worker.driver import Job, Step, Token
 from engines.worker.drivers.logits import forbidden, scored
 from engines.worker.vocabulary import Vocabulary
 
@@ -79,7 +81,7 @@ class Driver:
             self._resources = resources.pop_all()
 
     def add(self, job: Job) -> None:
-        sampler = _sampler(job.sampling, len(self.vocabulary), self.context)
+        sampler = _sampler(job, len(self.vocabulary), self.context)
         self._job_resources.callback(llama.llama_sampler_free, sampler)
         self._steps = self._generate(job, sampler)
 
@@ -191,6 +193,8 @@ def _vocabulary(vocab: Any) -> Vocabulary:
     every = range(llama.llama_vocab_n_tokens(vocab))
     end = [token for token in every if llama.llama_vocab_is_eog(vocab, token)]
     bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+    # llguidance calls this by its old name, once for each token.
+    warnings.filterwarnings("ignore", "llama_token_get_attr", DeprecationWarning)
     return Vocabulary(
         encode=encode,
         pieces=lltokenizer_from_vocab(vocab, eos_token=end),
@@ -202,10 +206,13 @@ def _vocabulary(vocab: Any) -> Vocabulary:
     )
 
 
-def _sampler(sampling: Sampling, width: int, context: int) -> Any:
-    """In vLLM's and ExLlama's order, with temperature before truncation."""
-    penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
-    stages = [llama.llama_sampler_init_penalties(width, context, *penalties)]
+def _sampler(job: Job, width: int, context: int) -> Any:
+    """As in vLLM: only one penalty counts the prompt, and temperature comes before truncation."""
+    sampling, penalties = job.sampling, partial(llama.llama_sampler_init_penalties, width, context)
+    repetition = penalties(sampling.repetition_penalty, 0, 0)
+    for token in set(job.prompt) if sampling.repetition_penalty != 1 else ():
+        llama.llama_sampler_accept(repetition, token)
+    stages = [repetition, penalties(1, sampling.frequency_penalty, sampling.presence_penalty)]
     if sampling.temperature:
         seed = llama.LLAMA_DEFAULT_SEED if sampling.seed is None else sampling.seed % 2**32
         stages += [
