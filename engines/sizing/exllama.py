@@ -22,7 +22,6 @@ CACHE_TYPES = {
     "q6": Layout(34 / 32, 18 / 32, _PAGE_TOKENS),
     "q4": Layout(18 / 32, 18 / 32, _PAGE_TOKENS),
 }
-_SPELLINGS = {"f16": "fp16", "q8_0": "q8", "q4_0": "q4"}
 _DEFAULT_SLOTS = 4
 _CHUNK_TOKENS = 2048  # the libraries' default for reading a prompt
 _TORCH_BYTES = 256 * MIB  # a margin for what torch's allocator keeps cached
@@ -41,20 +40,20 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
     overhead = DRIVER_BYTES[gpus[0].device.kind] + _TORCH_BYTES + _scratch_bytes(shape)
     spare = [room.free_bytes - overhead for room in gpus]
     weights_bytes = shape.loaded_bytes - (0 if shape.tied else shape.embedding_bytes)
-    chosen = _SPELLINGS.get(spec.kv_cache or "", spec.kv_cache)
     rungs = list(
         ladder(
             contexts(spec.context, shape),
             [spec.slots] if spec.slots else range(_DEFAULT_SLOTS, 0, -1),
-            [chosen] if chosen else ["fp16", "q8"],
+            [spec.kv_cache] if spec.kv_cache else ["fp16", "q8"],
         )
     )
     for rung in rungs:
-        layout = CACHE_TYPES.get(rung.cache_type, CACHE_TYPES["fp16"])
+        layout = CACHE_TYPES[rung.cache_type]
         kv_bytes = rung.slots * sum(
             layout.request_bytes(model, rung.context) for model in (shape, shape.draft)
         )
-        need = weights_bytes + kv_bytes
+        # The worker adds a page, since a job works a few tokens past its end.
+        need = weights_bytes + kv_bytes + layout.request_bytes(shape, _PAGE_TOKENS)
         # A layer is not divided, so each boundary between GPUs can waste the size of one.
         need += (len(gpus) - 1) * need // max(1, len(shape.layers))
         if min(spare) > 0 and need <= sum(spare):

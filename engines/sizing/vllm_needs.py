@@ -15,7 +15,7 @@ _BLOCK_TOKENS = 16
 _LIBRARY_BYTES = 512 * MIB
 _NCCL_BYTES = 1792 * MIB
 _HOST_BYTES_PER_PROCESS = 1536 * MIB
-_CPU_BUILD_BYTES = 2 * GIB  # its processes, less weights and cache; measured with SmolLM2-135M
+_CPU_BUILD_BYTES = 1792 * MIB  # its processes, less weights and cache: 1.6 GiB with SmolLM2-135M
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,12 +25,12 @@ def report(
         yield describe_device(offer, max(map(len, offers)))
     for problem in problems:
         yield Text(printable(problem), "red")
+    yield Text()
 
     widths = [
         max(map(len, column)) for column in zip(_HEADINGS, *map(_cells, planned), strict=True)
     ]
     for model, variants in groupby(planned, lambda each: each.blueprint.spec.model):
-        yield Text()
         yield Text(printable(model), "bold underline")
         yield Text(f"  {_row(_HEADINGS, widths)}", "dim")
         for each in variants:
