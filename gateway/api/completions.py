@@ -65,8 +65,9 @@ class CompletionReply(ChoicesReply):
         ]
         return Completion(*self._head, self.variant, choices, self._total(answers))
 
-    def begin(self, index: int) -> bytes:
-        return self.delta(index, Delta(self._echoes[index])) if self._echoes[index] else b""
+    def begin(self) -> bytes:
+        echoes = enumerate(self._echoes)
+        return b"".join([self.delta(index, Delta(echo)) for index, echo in echoes if echo])
 
     def delta(self, index: int, delta: Delta) -> bytes:
         return data(Completion(*self._head, self.variant, [self._choice(index, delta, None)]))

@@ -43,16 +43,18 @@ async def _send_whole(runtime: Runtime, order: Order, reply: Reply, outlet: Outl
 
 async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
     """Each write is a system call, so events that exist at the same moment share one."""
+    unsent = b""
 
-    async def answer(index: int, job: Job, generation: Generation) -> bytes:
-        variant, unsent = "", b""
+    async def answer(index: int, job: Job, generation: Generation) -> None:
+        nonlocal unsent
+        variant = ""
         async with aclosing(runtime.stream(job, generation)) as events:
             async for event in events:
                 if isinstance(event, Route):  # Its variant's first event is ready too.
-                    outlet.headers = _headers(order, event)
-                    reply.variant = event.variant
-                    unsent = b"" if variant else reply.begin(index)
                     variant = event.variant
+                    if not reply.variant:
+                        reply.variant, outlet.headers = variant, _headers(order, event)
+                        unsent = reply.begin()
                     continue
                 reply.variant = variant
                 if isinstance(event, Delta):
@@ -62,20 +64,19 @@ async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Out
                     if len(order.work) == 1:
                         continue
                 if unsent:
-                    await outlet.write(unsent)
-                    unsent = b""
-        return unsent
+                    ready, unsent = unsent, b""
+                    await outlet.write(ready)
 
     outlet.streaming = True
     outlet.headers = _headers(order, None)
     try:
-        answers = [answer(index, *each) for index, each in enumerate(_numbered(order.work))]
-        ending = b"".join(await _together(answers)) + reply.end()
+        await _together([answer(index, *each) for index, each in enumerate(_numbered(order.work))])
+        ending = reply.end()
     except Exception as error:
         if not outlet.started:
             raise
         ending = reply.fail(for_client(error, order.work[0][0].id))
-    await outlet.end(ending)
+    await outlet.end(unsent + ending)
 
 
 def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Generation]]:

@@ -16,13 +16,13 @@ class Reply(ABC):
     """
 
     variant: str = ""
-    """The variant that gave the event being written."""
+    """The variant that gave the event being written. Empty until the reply has begun."""
 
     @abstractmethod
     def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> msgspec.Struct: ...
 
     @abstractmethod
-    def begin(self, index: int) -> bytes: ...
+    def begin(self) -> bytes: ...
 
     @abstractmethod
     def delta(self, index: int, delta: Delta) -> bytes: ...

@@ -93,6 +93,21 @@ async def test_a_waiting_stream_gets_headers_and_comments(api, impatient):
     assert b'"system_fingerprint":"solo"' in await client.rest()
 
 
+async def test_every_sdks_helper_reads_past_the_comments(api, impatient):
+    def slowly(job):
+        for event in (ROUTE, Delta("Hi"), Delta("!"), STOP):
+            asyncio.get_running_loop().call_later(0.03, (later := asyncio.Event()).set)
+            yield from (later, event)
+
+    api.runtime.script = slowly
+    async with api.openai.chat.completions.stream(model="m", messages=HELLO) as stream:
+        assert (await stream.get_final_completion()).choices[0].message.content == "Hi!"
+    async with api.openai.responses.stream(model="m", input="Hello") as stream:
+        assert (await stream.get_final_response()).output_text == "Hi!"
+    async with api.anthropic.messages.stream(model="m", messages=HELLO, max_tokens=2) as stream:
+        assert await stream.get_final_text() == "Hi!"
+
+
 async def test_an_error_after_the_comments_is_an_event(api, impatient):
     api.runtime.script = [waited := asyncio.Event(), DIED]
     client = Client(api, stream=True)

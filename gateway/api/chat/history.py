@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from gateway.api.call import CHARACTERS_PER_TOKEN
-from gateway.api.media import check_base64, check_url
+from gateway.api.chat.parts import Part, TextPart, checked, simplest
 from gateway.api.validation import decode, invalid
 
 MAX_MESSAGES = 20_000  # More than a context of a million tokens holds in practice.
@@ -16,44 +16,7 @@ MAX_MESSAGES = 20_000  # More than a context of a million tokens holds in practi
 _TOKENS_PER_MESSAGE = 4  # ChatML's role and delimiters.
 _TOKENS_PER_MEDIUM = 256  # Gemma 3's, for an image; most other models take more.
 
-Optional: TypeAlias = str | UnsetType | None
-
-
-class Link(Struct, omit_defaults=True):
-    url: Annotated[str, Meta(description="A data: URL; http(s) with `server.fetch_images`.")]
-    detail: str | None = None
-
-
-class Sound(Struct):
-    data: str
-    format: str
-
-
-class TextPart(Struct, tag="text"):
-    text: str
-
-
-class RefusalPart(Struct, tag="refusal"):
-    text: str = msgspec.field(name="refusal")
-
-
-class ImagePart(Struct, tag="image_url"):
-    link: Link | str = msgspec.field(name="image_url")
-
-
-class VideoPart(Struct, tag="video_url"):
-    link: Link | str = msgspec.field(name="video_url")
-
-
-class AudioPart(Struct, tag="audio_url"):
-    link: Link | str = msgspec.field(name="audio_url")
-
-
-class SoundPart(Struct, tag="input_audio"):
-    input_audio: Sound
-
-
-Part: TypeAlias = TextPart | RefusalPart | ImagePart | VideoPart | AudioPart | SoundPart
+Omittable: TypeAlias = str | UnsetType | None
 
 
 class FunctionCall(Struct):
@@ -70,11 +33,11 @@ class ToolCall(Struct):
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
-    name: Optional = UNSET
+    name: Omittable = UNSET
     tool_calls: list[ToolCall] | UnsetType | None = UNSET
-    tool_call_id: Optional = UNSET
-    reasoning_content: Optional = UNSET
-    reasoning: Optional = UNSET
+    tool_call_id: Omittable = UNSET
+    reasoning_content: Omittable = UNSET
+    reasoning: Omittable = UNSET
 
 
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
@@ -100,10 +63,11 @@ class History:
         odd = [index for index, message in enumerate(messages) if not _in_form(message)]
         if not odd and not continued:
             return cls._measure(messages, source, "")
-        encoded: list[Raw | dict[str, object]] = [*decode(list[Raw], source)]
+        sources = decode(list[Raw], source)
+        encoded: list[object] = [*sources]
         for index in odd:
             _put_in_form(messages[index], f"messages[{index}]", may_fetch)
-            encoded[index] = _with_unknown_fields(messages[index], encoded[index])
+            encoded[index] = _with_unknown_fields(messages[index], sources[index])
         prefix = _take_prefix(messages) if continued else ""
         return cls._measure(messages, Raw(msgspec.json.encode(encoded[: len(messages)])), prefix)
 
@@ -130,12 +94,6 @@ class History:
         return cls(json, tokens + media * _TOKENS_PER_MEDIUM, media > 0, opening, prefix)
 
 
-def simplest(parts: list[Part]) -> str | list[Part]:
-    """Many templates take only a string. llama.cpp and vLLM join text parts in the same way."""
-    texts = [part.text for part in parts if isinstance(part, TextPart)]
-    return "\n".join(texts) if len(texts) == len(parts) else parts
-
-
 def _text(message: Message) -> str:
     if isinstance(message.content, str):
         return message.content
@@ -143,14 +101,13 @@ def _text(message: Message) -> str:
 
 
 def _in_form(message: Message) -> bool:
+    needs_call_id = message.role == "tool"
     return (
         isinstance(message.content, str)
         and message.role != "developer"
         and message.name is not None
         and message.tool_calls is message.reasoning is message.reasoning_content is UNSET
-        and (
-            bool(message.tool_call_id) if message.role == "tool" else message.tool_call_id is UNSET
-        )
+        and (bool(message.tool_call_id) if needs_call_id else message.tool_call_id is UNSET)
     )
 
 
@@ -164,7 +121,7 @@ def _put_in_form(message: Message, param: str, may_fetch: bool) -> None:
     if not isinstance(message.content, str):
         parts = enumerate(message.content or ())
         message.content = simplest(
-            [_checked(part, f"{param}.content[{index}]", may_fetch) for index, part in parts]
+            [checked(part, f"{param}.content[{index}]", may_fetch) for index, part in parts]
         )
     for call in message.tool_calls or ():
         call.function.arguments = call.function.arguments or "{}"
@@ -175,21 +132,7 @@ def _put_in_form(message: Message, param: str, may_fetch: bool) -> None:
     message.reasoning_content = message.reasoning
 
 
-def _checked(part: Part, param: str, may_fetch: bool) -> Part:
-    """A part is rebuilt from its known fields, so that no URL can ride along in another."""
-    match part:
-        case RefusalPart():
-            return TextPart(part.text)
-        case SoundPart():
-            check_base64(part.input_audio.data, f"{param}.input_audio.data")
-        case ImagePart() | VideoPart() | AudioPart():
-            part.link = Link(part.link) if isinstance(part.link, str) else part.link
-            check_url(part.link.url, f"{param}.{part.__struct_config__.tag}.url", may_fetch)
-    return part
-
-
-def _with_unknown_fields(message: Message, source: object) -> dict[str, object]:
-    assert isinstance(source, Raw)
+def _with_unknown_fields(message: Message, source: Raw) -> dict[str, object]:
     unknown = {
         name: value
         for name, value in decode(dict[str, Raw], source).items()

@@ -83,8 +83,11 @@ class ChatReply(ChoicesReply):
         ]
         return ChatCompletion(*self._head, self.variant, choices, self._total(answers))
 
-    def begin(self, index: int) -> bytes:
-        return self._chunk(ChunkChoice(index, MessagePiece("", role="assistant")))
+    def begin(self) -> bytes:
+        """OpenAI's stream helper fails unless choices first appear in order."""
+        opening = MessagePiece("", role="assistant")
+        indexes = range(self._answers_per_prompt)
+        return b"".join([self._chunk(ChunkChoice(index, opening)) for index in indexes])
 
     def delta(self, index: int, delta: Delta) -> bytes:
         piece = MessagePiece(delta.text or None, delta.reasoning, delta.reasoning)

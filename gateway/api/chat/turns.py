@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import UNSET
 
-from gateway.api.chat.history import FunctionCall, Message, Part, TextPart, ToolCall, simplest
+from gateway.api.chat.history import FunctionCall, Message, ToolCall
+from gateway.api.chat.parts import Part, TextPart, simplest
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.api.chat.history import ImagePart, Link, Part, TextPart
+from gateway.api.chat.parts import ImagePart, Link, Part, TextPart
 from gateway.api.chat.turns import Turns
 from gateway.api.media import check_base64, check_url
 from gateway.api.validation import invalid

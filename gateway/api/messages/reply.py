@@ -68,7 +68,7 @@ class MessageReply(BlockReply):
         content = [_output(block) for block in blocks_of(answer)]
         return AnthropicMessage(*self._head, content, _usage(finish), *_ending(finish))
 
-    def begin(self, index: int) -> bytes:
+    def begin(self) -> bytes:
         """Engines count the prompt only at the end, so all usage comes with `message_delta`."""
         message = AnthropicMessage(*self._head, [], MessageUsage())
         return _frame(MessageEvent("message_start", message=message))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from gateway.api.chat.history import ImagePart, Link, Part, TextPart
+from gateway.api.chat.parts import ImagePart, Link, Part, TextPart
 from gateway.api.chat.turns import Turns
 from gateway.api.media import check_url
 from gateway.api.responses.tools import CUSTOM_ARGUMENT, ResponseTool, Toolbox, flat_name

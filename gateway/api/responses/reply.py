@@ -30,7 +30,6 @@ class ResponseReply(BlockReply):
         self._items: list[out.OutputItem] = []
         self._item_id = ""
         self._numbers = count()
-        self._begun = False
 
     def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> out.Response:
         [(answer, finish)] = answers
@@ -39,8 +38,7 @@ class ResponseReply(BlockReply):
             self._items.append(self._item(block, _status(finish if block is blocks[-1] else None)))
         return self._final(finish)
 
-    def begin(self, index: int) -> bytes:
-        self._begun = True
+    def begin(self) -> bytes:
         created = self._event("response.created", response=self._response)
         return created + self._event("response.in_progress", response=self._response)
 
@@ -52,7 +50,7 @@ class ResponseReply(BlockReply):
             failure.code = "rate_limit_exceeded" if STATUS[error.code] == 429 else "invalid_prompt"
         failed = replace(self._response, status="failed", output=self._items, error=failure)
         return (
-            (b"" if self._begun else self.begin(0))
+            (b"" if self.variant else self.begin())
             + self._event("error", code=problem.code, message=problem.message, error=problem)
             + self._event("response.failed", response=failed)
         )

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from gateway.api.call import Call, ModelRequest
-from gateway.api.chat.history import MAX_MESSAGES, History, TextPart
+from gateway.api.chat.history import MAX_MESSAGES, History
+from gateway.api.chat.parts import TextPart
 from gateway.api.chat.request import MAX_TOOLS, ChatSettings, Effort, order_chat
 from gateway.api.chat.tools import Mode
 from gateway.api.chat.turns import Turns

@@ -1,3 +1,4 @@
+import asyncio
 import math
 
 from engines.messages import Delta, Finish, Logprob, ToolCallDelta, Usage
@@ -39,6 +40,20 @@ async def test_n_answers_share_one_prompt_in_the_usage(api):
         usage = completion.usage
         assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (10, 6, 16)
         assert usage.prompt_tokens_details.cached_tokens == 4
+
+
+async def test_answers_may_start_in_any_order(api):
+    def last_first(job):
+        if job.id.endswith(".0"):
+            yield second_began
+        yield from (ROUTE, Delta(job.id[-1]))
+        second_began.set()
+        yield STOP
+
+    second_began, api.runtime.script = asyncio.Event(), last_first
+    async with api.openai.chat.completions.stream(model="m", messages=HELLO, n=2) as stream:
+        completion = await stream.get_final_completion()
+    assert [choice.message.content for choice in completion.choices] == ["0", "1"]
 
 
 async def test_an_impossible_token_has_a_finite_logprob(api):
