@@ -31,9 +31,9 @@ def _listed(value: object) -> object:
 
 
 AnyCase = BeforeValidator(_lower)
-Strings = Annotated[
-    tuple[str, ...], BeforeValidator(_listed, json_schema_input_type=str | list[str])
-]
+OneOrMany = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+Strings = Annotated[tuple[str, ...], OneOrMany]
+DeviceName = Annotated[str, AnyCase]
 Timeout = Annotated[Duration, Field(gt=0)]
 
 
@@ -138,7 +138,7 @@ class VariantConfig(Section):
     """A file, a folder, or owner/repo[@revision][:QUANT] on the Hugging Face hub."""
     role: Annotated[Role, AnyCase] | None = None
     """auto; fallback (only when no auto variant can serve); or pinned (only by header)."""
-    device: Strings = ()
+    device: Annotated[tuple[DeviceName, ...], OneOrMany] = ()
     """Where it runs; a list for several GPUs. Default: the GPU with most free memory."""
     memory: Size | None = None
     """Its footprint on each of its devices, in place of the estimate."""
@@ -220,7 +220,7 @@ class Config(Section):
     """The format of this file."""
     server: Server = Server()
     limits: Limits = Limits()
-    devices: dict[str, DeviceConfig] = {}
+    devices: dict[DeviceName, DeviceConfig] = {}
     """Caps a detected device, or declares one that cannot be read."""
     cluster: Cluster | None = None
     models: dict[str, ModelConfig] = Field(min_length=1)

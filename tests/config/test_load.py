@@ -57,7 +57,7 @@ def test_every_value_means_what_was_typed(load, tmp_path):
         SAMPLE.encode("utf-16"),
         SAMPLE.replace("\n", "\r\n"),
         SAMPLE.replace("engine: vllm", "Engine: vLLM").replace("idle_timeout", "Idle-Timeout"),
-        SAMPLE.replace("22 GB", "22gib"),
+        SAMPLE.replace("22 GB", "22gib").replace("gpu0", "GPU0"),
         SAMPLE + "limits:\n",
         "version: 1\n" + SAMPLE,
     ],
