@@ -10,6 +10,7 @@ import uvloop
 from cyclopts import Parameter, validators
 from rich.console import Console
 
+from engines.progress import Progress
 from engines.spec import Task
 from gateway.cli.progress import Bars
 from gateway.cli.source import config_from
@@ -53,7 +54,9 @@ def serve(
         found = config_from(weights, config, name)
         return found.model_copy(update={"server": found.server.model_copy(update=flags)})
 
-    server = Server(read(), read if config else None, Bars(Console(stderr=True)))
+    settings = read()
+    progress = Bars(Console(stderr=True)) if settings.server.log_format == "text" else Progress()
+    server = Server(settings, read if config else None, progress)
     uvloop.run(server.run(on_ready=_show_example))
 
 
