@@ -42,6 +42,7 @@ def compare(folder, upstream, names, rounds):
         for _ in range(rounds):
             for title, work in WORKLOADS.items():
                 for name, (url, pid) in proxies.items():
+                    print(f"{name}: {title}", file=sys.stderr)
                     runs[name, title].append(uvloop.run(measure(url, pid, work)))
     costs = {key: median(run.cost_us for run in found) for key, found in runs.items()}
 

@@ -12,7 +12,7 @@ from tests.support.gateway import running_gateway
 from tests.support.tools import debian_tool, free_port, serving
 
 VLLM_ROUTER = "vllm-router==0.1.17"
-LITELLM = "litellm[proxy]==1.114.2"
+LITELLM = "litellm[proxy]==1.108.22"
 
 
 def gearshift_config(upstream):
