@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +19,8 @@ from engines.process.output import Output
 
 _WARDEN = Path(__file__).with_name("warden.py")
 _WARDEN_NEEDS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE")
-_LAST_WORDS_SECONDS = 2.0  # The pipe ends at once, unless a process that escaped still holds it.
+_LAST_WORDS_SECONDS = 0.25  # They are in the pipe already, but a child may hold it open.
+_DRAIN_SECONDS = 2.0  # On macOS, a process that left the group may hold it for ever.
 
 
 class Process:
@@ -34,7 +35,7 @@ class Process:
         self.output = Output(log_file)
         self._folder = folder
         self._error: str | None = None
-        self._running = asyncio.Event()
+        self._running, self._ended = asyncio.Event(), asyncio.Event()
         self._lifeline, theirs = socket.socketpair()
         self._lifeline.setblocking(False)
         with theirs:
@@ -88,11 +89,12 @@ class Process:
 
     @property
     def ended(self) -> bool:
-        return self._watch.done()
+        return self._ended.is_set()
 
     async def wait(self) -> str:
-        """Return how it ended, once it and all its children are gone."""
-        await asyncio.shield(self._watch)
+        """Return how it ended. Its children may take until `stop` returns."""
+        await self._ended.wait()
+        await asyncio.wait([self._watch], timeout=_LAST_WORDS_SECONDS)
         if self.status is None:
             return f"{self.name} was ended, because its supervising process died"
         if self.status < 0:
@@ -117,18 +119,21 @@ class Process:
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
                     self._note(json.loads(line))
-        if self.status is None:
+        await _until(lambda: self._warden.poll() is not None)
+        if self._warden.returncode != 0:
             self._clear_up()
-        deadline = loop.time() + _LAST_WORDS_SECONDS
-        while self._warden.poll() is None or (self._drain.is_alive() and loop.time() < deadline):  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
+        deadline = loop.time() + _DRAIN_SECONDS
+        await _until(lambda: not self._drain.is_alive() or loop.time() > deadline)
         self._running.set()
+        self._ended.set()
 
     def _note(self, report: dict[str, Any]) -> None:
         self._error, self.status = report.get("error"), report.get("status")
         if "pid" in report:
             self.pid = report["pid"]
             self._running.set()
+        if "status" in report:
+            self._ended.set()
 
     def _clear_up(self) -> None:
         """Do the work of a warden that was itself killed."""
@@ -137,3 +142,9 @@ class Process:
                 os.killpg(self.pid, signal.SIGKILL)
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    """For what is moments away. A thread would have to queue behind downloads."""
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.005)

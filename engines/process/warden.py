@@ -54,9 +54,12 @@ def supervise(argv: list[str], env: dict[str, str]) -> int:
     while engine.returncode is None:
         ready, _, _ = select.select([LIFELINE, signals], [], [])
         if LIFELINE in ready or set(os.read(signals, 512)) != {signal.SIGCHLD}:
-            ask_to_end(engine)
             break
         reap(engine)
+    else:
+        report(status=engine.returncode)  # At once, so that its requests can go elsewhere.
+    # Even orphans are asked first: vLLM's would leave their shared memory behind.
+    ask_to_end(engine)
     signal_group(engine.pid, signal.SIGKILL)
     deadline = time.monotonic() + KILL_SECONDS
     while reap(engine) and time.monotonic() < deadline:

@@ -314,6 +314,7 @@ async def test_death_in_mid_answer_is_a_fault_and_leaves_no_process(subject):
         async for _ in events:
             pass
     assert "signal 9" in await instance.wait()
+    await instance.stop()
     assert not [process for process in family if process.is_running()]
     with pytest.raises(Fault):
         await ask(instance, chat(QUESTION))

@@ -44,7 +44,8 @@ async def test_the_children_of_a_dead_engine_are_reaped(tmp_path):
     *children, engine = family(tmp_path / "log", 3)
     engine.kill()
     assert "signal 9" in await process.wait()
-    eventually(lambda: not any(child.is_running() for child in children))
+    eventually(lambda: not any(child.is_running() for child in children))  # Unasked.
+    await process.stop()
 
 
 def test_nothing_outlives_a_gateway_that_is_killed(tmp_path):
