@@ -147,6 +147,22 @@ def test_nodes_replicas_and_other_models_are_shown(page, plain_gateway):
     expect(page.locator(".headline")).to_have_text("org/other model is being read")
 
 
+def test_the_past_is_rebuilt_from_the_timings_of_requests(page, plain_gateway):
+    timings = {"wait_seconds": 1, "first_token_seconds": 2, "total_seconds": 4}
+    request = {"time": 999.5, "variant": "v", "output_tokens": 100, **timings}
+    page.goto(plain_gateway.url)
+    seconds = page.evaluate(
+        """async (request) => {
+            const timeline = new (await import("/static/timeline.js")).Timeline(1000);
+            timeline.note(request);
+            return timeline.points.slice(-5).map(
+                (point) => [point.queued, point.running.get("v"), point.output.get("v")]);
+        }""",
+        request,
+    )
+    assert seconds == [[0.5, 0, 0], [0.5, 0.5, 0], [0, 1, 25], [0, 1, 50], [0, 0.5, 25]]
+
+
 @pytest.mark.parametrize("width", [320, 800, 1280])
 def test_any_text_stays_text_and_within_the_screen(page, plain_gateway, width):
     text = MARKUP + "x" * 80

@@ -36,7 +36,8 @@ export class Frame {
 
   /** An SVG path through `[x, y]` values. */
   path(points) {
-    return `M${points.map(([x, y]) => `${this.x(x).toFixed(1)},${this.y(y).toFixed(1)}`).join("L")}`;
+    const corners = points.map(([x, y]) => `${this.x(x).toFixed(1)},${this.y(y).toFixed(1)}`);
+    return `M${corners.join("L")}`;
   }
 
   rule(value) {
@@ -52,8 +53,8 @@ export class Frame {
       h("text", { class: "level", x: MARGIN.left - 8, y: this.y(level) }, COMPACT.format(level)),
     ]);
     const labels = ticks.map(([at, label]) => h("text", { x: this.x(at), y: HEIGHT - 4 }, label));
-    const size = { width: this.width, height: HEIGHT };
-    return h("svg", { ...size, role: "img", "aria-label": description }, h("g", {}, grid, labels), marks);
+    const picture = { width: this.width, height: HEIGHT, role: "img", "aria-label": description };
+    return h("svg", picture, h("g", {}, grid, labels), marks);
   }
 }
 

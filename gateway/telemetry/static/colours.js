@@ -5,6 +5,8 @@ import { h } from "./dom.js";
 const PALETTE_SIZE = 8; // --series-0 to --series-7 in base.css
 const seats = new Map();
 
+export const NEUTRAL = "--colour: var(--neutral)";
+
 /** One replica of each of the model's variants. */
 export const distinctVariants = (model) =>
   model.variants.filter((one, index, all) => all.findIndex((v) => v.name === one.name) === index);
@@ -13,7 +15,7 @@ export const distinctVariants = (model) =>
 export function tint(model, name) {
   const variants = distinctVariants(model);
   const engine = variants.find((variant) => variant.name === name)?.engine;
-  if (!engine) return "--colour: var(--neutral)";
+  if (!engine) return NEUTRAL;
   const rank = variants.filter((v) => v.engine === engine).findIndex((v) => v.name === name);
   const seat = `${engine} ${rank}`;
   if (!seats.has(seat)) seats.set(seat, seats.size % PALETTE_SIZE);

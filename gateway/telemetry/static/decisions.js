@@ -45,11 +45,13 @@ export class Decisions {
 function inWords({ entry, times }) {
   if (entry.type !== "request") {
     const text = entry.model ? entry.message.slice(`${entry.model}: `.length) : entry.message;
-    return (entry.type === "shift" ? sentence(text) : text) + (times > 1 ? ` (${times} times)` : "");
+    if (entry.type === "shift") return sentence(text);
+    return times > 1 ? `${text} (and ${times - 1} more)` : text;
   }
   const requests = plural(times, "request");
   const where = entry.variant && ` on ${entry.variant}`;
-  if (entry.outcome === "cancelled") return `${requests} cancelled${where}`;
-  if (entry.outcome !== "ok") return `${requests} failed${where}: ${entry.outcome.replaceAll("_", " ")}`;
+  const outcome = entry.outcome.replaceAll("_", " ");
+  if (outcome === "cancelled") return `${requests} cancelled${where}`;
+  if (outcome !== "ok") return `${requests} failed${where}: ${outcome}`;
   return `${requests} answered by ${entry.variant}${entry.reason ? `: ${entry.reason.text}` : ""}`;
 }

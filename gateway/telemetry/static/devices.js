@@ -1,7 +1,7 @@
 // Each device's memory as a stacked bar, under its node's name if there are several nodes.
 
 import { legend } from "./chart.js";
-import { tint } from "./colours.js";
+import { NEUTRAL, tint } from "./colours.js";
 import { byId, h, render } from "./dom.js";
 import { bytes, sum } from "./format.js";
 
@@ -21,18 +21,19 @@ function gauge(device, models) {
       size: variant.memory_bytes[device.name] ?? 0,
     })),
   );
-  const others = { name: "other programs", style: "--colour: var(--neutral)", size: device.others_bytes };
+  const others = { name: "other programs", style: NEUTRAL, size: device.others_bytes };
   const parts = [...tenants, others].filter((part) => part.size > 0);
   const usedBytes = sum(parts.map((part) => part.size));
   const freeBytes = Math.max(0, device.total_bytes - usedBytes);
   const percent = (size) => (100 * size) / Math.max(device.total_bytes, usedBytes, 1);
   const isCapped = device.capacity_bytes < device.total_bytes;
+  const fullness = [h("b", {}, bytes(usedBytes)), ` of ${bytes(device.total_bytes)}`];
 
   return h("div", { class: "device", "data-name": device.name },
     h("p", {},
       h("b", {}, device.name),
       h("span", { class: "quiet small label", title: device.label }, device.label),
-      h("span", { class: "small" }, h("b", {}, bytes(usedBytes)), ` of ${bytes(device.total_bytes)}`),
+      h("span", { class: "small" }, fullness),
     ),
     h("div", { class: "bar" }, parts.map(({ name, style, size }) =>
       h("i", { style: `${style}; width: ${percent(size)}%`, title: `${name}: ${bytes(size)}` }),

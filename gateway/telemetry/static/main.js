@@ -8,7 +8,7 @@ import { showDevices } from "./devices.js";
 import { byId, h, render } from "./dom.js";
 import { follow } from "./feed.js";
 import { duration } from "./format.js";
-import { showModels, showSummary } from "./summary.js";
+import { linkTo, showModels, showSummary } from "./summary.js";
 import { Timeline } from "./timeline.js";
 import { showTrends } from "./trends.js";
 import { showVariants } from "./variants.js";
@@ -46,7 +46,7 @@ function showConnection(text, tone) {
 function draw() {
   if (byId("board").hidden || document.hidden) return;
   const { models } = status;
-  const model = models.find(({ name }) => location.hash === `#${encodeURIComponent(name)}`) ?? models[0];
+  const model = models.find((each) => linkTo(each) === location.hash) ?? models[0];
   const timeline = timelines.get(model.name);
   render(byId("about"), `v${status.version} · up ${duration(status.uptime_seconds)}`);
   render(byId("problems"), status.problems.map((problem) => h("p", { class: "problem" }, problem)));

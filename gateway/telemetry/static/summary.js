@@ -9,6 +9,8 @@ const COMING_UP = new Set(["preparing", "starting", "waking"]);
 const OF_THE_MODEL = new Set(["fastest", "only", "loaded", "fallback"]);
 const IDLE_SECONDS = 10;
 
+export const linkTo = (model) => `#${encodeURIComponent(model.name)}`;
+
 const runningOf = (model) => sum(model.variants.map((variant) => variant.running));
 
 function servingOf(model) {
@@ -21,7 +23,7 @@ export function showModels(models, shown) {
   render(byId("models"), models.map((model) => {
     const style = tint(model, servingOf(model)?.name);
     const load = runningOf(model) + model.queued;
-    const link = { href: `#${encodeURIComponent(model.name)}`, "aria-current": model === shown };
+    const link = { href: linkTo(model), "aria-current": model === shown };
     return h("a", link, swatch(style), model.name, load > 0 && h("b", {}, load));
   }));
 }

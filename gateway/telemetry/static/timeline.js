@@ -15,7 +15,7 @@ export class Timeline {
   #requests = [];
 
   constructor(now) {
-    this.#rebuilt = Array.from({ length: KEPT_SECONDS }, (_, i) => blank(now - KEPT_SECONDS + i + 1));
+    this.#rebuilt = Array.from({ length: KEPT_SECONDS }, (_, ago) => blank(now - ago)).reverse();
   }
 
   /** Oldest first. `running` and `output` (tokens a second) are by variant. */

@@ -1,7 +1,7 @@
 // Load and output over time, stacked by variant. Pointing at either chart reads both off.
 
 import { Frame, legend } from "./chart.js";
-import { distinctVariants, tint } from "./colours.js";
+import { NEUTRAL, distinctVariants, tint } from "./colours.js";
 import { byId, h, render } from "./dom.js";
 import { clock, count, rate, sum } from "./format.js";
 import { KEPT_SECONDS } from "./timeline.js";
@@ -18,7 +18,10 @@ export function showTrends(model, timeline) {
   const busySeconds = now - (firstBusy?.time ?? now);
   const [seconds, tick] = WINDOWS.find(([length]) => length > busySeconds) ?? WINDOWS.at(-1);
   const points = all.filter((point) => point.time >= now - seconds);
-  const ticks = Array.from({ length: seconds / tick + 1 }, (_, i) => [now - i * tick, ago(i * tick)]);
+  const ticks = [[now, "now"]];
+  for (let ago = tick; ago <= seconds; ago += tick) {
+    ticks.push([now - ago, ago % 60 ? `−${ago}s` : `−${ago / 60}m`]);
+  }
 
   const layers = (field) =>
     distinctVariants(model).map(({ name }) => ({
@@ -26,7 +29,7 @@ export function showTrends(model, timeline) {
       style: tint(model, name),
       read: (point) => point[field].get(name) ?? 0,
     }));
-  const queue = { name: "queued", style: "--colour: var(--neutral)", read: (point) => point.queued };
+  const queue = { name: "queued", style: NEUTRAL, read: (point) => point.queued };
   const view = { points, ticks, from: now - seconds, to: now };
   stack(byId("load"), "Requests over time", [...layers("running"), queue], count, view);
   stack(byId("output"), "Tokens a second over time", layers("output"), rate, view);
@@ -45,8 +48,8 @@ function stack(container, description, layers, format, { points, ticks, from, to
   const peak = Math.max(...points.map((point) => height(point, layers.length)));
   const frame = new Frame(container, { from, to, peak });
 
-  const areas = layers.map((layer, depth) =>
-    h("g", { style: layer.style, "data-series": layer.name }, activeRuns(points, layer.read).map((run) => {
+  const areas = layers.map(({ name, style, read }, depth) =>
+    h("g", { style, "data-series": name }, activeRuns(points, read).map((run) => {
       const edge = (level) => run.map((point) => [point.time, height(point, level)]);
       const outline = [...edge(depth + 1), ...edge(depth).reverse()];
       return [
@@ -56,7 +59,7 @@ function stack(container, description, layers, format, { points, ticks, from, to
     })),
   );
 
-  const pointed = pointerX !== null && points.find((point) => point.time >= frame.valueAt(pointerX));
+  const pointed = pointerX !== null && points.find(({ time }) => time >= frame.valueAt(pointerX));
   const shown = pointed || points.at(-1);
   const items = layers.map((layer) => ({ ...layer, figure: format(layer.read(shown)) }));
   render(
@@ -76,5 +79,3 @@ function activeRuns(points, read) {
   });
   return runs.filter((run) => run.length);
 }
-
-const ago = (seconds) => (!seconds ? "now" : seconds % 60 ? `−${seconds}s` : `−${seconds / 60}m`);

@@ -20,7 +20,7 @@ export function showVariants(model) {
 }
 
 function row(model, variant) {
-  const { name, replica, state, running, slots, signals } = variant;
+  const { name, replica, state, detail, chosen, running, slots, signals } = variant;
   const hasReplicas = model.variants.some((other) => other.name === name && other.replica > 0);
   const title = hasReplicas ? `${name} #${replica}` : name;
   const heldBytes = sum(Object.values(variant.memory_bytes));
@@ -39,28 +39,29 @@ function row(model, variant) {
   const kv = signals?.kv_usage;
   const button = (action) => {
     const target = { "data-action": action, "data-variant": name, "data-replica": replica };
-    return h("button", { ...target, "aria-label": `${sentence(action)} ${title}` }, sentence(action));
+    const label = sentence(action);
+    return h("button", { ...target, "aria-label": `${label} ${title}` }, label);
   };
 
-  return h("li", { class: variant.chosen && "chosen", style: tint(model, name), "data-name": title },
+  return h("li", { class: chosen && "chosen", style: tint(model, name), "data-name": title },
     h("div", { class: "who" },
       h("b", {}, swatch(), title),
       h("span", { class: "quiet small" }, facts.filter(Boolean).join(" · ")),
     ),
-    h("span", { class: `state ${tone}`, title: variant.detail }, sentence(state.replace("_", " "))),
+    h("span", { class: `state ${tone}`, title: detail }, sentence(state.replace("_", " "))),
     h("div", { class: "slots" },
       h("span", { class: "small" },
         h("span", {}, h("b", {}, running), slots && ` of ${slots}`),
         typeof kv === "number" && h("span", {}, `KV ${Math.round(100 * kv)}%`),
       ),
-      h("div", { class: "bar" }, h("i", { style: `width: ${slots ? (100 * running) / slots : 0}%` })),
+      h("div", { class: "bar" }, h("i", { style: `width: ${(100 * running) / (slots ?? 1)}%` })),
     ),
     h("div", { class: "actions" },
       button("log"),
       LOADABLE.has(state) && button("load"),
       UNLOADABLE.has(state) && button("unload"),
     ),
-    state !== "ready" && variant.detail && h("p", { class: `note ${tone}` }, sentence(variant.detail)),
+    state !== "ready" && detail && h("p", { class: `note ${tone}` }, sentence(detail)),
     cautions.length > 0 && h("p", { class: "note warn" }, sentence(cautions.join("; "))),
   );
 }
