@@ -6,7 +6,10 @@ import pytest
 from tests.parity.shared import CITIES, NAMES, PLACE, STORY, TOO_LONG, WEATHER, Place, user
 
 ASK = {"model": "m", "messages": user(STORY), "max_tokens": 8, "temperature": 0}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": PLACE}} for name in NAMES]
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": PLACE, "strict": True}}
+    for name in NAMES
+]
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
 CALLING = ASK | {"messages": user(WEATHER), "tools": TOOLS, "max_tokens": 80}
 COUNTED = {"include_usage": True}

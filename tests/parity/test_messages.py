@@ -4,7 +4,7 @@ import pytest
 from tests.parity.shared import CITIES, NAMES, PLACE, STORY, TOO_LONG, WEATHER, Place, user
 
 ASK = {"model": "m", "messages": user(STORY), "max_tokens": 8, "extra_body": {"temperature": 0}}
-TOOLS = [{"name": name, "input_schema": PLACE} for name in NAMES]
+TOOLS = [{"name": name, "input_schema": PLACE, "strict": True} for name in NAMES]
 
 
 def create(claude, **fields):
@@ -51,8 +51,9 @@ def test_a_schema_is_enforced(claude):
     assert claude.messages.parse(**fields).parsed_output.city in CITIES
 
 
-def test_a_tool_is_used_and_taken_back_with_its_result(ask):
-    first = ask(
+def test_a_tool_is_used_and_taken_back_with_its_result(claude):
+    first = assemble(
+        claude,
         messages=user(WEATHER),
         tools=TOOLS,
         tool_choice={"type": "tool", "name": "get_weather"},
@@ -64,7 +65,7 @@ def test_a_tool_is_used_and_taken_back_with_its_result(ask):
 
     result = {"type": "tool_result", "tool_use_id": use.id, "content": "It is sunny."}
     messages = [*user(WEATHER), {"role": "assistant", "content": first.content}, *user([result])]
-    second = ask(messages=messages, tools=TOOLS, tool_choice={"type": "none"})
+    second = create(claude, messages=messages, tools=TOOLS, tool_choice={"type": "none"})
     assert [block.type for block in second.content] == ["text"]
     assert prompt_tokens(second) > prompt_tokens(first)
 

@@ -6,7 +6,7 @@ import pytest
 from tests.parity.shared import CITIES, NAMES, PLACE, STORY, TOO_LONG, WEATHER, Place, user
 
 ASK = {"model": "m", "input": STORY, "max_output_tokens": 8, "temperature": 0}
-TOOLS = [{"type": "function", "name": name, "parameters": PLACE} for name in NAMES]
+TOOLS = [{"type": "function", "name": name, "parameters": PLACE, "strict": True} for name in NAMES]
 
 
 def create(client, **fields):
@@ -45,15 +45,15 @@ def test_a_schema_is_enforced(client):
         assert stream.get_final_response().output_parsed.city in CITIES
 
 
-def test_a_call_is_made_and_taken_back_with_its_output(ask):
+def test_a_call_is_made_and_taken_back_with_its_output(client):
     choice = {"type": "function", "name": "get_weather"}
-    first = ask(input=WEATHER, tools=TOOLS, tool_choice=choice, max_output_tokens=80)
+    first = assemble(client, input=WEATHER, tools=TOOLS, tool_choice=choice, max_output_tokens=80)
     [call] = first.output
     assert (first.status, call.type, call.name) == ("completed", "function_call", "get_weather")
     assert json.loads(call.arguments)["city"] in CITIES
 
     output = {"type": "function_call_output", "call_id": call.call_id, "output": "It is sunny."}
-    second = ask(input=[*user(WEATHER), call, output], tools=TOOLS, tool_choice="none")
+    second = create(client, input=[*user(WEATHER), call, output], tools=TOOLS, tool_choice="none")
     assert second.output_text
     assert second.usage.input_tokens > first.usage.input_tokens
 
