@@ -57,6 +57,8 @@ def test_every_query_finds_data_in_a_prometheus_that_scraped_a_real_run(serve, t
         assert offered == {"model": ["m"], "node": ["local"]}
 
         [group] = ask("rules")["groups"]
-        assert {(rule["health"], rule["state"]) for rule in group["rules"]} == {("ok", "inactive")}
+        assert {rule["health"] for rule in group["rules"]} == {"ok"}
+        # One crash may leave an alert pending for a moment, but must wake nobody.
+        assert [rule["name"] for rule in group["rules"] if rule["state"] == "firing"] == []
 
     assert promtool("check", "metrics", stdin=gateway.http.get("/metrics").text) == ""

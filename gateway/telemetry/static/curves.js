@@ -38,7 +38,7 @@ export function showCurves(model) {
   const loadAt = Math.min(Math.log2(load), to);
   const now = load > 0 && [
     frame.rule(loadAt),
-    h("text", { class: "now", x: frame.x(loadAt), y: 7 }, "now"),
+    h("text", { class: "now", x: frame.x(loadAt), y: 5 }, "now"),
   ];
 
   render(

@@ -5,6 +5,9 @@ import { NEUTRAL, tint } from "./colours.js";
 import { byId, h, render } from "./dom.js";
 import { bytes, sum } from "./format.js";
 
+// The most that Gearshift holds back unasked. Only a tighter cap is worth a mention.
+const USUAL_RESERVE_BYTES = 2 ** 30;
+
 export function showDevices({ devices, models }) {
   const nodes = [...new Set(devices.map((device) => device.node))];
   render(byId("devices"), nodes.map((node) => [
@@ -26,7 +29,7 @@ function gauge(device, models) {
   const usedBytes = sum(parts.map((part) => part.size));
   const freeBytes = Math.max(0, device.total_bytes - usedBytes);
   const percent = (size) => (100 * size) / Math.max(device.total_bytes, usedBytes, 1);
-  const isCapped = device.capacity_bytes < device.total_bytes;
+  const isCapped = device.total_bytes - device.capacity_bytes > USUAL_RESERVE_BYTES;
   const fullness = [h("b", {}, bytes(usedBytes)), ` of ${bytes(device.total_bytes)}`];
 
   return h("div", { class: "device", "data-name": device.name },
