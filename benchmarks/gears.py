@@ -53,13 +53,21 @@ def short_traces(engines: Sequence[Engine], seed: int, targets: Targets) -> None
         )
 
 
-def day(engines: Sequence[Engine], seed: int, hours: float, targets: Targets) -> None:
-    trace = mixed_day(seed, hours)
-    singles = [baselines.alone(engine, trace, seed) for engine in engines]
+def day_rivals(
+    engines: Sequence[Engine], singles: Sequence[Phases], trace: Trace, seed: int
+) -> dict[str, float]:
+    """Each engine alone, and spilling over at whichever count does best."""
     rivals = {engine.name: overall(run) for engine, run in zip(engines, singles, strict=True)}
     spills = {at: overall(baselines.spill_over(engines, at, trace, seed)) for at in SPILL_AT}
     best_at = min(spills, key=spills.__getitem__)
     rivals[f"spill-over at {best_at}"] = spills[best_at]
+    return rivals
+
+
+def day(engines: Sequence[Engine], seed: int, hours: float, targets: Targets) -> None:
+    trace = mixed_day(seed, hours)
+    singles = [baselines.alone(engine, trace, seed) for engine in engines]
+    rivals = day_rivals(engines, singles, trace, seed)
 
     ours = play(scenarios.together(engines, seed), trace, seed)
     targets.at_most("together, day, worst phase", worst_phase(ours, singles), 0.10, "+.1%")

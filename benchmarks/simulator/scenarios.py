@@ -38,6 +38,19 @@ def replicas(engine: Engine, cards: Mapping[str, float], *, least: int, most: in
     return world
 
 
+def three_models(start_seconds: float) -> World:
+    """Named for their GiB. The two largest do not fit together."""
+    world = World({"gpu0": 24})
+    for gib in (14, 13, 9):
+        engine = Engine(str(gib), {1: 200, 16: 1600}, gib=gib, start_seconds=start_seconds)
+        world.add(engine, model=engine.name)
+    return world
+
+
+def start_times(world: World) -> list[float]:
+    return [at for at, effect in world.log if isinstance(effect, Start)]
+
+
 def no_prior(engine: Engine) -> Prior:
     return Prior()
 

@@ -71,7 +71,9 @@ def _is_idle(runner: Runner, pool: Pool, now: float) -> bool:
 def _has_had_its_turn(resident: Runner, newcomer: Runner, deadline: float, now: float) -> bool:
     if resident.state is not State.READY:
         return False
-    back = resident.wake_time if resident.can_sleep else resident.start_time
-    turn_seconds = TURN_IN_STARTS * (back.seconds + newcomer.return_seconds) / 2
+    back = (resident.wake_time if resident.can_sleep else resident.start_time).seconds
+    # A start time that is only a prior is no reason to keep anyone waiting.
+    there = back if newcomer.start_time.measured_seconds is None else newcomer.return_seconds
+    turn_seconds = TURN_IN_STARTS * (back + there) / 2
     over_at = min(resident.ready_at + turn_seconds, deadline)
     return now >= max(over_at, resident.ready_at + LEAST_TURN_SECONDS)

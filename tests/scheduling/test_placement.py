@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 
 from benchmarks.simulator.hardware import GIB, Engine
-from benchmarks.simulator.scenarios import starts
+from benchmarks.simulator.scenarios import start_times, starts, three_models
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from engines.fit import Fit
 from gateway.errors import Code, GatewayError
-from gateway.scheduling.effects import Forget, Start, Stop, Why
+from gateway.scheduling.effects import Forget, Stop, Why
 from gateway.scheduling.placement import fit_beside
 from gateway.scheduling.views import State
 
@@ -21,13 +21,6 @@ def engine(name, gib, start_seconds=1, speed=200):
 
 def stops(world):
     return [world.engines[e.variant].name for _, e in world.log if isinstance(e, Stop)]
-
-
-def three_models(start_seconds):
-    world = World({"gpu0": 24})
-    for gib in (14, 13, 9):
-        world.add(engine(str(gib), gib, start_seconds), model=str(gib))
-    return world
 
 
 def longest_wait(world):
@@ -52,8 +45,7 @@ def test_with_slow_starts_under_thirty_percent_of_the_time_goes_to_loading(gap_s
         for _ in range(seconds // gap_seconds if gap_seconds else 0):
             world.after(chance.uniform(0, seconds), partial(world.send, 32, model=model))
     world.run(seconds)
-    began = [at for at, effect in world.log if isinstance(effect, Start)]
-    swaps = began[2:]  # two models load before any has to make room
+    swaps = start_times(world)[2:]  # two models load before any has to make room
     assert 60 * (len(swaps) - 1) / (swaps[-1] - swaps[0]) < 0.30
     world.run(300)
     assert longest_wait(world) < 300
