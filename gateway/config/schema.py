@@ -211,8 +211,18 @@ class ModelConfig(Section):
 
 
 class Cluster(Section):
-    ray_address: str
-    """The Ray cluster to join: host:port, or auto."""
+    ray_address: Annotated[str, AnyCase]
+    """The Ray cluster to join: its head as host:port, or auto."""
+    node_port: int = Field(0, ge=0, le=65535)
+    """The port on which each node passes tokens to the gateway. Default: any free one."""
+
+    @field_validator("ray_address")
+    @classmethod
+    def _is_a_head(cls, address: str) -> str:
+        host, _, port = address.rpartition(":")
+        if address != "auto" and not (host and "/" not in host and port.isdecimal()):
+            raise ValueError("give the address of Ray's head, such as 10.0.0.1:6379, or auto")
+        return address
 
 
 class Config(Section):

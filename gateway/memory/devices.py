@@ -31,11 +31,15 @@ def usual_reserve_bytes(device: Device) -> int:
 
 
 class Devices:
-    """Reading blocks, for about a millisecond. `root` is where /sys and /proc are found."""
+    """Reading blocks, for about a millisecond. `root` is where /sys and /proc are found.
 
-    def __init__(self, declared: Mapping[str, int], root: Path = Path("/")) -> None:
+    `node` is this machine's name in a cluster, and begins the name of each of its devices.
+    """
+
+    def __init__(self, declared: Mapping[str, int], root: Path = Path("/"), node: str = "") -> None:
         # Those of other nodes are theirs to apply.
-        self._declared = {name: size for name, size in declared.items() if "/" not in name}
+        self._declared = {n: size for n, size in declared.items() if n.rpartition("/")[0] == node}
+        prefix = f"{node}/" if node else ""
         self._stack = ExitStack()
         self._found_problems: list[str] = []
         self._read_problems: list[str] = []
@@ -44,11 +48,12 @@ class Devices:
         ram = host.find(root)
         gpus = nvidia.find(root, ram, report, self._stack) + amd.find(root, report)
         gpus = sorted(gpus + apple.find(ram), key=lambda pool: pool.pci_address)
-        self._pools = {f"gpu{index}": pool for index, pool in enumerate(gpus)} | {HOST: ram}
+        self._pools = {f"{prefix}gpu{index}": pool for index, pool in enumerate(gpus)}
+        self._pools[prefix + HOST] = ram
         devices = {name: _detected(name, pool) for name, pool in self._pools.items()}
         for name, size in self._declared.items():
             if name not in devices:
-                number = re.fullmatch(r"gpu(\d+)", name)
+                number = re.fullmatch(r"gpu(\d+)", name.removeprefix(prefix))
                 if not number:
                     report(
                         f"`devices.{name}` is taken for a GPU. Names are gpu0, gpu1, ... or host."
@@ -60,24 +65,28 @@ class Devices:
                     f"`devices.{name}.memory` is {format_bytes(size)}, but {name} has only "
                     f"{format_bytes(devices[name].total_bytes)}. Lower it, or leave it out."
                 )
-        self.all: Mapping[str, Device] = {
-            name: devices[name] for name in sorted(devices, key=lambda n: (n == HOST, len(n), n))
-        }
+        order = sorted(devices, key=lambda name: (name == prefix + HOST, len(name), name))
+        self.all: Mapping[str, Device] = {name: devices[name] for name in order}
 
     @property
     def problems(self) -> list[str]:
         """Drivers that failed, at the start or at the last reading, and what to do about each."""
         return self._found_problems + self._read_problems
 
-    def reserve_bytes(self, name: str) -> int:
-        """What a reading of this device leaves out."""
-        return 0 if name in self._declared else usual_reserve_bytes(self.all[name])
+    def known_as(self, entry: str) -> str | None:
+        """The GPU that an entry of CUDA_VISIBLE_DEVICES means: a number, or the start of a UUID."""
+        for name, device in self.all.items():
+            pool, selector = self._pools.get(name), device.selector or ""
+            number = selector if pool is None or pool.number is None else str(pool.number)
+            if entry == number if entry.isdecimal() else selector.startswith(entry):
+                return name
+        return None
 
     def read(self) -> dict[str, Reading]:
         readings, problems = {}, []
         for name, device in self.all.items():
-            reserve, free = self.reserve_bytes(name), None
-            total = device.total_bytes - reserve
+            reserve = 0 if name in self._declared else usual_reserve_bytes(device)
+            total, free = device.total_bytes - reserve, None
             capacity = min(total, self._declared.get(name, total))
             try:
                 if pool := self._pools.get(name):

@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from time import monotonic
 
 from engines.spec import Spec
 from gateway.config.schema import Config, VariantConfig
 from gateway.config.specs import specs_of
 from gateway.errors import Code, GatewayError
-from gateway.memory.blueprint import Blueprint, draw
+from gateway.memory.blueprint import Blueprint
 from gateway.runtime.background import Tasks, in_thread
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.job import Model
@@ -74,7 +75,10 @@ class Catalog:
     async def _recheck_unavailable(self) -> None:
         seconds = FIRST_RECHECK_SECONDS
         while True:
-            await asyncio.sleep(seconds)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._machines.grown.wait(), seconds)
+            self._machines.grown.clear()
+            await asyncio.wait(self._first_surveys.values())
             seconds = min(2 * seconds, LONGEST_RECHECK_SECONDS)
             async with self._changing:
                 for lineup in list(self.lineups.values()):
@@ -149,7 +153,7 @@ class Catalog:
         old = next(same, None)
         if old and not old.unavailable:
             return old
-        new = await in_thread(draw, spec, variant, self._machines.devices)
+        new = await self._machines.draw(spec, variant)
         return old if old and old.unavailable == new.unavailable else new
 
     def _units(self, spec: Spec) -> list[Unit]:

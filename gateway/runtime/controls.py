@@ -1,27 +1,25 @@
 """What an administrator can ask of a variant."""
 
 import asyncio
-import os
-from pathlib import Path
 from time import monotonic
 
 from gateway.errors import Code, GatewayError
-from gateway.runtime.background import in_thread
 from gateway.runtime.catalog import Catalog
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.lineup import Lineup
+from gateway.runtime.machines import Machines
 from gateway.runtime.unit import Unit
 from gateway.scheduling.inputs import Role
 from gateway.scheduling.views import State
 from gateway.spelling import suggest
 
 LOOK_SECONDS = 0.05
-LOG_TAIL_BYTES = 256 * 2**10
 
 
 class Controls:
-    def __init__(self, catalog: Catalog, dispatcher: Dispatcher) -> None:
+    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, machines: Machines) -> None:
         self._catalog = catalog
+        self._machines = machines
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
 
@@ -61,7 +59,7 @@ class Controls:
         if not 0 <= replica < len(copies):
             message = f"`{variant}` has no replica {replica}."
             raise GatewayError(Code.INVALID_REQUEST, message, param="replica")
-        return await in_thread(_tail, copies[replica].log_file, lines)
+        return await self._machines.log(copies[replica], lines)
 
     async def _lineup(self, name: str) -> Lineup:
         return self._catalog.lineups[(await self._catalog.model(name)).name]
@@ -83,12 +81,3 @@ def _named(lineup: Lineup, variant: str) -> list[Unit]:
     hint = suggest(variant, lineup.config.variants)
     message = f"`{lineup.name}` has no variant `{variant[:100]}`; {hint}"
     raise GatewayError(Code.INVALID_REQUEST, message, param="variant")
-
-
-def _tail(file: Path, lines: int) -> str:
-    try:
-        with file.open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            return "".join(log.read().decode(errors="replace").splitlines(keepends=True)[-lines:])
-    except FileNotFoundError:
-        return ""

@@ -62,7 +62,7 @@ class Runtime:
         self._reloading = asyncio.Lock()
 
         relay = Relay(Desk(catalog, dispatcher, health, journal, Quarantine()), current)
-        controls = Controls(catalog, dispatcher)
+        controls = Controls(catalog, dispatcher, machines)
         self.model = catalog.model
         self.stream = relay.stream
         self.complete = relay.complete

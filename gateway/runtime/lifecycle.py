@@ -139,7 +139,7 @@ class Lifecycle:
     async def _end(self, unit: Unit) -> None:
         if run := unit.run:
             run.ending = True
-            await run.instance.stop()
+            await self._machines.stop(run.instance)
             unit.run = None
 
     async def _remember_footprint(self, unit: Unit, run: Run) -> None:

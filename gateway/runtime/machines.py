@@ -3,22 +3,31 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 
-from engines.base import Instance, Launch
+from engines.base import Files, Instance, Launch
 from engines.fit import Device, Fit
 from engines.progress import Progress
-from gateway.config.schema import Config
+from engines.registry import engine_named
+from engines.spec import Spec
+from gateway.config.schema import Config, VariantConfig
 from gateway.config.specs import specs_of
+from gateway.memory.blueprint import Blueprint, draw
 from gateway.memory.devices import Devices
 from gateway.runtime.background import in_thread
 from gateway.runtime.unit import Unit
 from gateway.scheduling.inputs import Reading
+
+LOG_TAIL_BYTES = 256 * 2**10
 
 
 class Machines:
     def __init__(self, progress: Progress) -> None:
         self.devices: dict[str, Device] = {}
         """Blueprints keep this very mapping, so it is only ever changed in place."""
+        self.grown = asyncio.Event()
+        """Set when a variant that could run nowhere may now be able to."""
         self._progress = progress
         self._local: Devices | None = None
         self._in_use = asyncio.Lock()
@@ -28,13 +37,17 @@ class Machines:
         return list(self._local.problems) if self._local else []
 
     async def open(self, config: Config) -> None:
-        """Find the devices. Called again on each reload."""
-        found = await in_thread(Devices, config.device_memory)
+        """Called again on each reload."""
+        await self.find_devices(config.device_memory)
+
+    async def find_devices(self, declared: Mapping[str, int], node: str = "") -> Devices:
+        found = await in_thread(lambda: Devices(declared, node=node))
         async with self._in_use:
             if self._local:
                 self._local.close()
             self._local = found
         self.devices.update(found.all)
+        return found
 
     async def close(self) -> None:
         if self._local:
@@ -44,10 +57,6 @@ class Machines:
         async with self._in_use:
             return await in_thread(self._local.read) if self._local else {}
 
-    def reserve_bytes(self, device: str) -> int:
-        """What a reading leaves out of the device's free memory."""
-        return self._local.reserve_bytes(device) if self._local else 0
-
     async def usage(self, instance: Instance) -> Mapping[str, int]:
         """What an engine's processes hold, on the devices that can tell."""
         async with self._in_use:
@@ -55,25 +64,49 @@ class Machines:
                 return {}
             return await in_thread(self._local.usage, instance.pid)
 
+    async def draw(self, spec: Spec, variant: VariantConfig) -> Blueprint:
+        return await in_thread(draw, spec, variant, self.devices)
+
     async def prepare(self, unit: Unit) -> None:
-        await in_thread(unit.blueprint.engine.prepare, unit.spec, self._progress)
+        await self.fetch(unit.spec)
+
+    async def fetch(self, spec: Spec) -> Files:
+        return await in_thread(engine_named(spec.engine).prepare, spec, self._progress)
 
     async def start(self, unit: Unit, fit: Fit, config: Config) -> Instance:
-        engine = unit.blueprint.engine
-        launch = Launch(
-            spec=unit.spec,
-            shape=unit.blueprint.shape,
-            fit=fit,
-            # Quick by now, and it mends a cache that was emptied since the variant was prepared.
-            files=await in_thread(engine.prepare, unit.spec, self._progress),
-            log_file=unit.log_file,
-            timeout_seconds=config.limits.start_timeout,
-            withheld=_variables_with_keys(config),
-        )
-        return await engine.start(launch)
+        return await self.launch(launch_of(unit, fit, config))
+
+    async def launch(self, launch: Launch) -> Instance:
+        # Quick by now, and it mends a cache that was emptied since the variant was prepared.
+        files = await self.fetch(launch.spec)
+        return await engine_named(launch.spec.engine).start(replace(launch, files=files))
+
+    async def stop(self, instance: Instance) -> None:
+        await instance.stop()
+
+    async def log(self, unit: Unit, lines: int) -> str:
+        return await in_thread(last_lines, unit.log_file, lines)
 
 
-def _variables_with_keys(config: Config) -> frozenset[str]:
+def launch_of(unit: Unit, fit: Fit, config: Config) -> Launch:
+    """All but the files, which only the machine that runs it can name."""
     keys = {each.key for each in config.server.api_keys}
     keys |= {spec.api_key for spec, _ in specs_of(config) if spec.api_key}
-    return frozenset(name for name, value in os.environ.items() if value in keys)
+    return Launch(
+        spec=unit.spec,
+        shape=unit.blueprint.shape,
+        fit=fit,
+        files=Files(),
+        log_file=unit.log_file,
+        timeout_seconds=config.limits.start_timeout,
+        withheld=frozenset(name for name, value in os.environ.items() if value in keys),
+    )
+
+
+def last_lines(file: Path, lines: int) -> str:
+    try:
+        with file.open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
+            return "".join(log.read().decode(errors="replace").splitlines(keepends=True)[-lines:])
+    except FileNotFoundError:
+        return ""

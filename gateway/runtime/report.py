@@ -18,6 +18,7 @@ def device_statuses(
     statuses = []
     for name, reading in readings.items():
         device, view = machines.devices[name], scheduler.device_view(name)
+        reserve_bytes = device.total_bytes - (reading.total_bytes or device.total_bytes)
         free_bytes = reading.free_bytes
         statuses.append(
             DeviceStatus(
@@ -26,9 +27,7 @@ def device_statuses(
                 label=device.label,
                 total_bytes=device.total_bytes,
                 capacity_bytes=reading.capacity_bytes,
-                free_bytes=None
-                if free_bytes is None
-                else free_bytes + machines.reserve_bytes(name),
+                free_bytes=None if free_bytes is None else free_bytes + reserve_bytes,
                 promised_bytes=view.promised_bytes,
                 others_bytes=view.others_bytes,
             )

@@ -1,0 +1,1 @@
+"""More machines, by way of Ray."""
