@@ -44,7 +44,7 @@ def curves(speeds: Mapping[str, list[float]]) -> Iterator[str]:
     def y(speed: float) -> float:
         return BOTTOM - (BOTTOM - TOP) * (speed - least) / (most - least)
 
-    yield text(28, 36, "At every load, the fastest engine", "title")
+    yield text(28, 36, "Near the best engine at every load", "title")
     yield text(28, 56, "Total output tokens a second; higher is better", "quiet")
     for speed in range(least, most + 1, 50):
         yield f'<path class="grid" d="M{left} {y(speed):.0f}H{right}"/>'

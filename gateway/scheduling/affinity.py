@@ -51,6 +51,6 @@ def worth_staying(home: Home, gear: Runner, work: Work, level: int) -> bool:
         lost = staying / here - gear.forecast.seconds(warm, there) / there
     else:
         lost = staying - gear.forecast.seconds(warm, gear.occupancy.running + 1)
-    saved = gear.forecast.seconds(Work(cached, 0), 1) - gear.forecast.seconds(Work(0, 0), 1)
+    saved = gear.forecast.first_token_seconds(work) - gear.forecast.first_token_seconds(warm)
     home.lost_seconds = max(0.0, home.lost_seconds + lost)
     return home.lost_seconds < saved

@@ -7,7 +7,7 @@ from gateway.scheduling.formula import Work
 from gateway.scheduling.inputs import Request, Sample
 
 # Longer than the gaps in a crowd's requests, and well inside the 4 s in which a fall is followed.
-HOLD_SECONDS = 2.0
+HOLD_SECONDS = 1.5
 # The typical request is an average over about this many.
 TYPICAL_OF = 16
 # The longest pause is remembered for about 50 requests.

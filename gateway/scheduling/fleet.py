@@ -123,7 +123,11 @@ class Fleet:
     ) -> None:
         timing = runner.wake_time if runner.state is State.WAKING else runner.start_time
         timing.observe(now - runner.since)
-        runner.held = runner.held_awake = {**runner.held_awake, **measured}
+        held = {**runner.held_awake, **measured}
+        for name in held.keys() - runner.gpus:
+            # RAM is taken as it is touched, so a new engine shows less than it will use.
+            held[name] = max(held[name], runner.held_awake.get(name, 0))
+        runner.held = runner.held_awake = held
         runner.context = context or runner.context
         runner.ready_at = runner.occupancy.used_at = self.last_start_at = now
         account = self.ledger.accounts.get(min(runner.devices, default=""))

@@ -12,6 +12,9 @@ TOLERATED_LOSS = 0.1
 LEAST_LIMIT = 2
 # Samples needed before a measured loss is believed.
 LIMIT_EVIDENCE = 4.0
+# A limit keeps what lies above it from being measured again. So after this many rounds of requests
+# it is lifted for about one, which is inside the 3% allowed for exploring.
+LIMIT_ROUNDS = 64
 
 
 def pace_of(fit: Fit) -> float:
@@ -30,6 +33,9 @@ class Forecast:
 
     def seconds(self, work: Work, concurrency: int) -> float:
         return self.speed.seconds(work, concurrency) / self.pace
+
+    def first_token_seconds(self, work: Work) -> float:
+        return self.speed.first_token_seconds(work, 1) / self.pace
 
     def latency(self, concurrency: int) -> float:
         """Seconds for a typical request, with this many running."""
@@ -53,11 +59,13 @@ class Forecast:
     def _useful_concurrency(self) -> int:
         speed = self.speed
         steps = [*(band for band in BANDS if band < self.slots), self.slots]
-        if speed.prior.stated:
-            known = [n for n in steps if n <= max(speed.prior.speed, default=0) * 1.5]
-        else:
-            known = []
-        known = [n for n in steps if n in known or speed.evidence(n) >= LIMIT_EVIDENCE]
+        stated_up_to = max(speed.prior.speed, default=0) if speed.prior.stated else 0
+        known = [
+            n
+            for n in steps
+            if speed.samples_since(n) < LIMIT_ROUNDS * n
+            and (n <= stated_up_to or speed.evidence(n) >= LIMIT_EVIDENCE)
+        ]
         rates = {n: n / self.latency(n) for n in known}
         floor = max(rates.values(), default=0.0) * (1 - TOLERATED_LOSS)
         useful = max((n for n, rate in rates.items() if rate >= floor), default=None)

@@ -82,7 +82,7 @@ def fastest(load: int) -> Reason:
 
 
 def _took_over(runner: Runner, gone: Runner) -> Reason:
-    if runner.started_for and runner.started_for.why is Why.SWITCH and not gone.health.failures:
+    if runner.started_for and runner.ready_at >= gone.since:
         return runner.started_for
     return Reason(Why.LOADED, f"{gone.name} is no longer serving")
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from engines.fit import DeviceKind, Fit, NoFit
+from engines.fit import Fit, NoFit
 from gateway.scheduling.inputs import Reading, VariantId
 from gateway.scheduling.lifecycle import CHANGING
 from gateway.scheduling.occupancy import Shared
@@ -129,8 +129,7 @@ class Ledger:
     def note_unseen(self, runner: Runner, measured: Collection[str]) -> None:
         """After a start, what its readings fail to show must not be taken for others leaving."""
         promised = self.promised()
-        gpus = runner.fit.devices if runner.fit else ()
-        exact = {d.name for d in gpus if d.kind is not DeviceKind.CPU and d.name in measured}
+        exact = runner.gpus.intersection(measured)
         for name in (runner.held.keys() - exact) & self.accounts.keys():
             account = self.accounts[name]
             if account.reading.free_bytes is not None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from engines.fit import DeviceKind, Fit, NoFit
+from engines.fit import Fit, NoFit
 from gateway.scheduling.forecast import pace_of
 from gateway.scheduling.inputs import Fitter, Role
 from gateway.scheduling.ledger import Ledger, offer
@@ -149,10 +149,7 @@ def _plus(room: Mapping[str, int], leavers: Iterable[Runner]) -> dict[str, int]:
 
 def _while_asleep(runner: Runner, room: Mapping[str, int]) -> dict[str, int] | None:
     """What is left of the room if it sleeps instead of stopping; `None` if it cannot."""
-    fit = runner.fit
-    if not (fit and runner.can_sleep and runner.state is State.READY) or runner.retired:
-        return None
-    if any(device.kind is DeviceKind.CPU for device in fit.devices):
+    if not (runner.gpus and runner.can_sleep and runner.state is State.READY) or runner.retired:
         return None
     left = dict(room)
     for name, held in sleeping_footprint(runner).items():

@@ -53,12 +53,16 @@ class Pool:
     def forget_options(self) -> None:
         self._options.clear()
 
+    def count_foreign(self) -> None:
+        self.demand.foreign = sum(runner.occupancy.foreign for runner in self.runners)
+
     def refresh(self) -> None:
         """Bring the gears up to date with the engines' states and with the load."""
         if self._stale:
             self._stale = False
             self._contexts = sorted({runner.context for runner in self.runners})
             self._explorer.trial = None
+            self.count_foreign()
             self.gearbox.regroup(self.runners)
             self._rank()
         elif self.gearbox.level != (self.demand.level or 1):

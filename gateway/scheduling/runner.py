@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from engines.fit import Fit, NoFit
+from engines.fit import DeviceKind, Fit, NoFit
 from gateway.scheduling.effects import Reason
 from gateway.scheduling.forecast import Forecast, pace_of
 from gateway.scheduling.formula import Work
@@ -118,6 +118,11 @@ class Runner:
     def devices(self) -> frozenset[str]:
         """Where its process computes."""
         return devices_of(self.fit) if self.fit else frozenset()
+
+    @property
+    def gpus(self) -> frozenset[str]:
+        devices = self.fit.devices if self.fit else ()
+        return frozenset(device.name for device in devices if device.kind is not DeviceKind.CPU)
 
     @property
     def reach(self) -> float:

@@ -178,8 +178,7 @@ class Scheduler:
         runner = self._fleet.runners.get(id)
         if runner and runner.state is State.READY:
             runner.occupancy.observe(signals, now)
-            pool = self._fleet.pools[runner.model]
-            pool.demand.foreign = sum(other.occupancy.foreign for other in pool.runners)
+            self._fleet.pools[runner.model].count_foreign()
         return []
 
     def tick(self, now: float) -> list[Effect]:

@@ -41,6 +41,7 @@ class Speed:
         """The model's other variants. They show how this hardware compares with the priors'."""
         self._bands: dict[int, Regression] = {}
         self._corrections: dict[int, Correction] = {}
+        self._last_samples: dict[int, int] = {}
         self._unsolved: set[int] = set()
         self._terms: dict[int, tuple[float, ...]] = {}
 
@@ -70,6 +71,10 @@ class Speed:
         low, high = band / within, band * within
         return sum(fit.weight for other, fit in self._bands.items() if low <= other <= high)
 
+    def samples_since(self, concurrency: int) -> int:
+        """How many have been taken elsewhere since the last in this band."""
+        return self.samples - self._last_samples.get(band_of(concurrency), 0)
+
     @property
     def unknown(self) -> bool:
         return not self.prior.speed and not self._bands
@@ -91,7 +96,7 @@ class Speed:
             rows.append((first, sample.first_token_seconds / sample.total_seconds))
         self._bands.setdefault(band, Regression()).observe(rows, weight)
         self._unsolved.add(band)
-        self.samples += 1
+        self.samples = self._last_samples[band] = self.samples + 1
 
     def refresh(self) -> None:
         """Take in what it has learned. Refresh its peers too, as their predictions rest on it."""

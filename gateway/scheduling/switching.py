@@ -117,7 +117,7 @@ class Switcher:
             (victim.wake_time if victim in plan.sleepers else victim.start_time).seconds
             for victim in plan.victims
         )
-        return (outage + returns) * (1 + rival.health.failures)
+        return (outage + returns) * (1 + rival.health.failures if rival.health.suspect else 1)
 
     def _strands_a_need(self, rival: Runner, plan: Plan, now: float) -> bool:
         """Whether requests have lately needed something that only the engines leaving can do."""

@@ -1,6 +1,6 @@
 """What should go down with nobody asking for its room? The idle, the replaced, the squeezed."""
 
-from engines.fit import DeviceKind, NoFit
+from engines.fit import NoFit
 from gateway.scheduling.effects import Forget, Reason, Why
 from gateway.scheduling.eviction import worth
 from gateway.scheduling.fleet import RESTART, Fleet
@@ -60,17 +60,12 @@ def give_way(fleet: Fleet, now: float) -> bool:
     for name, account in accounts.items():
         if now - account.squeezed_since < SQUEEZE_SECONDS:
             continue
-        there = [runner for runner in fleet.runners.values() if _computes_on_gpu(runner, name)]
+        there = [runner for runner in fleet.runners.values() if name in runner.gpus]
         if there and all(r.state in (State.READY, State.ASLEEP) and not r.departure for r in there):
             reason = Reason(Why.MEMORY, f"another program needs the memory of {name}")
             fleet.dismiss(min(there, key=lambda r: worth(r, now)), Departure(reason), now)
             changed = True
     return changed
-
-
-def _computes_on_gpu(runner: Runner, name: str) -> bool:
-    devices = runner.fit.devices if runner.fit else ()
-    return any(device.name == name and device.kind is not DeviceKind.CPU for device in devices)
 
 
 def see_off_retired(fleet: Fleet, now: float) -> None:

@@ -84,6 +84,13 @@ def test_what_was_measured_replaces_the_estimate():
     assert (view.promised_bytes, view.others_bytes) == (12 * GIB, 0)
 
 
+def test_ram_that_has_not_been_touched_yet_stays_promised():
+    desk = Desk(24, 10, device="host")
+    desk.ask(0)
+    desk.scheduler.started(0, {"host": 6 * GIB}, None, desk.now)
+    assert desk.scheduler.device_view("host").promised_bytes == 10 * GIB
+
+
 def test_noisy_ram_stops_nothing():
     desk, chance = Desk(12, 10, device="host"), random.Random(0)
     desk.serve(0, free_gib=2)

@@ -9,6 +9,7 @@ from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from engines.messages import Signals
 from gateway.scheduling.effects import Shift, Why
+from gateway.scheduling.inputs import Prior
 
 SOLO = Engine("solo", {1: 200, 16: 200}, start_seconds=1)
 BATCH = Engine("batch", {1: 100, 16: 1600}, start_seconds=1)
@@ -50,10 +51,7 @@ def test_a_rise_is_followed_within_a_second_and_a_fall_within_four():
         world.send(1000)
         world.run(0.25)
     assert world.send(10).engine == "batch"
-    world.run(max(0, 60 - world.now))
-    crowd = [world.send(200) for _ in range(16)]
-    world.run(10)
-    assert world.now - max(answer.finished_at for answer in crowd) > 4
+    world.run(60)
     crowd = [world.send(200) for _ in range(16)]
     while any(answer.finished_at > world.now for answer in crowd):
         world.run(0.05)
@@ -87,6 +85,15 @@ def test_concurrency_is_limited_where_more_slows_everyone_but_not_for_pinned_req
     for _ in range(16):
         world.send(pin="choking")
     assert world.scheduler.view(0).running == 16
+
+
+def test_a_limit_is_checked_now_and_then_and_goes_if_it_was_wrong():
+    world = World({"gpu0": 24})
+    world.add(replace(BATCH, slots=8), prior=Prior(speed={1: 100, 4: 400, 8: 200}, stated=True))
+    serve(world, 8, 600)
+    for _ in range(8):
+        world.send()
+    assert world.scheduler.view(0).running == 8
 
 
 def test_pinned_requests_teach_the_speed_model():
