@@ -35,12 +35,14 @@ class Admission:
         pool.needed_at[need] = now
         level = pool.demand.level
         pool.demand.arrive(request, now, fleet.last_start_at)
-        undisturbed = not pool.queue.length and pool.demand.level == level
-        if undisturbed and pool.dispatch(ticket, options, now):
+        same_gears = pool.demand.level == level
+        if same_gears and not pool.queue.length and pool.dispatch(ticket, options, now):
             return False
         first_in_line = need not in pool.queue.lines
         pool.queue.push(ticket)
-        pool.serve(now)
+        # A line that could not move a moment ago still cannot.
+        if first_in_line or not same_gears:
+            pool.serve(now)
         return first_in_line and not options.gears
 
     def enforce_limits(self, request: Request, now: float) -> None:

@@ -69,10 +69,11 @@ class Demand:
     def learn(self, sample: Sample) -> None:
         self._samples += 1
         step = 1 / min(self._samples, TYPICAL_OF)
-        cached = min(sample.cached_tokens, sample.prompt_tokens)
-        latest = Work(sample.prompt_tokens, sample.output_tokens, cached)
+        prompt, output, cached = self.typical
         self.typical = Work(
-            *(a + (b - a) * step for a, b in zip(self.typical, latest, strict=True))
+            prompt + (sample.prompt_tokens - prompt) * step,
+            output + (sample.output_tokens - output) * step,
+            cached + (min(sample.cached_tokens, sample.prompt_tokens) - cached) * step,
         )
 
     def tick(self, now: float) -> None:

@@ -89,11 +89,10 @@ class Pool:
 
     def dispatch(self, ticket: Ticket, options: Options, now: float) -> bool:
         """Bind it to a slot, unless it should wait."""
-        request, typical = ticket.request, self.demand.typical
-        work = Work(request.prompt_tokens, min(request.max_tokens or math.inf, typical.output))
-        if not options.gears or (choice := self._choose(request, work, options)) is None:
+        request = ticket.request
+        if not options.gears or (choice := self._choose(request, options)) is None:
             return False
-        runner, reason = choice
+        (runner, reason), work = choice, self._work(request)
         ticket.slot = runner, runner.occupancy.enter(now)
         seconds = runner.forecast.seconds(work, runner.occupancy.running + runner.occupancy.foreign)
         self._effects.append(Dispatch(request.id, runner.id, reason, seconds))
@@ -162,9 +161,11 @@ class Pool:
         self._effects.extend(self.gearbox.rank(self.demand.level))
         self._options.clear()
 
-    def _choose(
-        self, request: Request, work: Work, options: Options
-    ) -> tuple[Runner, Reason] | None:
+    def _work(self, request: Request) -> Work:
+        output = self.demand.typical.output
+        return Work(request.prompt_tokens, min(request.max_tokens or output, output))
+
+    def _choose(self, request: Request, options: Options) -> tuple[Runner, Reason] | None:
         pinned, trial = request.pin is not None, self._explorer.trial
         if trial and not pinned and trial.runner in options.ready and not request.retry:
             if not routing.has_slot(trial.runner, pinned=False):
@@ -186,7 +187,7 @@ class Pool:
             home
             and home.runner in options.ready
             and routing.has_slot(home.runner, pinned=pinned)
-            and worth_staying(home, gear, work, self.gearbox.level)
+            and worth_staying(home, gear, self._work(request), self.gearbox.level)
         ):
             return home.runner, routing.PINNED if pinned else routing.AFFINITY
         if len(options.gears) > 1 and routing.is_overflow(gear, options.gears):

@@ -11,7 +11,9 @@ from gateway.scheduling.runner import Runner
 from gateway.scheduling.views import State
 
 # Copies predicted within this of the best are alike but for noise, so their counts decide.
-ALIKE = 1.25
+ALIKE = 1.5
+# A free slot may be this much slower than a wait, since the length of a wait is only a guess.
+BIRD_IN_HAND = 1.25
 
 PINNED = Reason(Why.PINNED, "named in the request")
 FAILOVER = Reason(Why.FAILOVER, "sent again after an engine failed it")
@@ -84,7 +86,7 @@ def soonest(gears: Sequence[Runner], waiting: int, *, pinned: bool) -> Runner | 
     if not free:
         return None
     seconds, _, best = min(free, key=lambda entry: entry[0])
-    if full_rate and seconds > ALIKE * full_latency + max(1, waiting) / full_rate:
+    if full_rate and seconds > BIRD_IN_HAND * full_latency + max(1, waiting) / full_rate:
         return None
     alike = [entry for entry in free if entry[0] <= seconds * ALIKE and entry[2].name == best.name]
     return min(alike, key=lambda entry: (entry[1], entry[2].occupancy.used_at))[2]
