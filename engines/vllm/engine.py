@@ -1,5 +1,6 @@
 """The adapter: from a variant's settings to a running vLLM."""
 
+import json
 import os
 import platform
 import secrets
@@ -147,6 +148,10 @@ def _environment(release: Release, launch: Launch) -> dict[str, str]:
     if not flags.spans_nodes(launch):  # Its workers would otherwise listen on the network.
         env["VLLM_HOST_IP"] = "127.0.0.1"
         env["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    elif release.version:  # Ray would start them with its own Python, which has no vLLM.
+        python = release.program.resolve().with_name("python")
+        job = {"runtime_env": {"py_executable": str(python)}}
+        env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps(job)
     return env
 
 

@@ -20,6 +20,8 @@ class _Count(Struct):
 
 
 class VllmInstance(ServerInstance):
+    enforces_tool_choice = False  # Whether it holds a call to its schema depends on the release.
+
     def payload(self, request: Generation) -> dict[str, Any]:
         body = super().payload(request)
         body["top_k"] = body.get("top_k") or -1  # Before 0.9, zero was refused.

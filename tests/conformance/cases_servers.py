@@ -35,7 +35,7 @@ def vllm(folder):
 
 
 @contextmanager
-def ollama(folder):
+def ollama(folder, weights=None):
     program, port = conda_tool("ollama==0.24.0 cpu*", "ollama"), free_port()
     env = {
         "PATH": os.environ["PATH"],
@@ -44,7 +44,9 @@ def ollama(folder):
         "OLLAMA_NO_CLOUD": "1",
         "OLLAMA_CONTEXT_LENGTH": str(CONTEXT),
     }
-    (folder / "Modelfile").write_text(MODELFILE.replace("WEIGHTS", str(real.smol_gguf())))
+    (folder / "Modelfile").write_text(
+        MODELFILE.replace("WEIGHTS", str(weights or real.smol_gguf()))
+    )
     with serving([program, "serve"], port, folder / "ollama.log", env=env) as server:
         subprocess.run([program, "create", "smol"], cwd=folder, env=env, check=True)
         try:

@@ -3,7 +3,10 @@
 import pytest
 
 from engines.errors import ContextOverflow
+from tests.conformance import cases_servers
+from tests.support import real
 from tests.support.asking import ask, chat
+from tests.support.launching import launch_of, started
 
 
 @pytest.fixture
@@ -39,13 +42,12 @@ async def test_a_release_that_truncates_regardless_is_caught(ollama):
     assert ollama.bodies() == []
 
 
-async def test_embeddings_are_not_truncated_either(ollama):
-    ollama.routes["/api/embed"] = lambda body: (
-        (400, {"error": "the input length exceeds the context length"})
-        if body["truncate"] is False and len(body["input"][0]) > 9
-        else {"embeddings": [[1]]}
-    )
-    async with ollama.client() as instance:
-        assert (await instance.embed(["Hi"])).vectors == [[1]]
-        with pytest.raises(ContextOverflow):
-            await instance.embed(["x" * 10])
+@pytest.mark.full
+async def test_a_real_ollama_does_not_truncate_embeddings_either(tmp_path):
+    with cases_servers.ollama(tmp_path, real.minilm_gguf()) as variant:
+        async with started(launch_of(variant, tmp_path)) as instance:
+            made = await instance.embed(["cat", "dog"])
+            with pytest.raises(ContextOverflow):
+                await instance.embed(["cat " * 600])
+    assert [len(vector) for vector in made.vectors] == [384, 384]
+    assert made.usage.prompt_tokens > 0

@@ -117,3 +117,12 @@ exec '{real.llama_server()}' "$@"
         assert ours.connection.address.startswith("http://127.0.0.1:")
         assert engine.environ()["LLAMA_API_KEY"] not in " ".join(engine.cmdline())
         assert (await ask(ours, chat("Hi", max_tokens=1))).text
+
+
+async def test_reasoning_comes_apart_from_the_answer(tmp_path):
+    """This template opens the thinking itself, so that even SmolLM2 thinks."""
+    template = real.tool_template().with_name("Qwen-QwQ-32B.jinja")
+    launch = launch_of(real.llamacpp_variant(chat_template=str(template)), tmp_path)
+    async with started(launch) as instance:
+        reply = await ask(instance, chat("Hi", max_tokens=4))
+    assert reply.reasoning and not reply.text

@@ -107,7 +107,7 @@ def test_adapters_and_a_draft_are_passed_as_json(plan, tmp_path):
     assert json.loads(*given["--speculative-config"])["model"] == str(real.smol_folder())
 
 
-def test_devices_on_several_nodes_make_a_pipeline_on_ray(plan):
+async def test_devices_on_several_nodes_make_a_pipeline_on_ray(plan):
     launch = plan(gpus=2)
     assert "--distributed-executor-backend" not in values(launch)
     near, far = launch.fit.devices
@@ -115,6 +115,10 @@ def test_devices_on_several_nodes_make_a_pipeline_on_ray(plan):
     given = values(replace(launch, fit=fit))
     assert given["--distributed-executor-backend"] == ["ray"]
     assert given["--pipeline-parallel-size"] == ["2"]
+    async with started(replace(launch, fit=fit)) as instance:
+        variables = psutil.Process(instance.pid).environ()
+    assert not instance.can_sleep and "VLLM_HOST_IP" not in variables
+    assert "0.32.0/bin/python" in variables["RAY_JOB_CONFIG_JSON_ENV_VAR"]
 
 
 async def test_on_a_gpu_it_sleeps_and_wakes_and_its_cache_is_read_back(plan):
