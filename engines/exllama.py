@@ -26,7 +26,7 @@ from engines.worker import adapter
 from engines.worker.options import user_flags
 
 _BOOT = Path(worker.__file__).with_name("boot.py")
-# The gateway's own search path would put its packages before those of ExLlama's environment.
+# Neither the gateway's search path nor the script's own folder may shadow ExLlama's packages.
 _ISOLATED = {"PYTHONPATH": "", "PYTHONHOME": "", "PYTHONSAFEPATH": "1"}
 _READERS = {Format.EXL2: "exllamav2", Format.EXL3: "exllamav3", Format.GGUF: "llamacpp"}
 

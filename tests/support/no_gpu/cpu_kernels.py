@@ -141,3 +141,6 @@ def bind(owner, name, *, like=None, instead=None, passes_on=()):
 
 def _kind(value):
     return getattr(value, "__name__", type(value).__name__)
+
+
+bind(Extension, "cache_rotate")

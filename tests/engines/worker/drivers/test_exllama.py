@@ -73,10 +73,16 @@ async def test_batching_and_shared_pages_change_no_answer(worker):
     async with worker() as instance:
         alone = [(await answer(instance, greedy(prompt))).text for prompt in prompts]
         assert len(set(alone)) == len(prompts)
-        for _ in range(3):  # Enough to use every page, which makes the cache defragment.
+        # Whether a round leaves the cache worth defragmenting depends on how its requests arrive.
+        for round_ in range(100):
+            was_defragmented = "cache_rotate" in (worker.folder / "calls").read_text()
             assert await texts(instance, prompts) == alone
+            if was_defragmented:
+                break
+            await answer(instance, greedy(f"{round_} " * 100, 1))
         assert (await answer(instance, greedy(prompts[-1]))).finish.usage.cached_tokens >= 256
     assert worker.call("Generator.__init__")["max_batch_size"] == 4
+    assert was_defragmented
 
 
 async def test_sampler_settings_are_neutral_and_then_exactly_as_asked(worker):
