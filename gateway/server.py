@@ -14,6 +14,7 @@ from gateway import systemd
 from gateway.api.app import create_app
 from gateway.api.connection import protocol
 from gateway.api.guards import check_bind
+from gateway.cluster import machines_for
 from gateway.config.schema import Config
 from gateway.errors import GatewayError
 from gateway.listener import BACKLOG, listen, url_of
@@ -41,7 +42,8 @@ class Server:
         self._at_start = config
         self._reread = reread
         self._tasks = Tasks()
-        self._runtime = Runtime(config, reread=reread and self._read_again, progress=progress)
+        machines = machines_for(config, progress)
+        self._runtime = Runtime(config, reread=reread and self._read_again, machines=machines)
         self._runtime.journal.listen(logs.log_entry)
         self._runtime.on_reload.append(_configure_logs)
         self._http = _Uvicorn(

@@ -4,7 +4,6 @@ import errno
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from engines.errors import EngineError
-from engines.fit import NoFit
+from engines.fit import DeviceKind, NoFit
 from engines.folders import cache_dir, state_dir
 from engines.registry import ENGINES, engine_named
 from engines.sizing import counted
@@ -21,11 +20,11 @@ from gateway.api.guards import check_bind
 from gateway.cli.lines import print_lines
 from gateway.cli.plan_table import describe_device
 from gateway.cli.planning import Planned, plan_variants
+from gateway.cli.survey import Survey, survey_of
 from gateway.config.load import ConfigError, load_config
 from gateway.config.schema import Config, Server
 from gateway.errors import GatewayError
-from gateway.memory.devices import HOST, Devices
-from gateway.memory.offers import Offer, offers_of
+from gateway.memory.offers import Offer
 from gateway.telemetry.wording import printable
 
 
@@ -70,13 +69,15 @@ def _sections(file: Path | None) -> Iterator[tuple[str, list[Finding]]]:
             findings = [Finding(Verdict.PROBLEM, line) for line in str(error).splitlines()]
         yield "Configuration", findings
 
-    declared = config.device_memory if config else {}
-    with closing(Devices(declared)) as devices:
-        offers = offers_of(devices, declared)
-        yield "Devices", list(_devices(offers, devices.problems))
+    try:
+        survey = survey_of(config)
+    except ConfigError as error:
+        yield "Cluster", [Finding(Verdict.PROBLEM, str(error))]
+        return
+    yield "Devices", list(_devices(survey.offers, survey.problems))
     yield "Folders", [_folder(cache_dir(), "CACHE"), _folder(state_dir(), "STATE")]
     if config:
-        yield "Variants", _variants(config, offers)
+        yield "Variants", _variants(config, survey)
     else:
         yield "Engines", list(_engines())
 
@@ -106,7 +107,7 @@ def _listening(server: Server) -> Iterator[Finding]:
 def _devices(offers: Mapping[str, Offer], problems: list[str]) -> Iterator[Finding]:
     yield from (Finding(Verdict.GOOD, describe_device(offer).plain) for offer in offers.values())
     yield from (Finding(Verdict.PROBLEM, problem) for problem in problems)
-    if set(offers) == {HOST} and not problems:
+    if all(offer.device.kind is DeviceKind.CPU for offer in offers.values()) and not problems:
         yield Finding(Verdict.ADVICE, "No GPU was found, so models run on the CPU.")
 
 
@@ -136,8 +137,8 @@ def _engines() -> Iterator[Finding]:
             yield from (Finding(Verdict.ADVICE, tip) for tip in engine.advice(spec))
 
 
-def _variants(config: Config, offers: Mapping[str, Offer]) -> list[Finding]:
-    planned = plan_variants(config, offers)
+def _variants(config: Config, survey: Survey) -> list[Finding]:
+    planned = plan_variants(config, survey)
     tips = [
         tip
         for blueprint in (each.blueprint for each in planned)

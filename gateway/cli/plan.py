@@ -1,7 +1,6 @@
 """`gearshift plan`."""
 
 from collections.abc import Mapping
-from contextlib import closing
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -13,10 +12,10 @@ from gateway.cli.lines import print_lines
 from gateway.cli.plan_table import report
 from gateway.cli.planning import Planned, plan_variants
 from gateway.cli.source import config_from
+from gateway.cli.survey import survey_of
 from gateway.config.errors import ConfigError
 from gateway.config.units import parse_size
-from gateway.memory.devices import Devices
-from gateway.memory.offers import Offer, offers_of, supposing
+from gateway.memory.offers import Offer
 
 
 def plan(
@@ -45,10 +44,8 @@ def plan(
     cards = [_size("--vram", size) for text in vram for size in text.split(",")] if vram else None
     ram_bytes = None if ram is None else _size("--ram", ram)
     settings = config_from(weights, config)
-    with closing(Devices(settings.device_memory)) as devices:
-        offers = supposing(offers_of(devices, settings.device_memory), cards, ram_bytes)
-        problems = [] if vram else devices.problems
-    planned = plan_variants(settings, offers)
+    survey = survey_of(settings, cards, ram_bytes)
+    offers, problems, planned = survey.offers, survey.problems, plan_variants(settings, survey)
 
     if json:
         print(dumps(_document(offers, problems, planned), indent=2))

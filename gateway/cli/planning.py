@@ -1,15 +1,13 @@
 """How each variant would run, worked out as the server would, for `plan` and `check`."""
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from engines.fit import Fit, NoFit
 from engines.sizing import format_bytes
+from gateway.cli.survey import Survey
 from gateway.config.schema import Config
-from gateway.config.specs import specs_of
-from gateway.memory.blueprint import Blueprint, draw
-from gateway.memory.offers import Offer
+from gateway.memory.blueprint import Blueprint
 from gateway.runtime.lineup import roles
 from gateway.scheduling.inputs import Role
 from gateway.scheduling.placement import fit_beside
@@ -31,6 +29,8 @@ class Planned:
             yield f"To fit: {', '.join(rest)}."
         if isinstance(self.alone, Fit) and _is_worse(now, self.alone):
             yield f"Some memory is in use now. Without that: {self.alone.reason}"
+        if not self.blueprint.missing_engine:
+            yield from map(self.blueprint.obstacle_on, self.blueprint.obstacles)
         if shape and (self.blueprint.spec.context or 0) > shape.trained_context:
             yield (
                 f"`context` is above the {shape.trained_context:,} tokens that it was trained on, "
@@ -43,12 +43,10 @@ class Planned:
             )
 
 
-def plan_variants(config: Config, offers: Mapping[str, Offer]) -> list[Planned]:
-    devices = {name: offer.device for name, offer in offers.items()}
+def plan_variants(config: Config, survey: Survey) -> list[Planned]:
+    offers, blueprints = survey.offers, survey.blueprints
     room = {name: offer.room_bytes for name, offer in offers.items()}
     capacity = {name: offer.capacity_bytes for name, offer in offers.items()}
-    with ThreadPoolExecutor() as readers:
-        blueprints = list(readers.map(lambda pair: draw(*pair, devices), specs_of(config)))
 
     planned = []
     for name, model in config.models.items():

@@ -220,7 +220,8 @@ class Cluster(Section):
     @classmethod
     def _is_a_head(cls, address: str) -> str:
         host, _, port = address.rpartition(":")
-        if address != "auto" and not (host and "/" not in host and port.isdecimal()):
+        is_port = port.isdecimal() and int(port) <= 65535
+        if address != "auto" and not (host and "/" not in host and is_port):
             raise ValueError("give the address of Ray's head, such as 10.0.0.1:6379, or auto")
         return address
 

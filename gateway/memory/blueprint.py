@@ -1,6 +1,6 @@
 """All that can be known of a variant before it starts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from engines.base import Engine, Loaded
@@ -13,8 +13,8 @@ from engines.spec import Feature, Spec, Task
 from engines.weights.base import fingerprint
 from gateway.config.schema import VariantConfig
 from gateway.memory import corrections
-from gateway.memory.budgets import chosen_budget, default_budgets, host_of
-from gateway.memory.devices import HOST, UnifiedDevice
+from gateway.memory.budgets import chosen_budget, default_budgets, host_of, spanning_budgets
+from gateway.memory.devices import HOST, UnifiedDevice, usual_reserve_bytes
 
 _NOWHERE = Budget((), Room(Device(HOST, DeviceKind.CPU, 0), 0))
 
@@ -36,6 +36,8 @@ class Blueprint:
     """Not a copy: nodes may join."""
     error_bytes: Mapping[str, int] = field(default_factory=dict)
     """Measured less estimated, by device."""
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """In a cluster, why it cannot run on a node, by the node's name; empty for this machine."""
 
     @property
     def task(self) -> Task:
@@ -54,10 +56,37 @@ class Blueprint:
         # An estimate that proved too high leaves the difference to others, but is not talked into
         # larger settings: those would be a guess, and vLLM checks that its whole share is free.
         room = {name: size - max(0, self.error_bytes.get(name, 0)) for name, size in room.items()}
+        traits = self.engine.traits
         if self.chosen_devices:
-            budget = chosen_budget(self.chosen_devices, self.devices, room)
+            budget = chosen_budget(
+                self.chosen_devices, self.devices, room, spans=getattr(traits, "spans_nodes", False)
+            )
             return budget if isinstance(budget, NoFit) else self._best([budget])
-        return self._best(default_budgets(self.devices, room, splits=self.engine.traits.splits))
+        devices = self.devices
+        if self.obstacles and not self.missing_engine:  # one that runs nowhere is still sized
+            devices = {n: d for n, d in devices.items() if d.node not in self.obstacles}
+        best = self._best(default_budgets(devices, room, splits=traits.splits))
+        if (
+            isinstance(best, NoFit)
+            and getattr(traits, "spans_nodes", False)
+            and self._outgrows_nodes(devices, room)
+        ):
+            spanning = self._best(spanning_budgets(devices, room))
+            return spanning if isinstance(spanning, Fit) else best
+        return best
+
+    def place_among(self, nodes: Collection[str]) -> None:
+        """These nodes have had their say in `obstacles`. It is available if one that counts is."""
+        if self.missing_engine:
+            self.obstacles[""] = self.missing_engine
+        chosen = {name.rpartition("/")[0] for name in self.chosen_devices}
+        counted = chosen or {"", *nodes}
+        blocked = sorted(counted & self.obstacles.keys())
+        nowhere = blocked and (chosen or len(blocked) == len(counted))
+        self.missing_engine = self.obstacle_on(blocked[-1]) if nowhere else None
+
+    def obstacle_on(self, node: str) -> str:
+        return f"On {node or 'this machine'}: {self.obstacles[node]}"
 
     def correct(self, fit: Fit, loaded: Loaded, measured: Mapping[str, int]) -> None:
         """Learn from a load with these settings, for this run and later ones. Blocks."""
@@ -67,6 +96,13 @@ class Blueprint:
         if errors := corrections.errors_seen(fit, self.error_bytes, loaded, measured):
             self.error_bytes = {**self.error_bytes, **errors}
             corrections.remember(self.identity, self.error_bytes)
+
+    def _outgrows_nodes(self, devices: Mapping[str, Device], room: Mapping[str, int]) -> bool:
+        """Whether no node could hold it even if empty. One that is only full is worth clearing."""
+        empty = {n: d.total_bytes - usual_reserve_bytes(d) for n, d in devices.items() if n in room}
+        return len({devices[name].node for name in empty}) > 1 and isinstance(
+            self._best(default_budgets(devices, empty, splits=True)), NoFit
+        )
 
     def _best(self, budgets: Iterable[Budget]) -> Fit | NoFit:
         """The first that spills nothing, or else the fastest."""

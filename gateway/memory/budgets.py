@@ -13,7 +13,7 @@ def host_of(device: Device) -> str:
 
 
 def chosen_budget(
-    names: Sequence[str], devices: Mapping[str, Device], room: Mapping[str, int]
+    names: Sequence[str], devices: Mapping[str, Device], room: Mapping[str, int], *, spans: bool
 ) -> Budget | NoFit:
     """On exactly the devices that the user listed."""
     for name in names:
@@ -27,6 +27,8 @@ def chosen_budget(
     compute = [devices[name] for name in dict.fromkeys(names)]
     if len({device.kind for device in compute}) > 1:
         return NoFit(f"One engine cannot run on {' and '.join(names)}: list devices of one kind.")
+    if len({d.node for d in compute}) > 1 and (not spans or compute[0].kind is DeviceKind.CPU):
+        return NoFit(f"This engine cannot run on {' and '.join(names)}: list those of one node.")
     return _budget(compute, devices, room)
 
 
@@ -39,14 +41,34 @@ def default_budgets(
     """
     known = list(devices.values())
     usable = [device for device in known if device.kind is not DeviceKind.CPU] or known
-    groups: dict[tuple[str, DeviceKind], list[Device]] = {}
-    for device in sorted((d for d in usable if d.name in room), key=lambda d: -room[d.name]):
-        groups.setdefault((device.node, device.kind), []).append(device)
-    widest = max(map(len, groups.values()), default=0) if splits else 1
+    groups = _by_node(usable, room)
+    widest = max(map(len, groups), default=0) if splits else 1
     for count in range(1, widest + 1):
-        for group in groups.values():
+        for group in groups:
             if len(group) >= count:
                 yield _budget(sorted(group[:count], key=known.index), devices, room)
+
+
+def spanning_budgets(devices: Mapping[str, Device], room: Mapping[str, int]) -> Iterator[Budget]:
+    """As many GPUs from each of several nodes: the fewest nodes first, as the network is slow."""
+    known = list(devices.values())
+    for kind in (DeviceKind.CUDA, DeviceKind.ROCM):
+        groups = _by_node([device for device in known if device.kind is kind], room)
+        for nodes in range(2, len(groups) + 1):
+            for count in range(1, max(map(len, groups)) + 1):
+                shares = [group[:count] for group in groups if len(group) >= count]
+                shares.sort(key=lambda share: -room[share[-1].name])
+                if len(shares) >= nodes:
+                    chosen = [device for share in shares[:nodes] for device in share]
+                    yield _budget(sorted(chosen, key=known.index), devices, room)
+
+
+def _by_node(devices: Sequence[Device], room: Mapping[str, int]) -> list[list[Device]]:
+    """Those on offer, grouped by node and kind, with the roomiest first."""
+    groups: dict[tuple[str, DeviceKind], list[Device]] = {}
+    for device in sorted((d for d in devices if d.name in room), key=lambda d: -room[d.name]):
+        groups.setdefault((device.node, device.kind), []).append(device)
+    return list(groups.values())
 
 
 def _budget(

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engines.fit import Device, DeviceKind
-from gateway.memory.devices import HOST, Devices, usual_reserve_bytes
+from gateway.memory.devices import HOST, usual_reserve_bytes
+from gateway.scheduling.inputs import Reading
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,12 @@ class Offer:
     """What it could have now, beside whatever is running."""
 
 
-def offers_of(devices: Devices, declared: Mapping[str, int]) -> dict[str, Offer]:
+def offers_of(
+    devices: Mapping[str, Device], readings: Mapping[str, Reading], declared: Mapping[str, int]
+) -> dict[str, Offer]:
     offers = {}
-    for name, reading in devices.read().items():
-        device, capacity, free = devices.all[name], reading.capacity_bytes, reading.free_bytes
+    for name, reading in readings.items():
+        device, capacity, free = devices[name], reading.capacity_bytes, reading.free_bytes
         if (size := declared.get(name, 0)) > device.total_bytes:
             # The configuration is for a larger machine, of which this one's load says nothing.
             offers[name] = Offer(Device(name, device.kind, size, "declared"), size, size)

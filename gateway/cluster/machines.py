@@ -1,0 +1,217 @@
+"""This machine and the other nodes of a Ray cluster, which the runtime sees as more devices.
+
+The gateway's machine is a Ray node too, but gets no agent: its devices keep their plain names,
+and its engines are run directly. Only its GPUs are reserved like any others.
+"""
+
+import asyncio
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from engines.base import Files, Instance, Launch
+from engines.errors import EngineError, Fault, OutOfMemory, StartFailed
+from engines.fit import Fit
+from engines.progress import Progress
+from engines.spec import Spec
+from gateway.cluster import driver, environment
+from gateway.cluster.guess import likely_nodes
+from gateway.cluster.lease import lease
+from gateway.cluster.node import SILENT_SECONDS, Node
+from gateway.cluster.obstacles import Obstacles
+from gateway.cluster.remote import RemoteInstance
+from gateway.cluster.reservations import Holder, Reservations
+from gateway.cluster.roster import Roster
+from gateway.config.schema import Config, VariantConfig
+from gateway.errors import Code, GatewayError
+from gateway.memory.blueprint import Blueprint
+from gateway.runtime.background import Tasks
+from gateway.runtime.machines import Machines, launch_of
+from gateway.runtime.unit import Unit
+from gateway.scheduling.inputs import Reading
+
+POLL_SECONDS = 1.0
+# Placing the first engines before the nodes have joined would crowd them on this machine.
+GATHER_SECONDS = 30.0
+
+
+class ClusterMachines(Machines):
+    def __init__(self, ray_address: str, port: int | None, progress: Progress) -> None:
+        super().__init__(progress)
+        self._ray_address = ray_address
+        self._joined = False
+        self._declared: Mapping[str, int] = {}
+        self._roster = Roster(port, self._welcome)
+        self._obstacles = Obstacles()
+        self._tasks = Tasks()
+        self._undo: dict[Instance, ExitStack] = {}
+        self._last_node: WeakKeyDictionary[Unit, str] = WeakKeyDictionary()
+
+    @property
+    def problems(self) -> list[str]:
+        theirs = [f"On {n.name}: {problem}" for n in self._roster.ready for problem in n.problems]
+        return [*super().problems, *self._roster.problems.values(), *theirs]
+
+    @property
+    def taken(self) -> set[str]:
+        """The GPUs that other Ray jobs hold."""
+        return {name for books in self._reservations().values() for name in books.taken}
+
+    async def open(self, config: Config) -> None:
+        self._declared, joining = config.device_memory, not self._joined
+        if joining:
+            await self._join()
+        found = await self.find_devices(self._declared)
+        self._own.names = {gpu: found.known_as(gpu) for gpu in self._own.names}
+        await asyncio.gather(*map(self._declare, self._roster.ready))
+        if joining:
+            await self._gather()
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await self._roster.close()
+        await driver.leave()
+        await super().close()
+
+    async def read(self) -> dict[str, Reading]:
+        readings, taken = await self.read_all(), self.taken
+        return {name: reading for name, reading in readings.items() if name not in taken}
+
+    async def read_all(self) -> dict[str, Reading]:
+        """Including the GPUs that are `taken`."""
+        await asyncio.gather(*(node.refresh() for node in self._roster.ready))
+        readings = await super().read()
+        for node in self._roster.ready:
+            readings |= node.readings
+        return readings
+
+    async def usage(self, instance: Instance) -> Mapping[str, int]:
+        if isinstance(instance, RemoteInstance):
+            return await instance.usage()
+        return await super().usage(instance)
+
+    async def draw(self, spec: Spec, variant: VariantConfig) -> Blueprint:
+        blueprint = await super().draw(spec, variant)
+        if not (blueprint.flaw or blueprint.engine.traits.external):
+            await self._obstacles.add(blueprint, list(self._roster.nodes.values()))
+        return blueprint
+
+    async def prepare(self, unit: Unit) -> None:
+        nodes = likely_nodes(unit.blueprint, unit.replica, await self.read())
+        await asyncio.gather(*(self._fetch_on(node, unit) for node in nodes))
+
+    async def start(self, unit: Unit, fit: Fit, config: Config) -> Instance:
+        """An engine that spans nodes is started on the first, and finds the others through Ray."""
+        launch = launch_of(unit, fit, config)
+        if not fit.devices:
+            return await self.launch(launch)
+        first, *others = nodes = list(dict.fromkeys(device.node for device in fit.devices))
+        files = await asyncio.gather(*(self._fetch_on(node, unit) for node in nodes))
+        if any(each != files[0] for each in files):
+            paths = " and ".join(str(each.weights) for each in files)
+            raise StartFailed(f"Its weights must have one path on every node, and have {paths}.")
+
+        self._last_node[unit] = first
+        with ExitStack() as undo:
+            async with lease(self._reservations(), fit.devices, undo):
+                losses = [self._node(name).lost for name in others if name]
+                with self._blaming(first, unit.blueprint):
+                    instance = await self._launch_on(first, launch)
+            if losses:
+                undo.callback(self._tasks.spawn(_stop_with_any(losses, instance)).cancel)
+            self._undo[instance] = undo.pop_all()
+        return instance
+
+    async def stop(self, instance: Instance) -> None:
+        with self._undo.pop(instance, ExitStack()):
+            await instance.stop()
+
+    async def log(self, unit: Unit, lines: int) -> str:
+        if not (name := self._last_node.get(unit)):
+            return await super().log(unit, lines)
+        try:
+            return str(await self._node(name).ask("log", unit.log_file.name, lines))
+        except Fault as error:
+            message = f"That log is on another node. {error}"
+            raise GatewayError(Code.ENGINE_UNAVAILABLE, message) from None
+
+    async def _join(self) -> None:
+        self._ray_address, own_id = await driver.join(self._ray_address)
+        self._joined = True
+        own = next(member for member in await driver.members() if member.id == own_id)
+        self._own = Reservations(own)
+        if own.gpus:
+            clerk = await driver.spawn(Holder, own)
+            self._own.names = dict.fromkeys(await driver.call(clerk.gpus_of_ray, own.gpus))
+
+    async def _gather(self) -> None:
+        follow = partial(self._roster.follow, self._own.member.id)
+        await follow()
+        await self._own.tend((await driver.free_gpus())[self._own.member.id])
+        self._tasks.every(POLL_SECONDS, follow)
+        self._tasks.every(POLL_SECONDS, self._tend_reservations)
+        self._tasks.every(POLL_SECONDS, lambda: self._obstacles.recheck(self._roster.ready))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(GATHER_SECONDS):
+                while not self._roster.settled:  # noqa: ASYNC110 (derived, not announced)
+                    await asyncio.sleep(0.05)
+
+    async def _welcome(self, node: Node) -> None:
+        await self._obstacles.welcome(node)
+        await node.find_devices(self._declared)
+        self.devices.update(node.devices)
+        await node.reservations.tend((await driver.free_gpus()).get(node.member.id, 0))
+        await node.refresh(SILENT_SECONDS)
+        self.grown.set()
+
+    async def _declare(self, node: Node) -> None:
+        try:
+            await node.find_devices(self._declared)
+            self.devices.update(node.devices)
+        except (Fault, TimeoutError):
+            node.lose("it did not take the new configuration")
+
+    async def _tend_reservations(self) -> None:
+        free_gpus = await driver.free_gpus()
+        for books in self._reservations().values():
+            self._tasks.spawn(books.tend(free_gpus.get(books.member.id, 0)))
+
+    def _reservations(self) -> dict[str, Reservations]:
+        return {"": self._own} | {node.name: node.reservations for node in self._roster.ready}
+
+    def _node(self, name: str) -> Node:
+        if (node := self._roster.nodes.get(name)) is None:
+            raise Fault(f"The node {name} has left the cluster.")
+        return node
+
+    async def _fetch_on(self, node: str, unit: Unit) -> Files:
+        with self._blaming(node, unit.blueprint):
+            if not node:
+                return await self.fetch(unit.spec)
+            files: Files = await self._node(node).ask("fetch", unit.spec)
+            return files
+
+    async def _launch_on(self, node: str, launch: Launch) -> Instance:
+        if node:
+            return await self._node(node).start(launch, self._ray_address)
+        return await self.launch(environment.with_cluster(launch, self._ray_address))
+
+    @contextmanager
+    def _blaming(self, node: str, blueprint: Blueprint) -> Iterator[None]:
+        """Say where it failed, and try another node next: the fault may be this one's."""
+        try:
+            yield
+        except EngineError as error:
+            able = self._reservations().keys() - blueprint.obstacles.keys()
+            if node in able and len(able) > 1 and not isinstance(error, OutOfMemory):
+                self._obstacles.avoid(blueprint, node, str(error))
+            if node:
+                error.args = (f"On {node}: {error}",)
+            raise
+
+
+async def _stop_with_any(losses: Collection[asyncio.Future[str]], instance: Instance) -> None:
+    """An engine that has lost some of its layers might hang rather than die."""
+    await asyncio.wait(losses, return_when=asyncio.FIRST_COMPLETED)
+    await instance.stop()
