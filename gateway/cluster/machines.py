@@ -99,6 +99,8 @@ class ClusterMachines(Machines):
 
     async def prepare(self, unit: Unit) -> None:
         nodes = likely_nodes(unit.blueprint, unit.replica, await self.read())
+        for node in filter(None, nodes):  # a node's own progress is not relayed
+            self._progress.say(f"Preparing {unit.spec.model} / {unit.spec.variant} on {node}.")
         await asyncio.gather(*(self._fetch_on(node, unit) for node in nodes))
 
     async def start(self, unit: Unit, fit: Fit, config: Config) -> Instance:
@@ -203,9 +205,8 @@ class ClusterMachines(Machines):
         try:
             yield
         except EngineError as error:
-            able = self._reservations().keys() - blueprint.obstacles.keys()
-            if node in able and len(able) > 1 and not isinstance(error, OutOfMemory):
-                self._obstacles.avoid(blueprint, node, str(error))
+            if not isinstance(error, OutOfMemory):
+                self._obstacles.shun(blueprint, node)
             if node:
                 error.args = (f"On {node}: {error}",)
             raise

@@ -53,6 +53,8 @@ class Node:
                 "that is open."
             ) from None
         self._tasks.spawn(self._hold(lifeline))
+        # A gateway that is stopping reads no devices, and must still give up on a hung node.
+        self._tasks.every(SILENT_SECONDS, self.refresh)
 
     async def find_devices(self, declared: Mapping[str, int]) -> None:
         async with asyncio.timeout(SILENT_SECONDS):

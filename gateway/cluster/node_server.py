@@ -5,6 +5,7 @@ Engines stay on their private sockets, so none of their own routes can be reache
 
 import asyncio
 import hmac
+import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import TypeVar
@@ -16,7 +17,7 @@ from engines.base import Instance
 from engines.errors import EngineError, Fault, Refused
 from engines.messages import Generation
 from gateway.cluster.wire import Documents, Failure, Inputs, Reply
-from gateway.listener import BACKLOG, listen, url_of
+from gateway.listener import BACKLOG, allow_many_connections, url_of
 
 T = TypeVar("T")
 
@@ -40,7 +41,12 @@ class NodeServer:
         )
 
     async def open(self, host: str, port: int) -> str:
-        listener = listen(host, port)
+        allow_many_connections()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            listener = socket.create_server((host, port), family=family)
+        except OSError as error:
+            raise Fault(f"It cannot listen: {error.strerror}. See `cluster.node_port`.") from None
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=BACKLOG).start()
         return url_of(listener)

@@ -33,9 +33,9 @@ class Obstacles:
     async def welcome(self, node: Node) -> None:
         await asyncio.gather(*(self._ask(blueprint, node) for blueprint in self._recheck_at))
 
-    def avoid(self, blueprint: Blueprint, node: str, cause: str) -> None:
-        """It has failed there, so for a while other nodes get their turn."""
-        blueprint.obstacles[node] = cause
+    def shun(self, blueprint: Blueprint, node: str) -> None:
+        """It has failed there, so until the next recheck other nodes get their turn."""
+        blueprint.shunned.add(node)
         self._recheck_at[blueprint] = monotonic() + RECHECK_SECONDS
 
     async def recheck(self, nodes: Collection[Node]) -> None:
@@ -43,6 +43,7 @@ class Obstacles:
             if blueprint.unavailable or monotonic() < due:
                 continue  # the catalog draws an unavailable one afresh
             self._recheck_at[blueprint] = monotonic() + RECHECK_SECONDS
+            blueprint.shunned.clear()
             blocked = [node for node in nodes if node.name in blueprint.obstacles]
             await asyncio.gather(*(self._ask(blueprint, node) for node in blocked))
             if "" in blueprint.obstacles and not await in_thread(obstacle_to, blueprint.spec):

@@ -38,6 +38,8 @@ class Blueprint:
     """Measured less estimated, by device."""
     obstacles: dict[str, str] = field(default_factory=dict)
     """In a cluster, why it cannot run on a node, by the node's name; empty for this machine."""
+    shunned: set[str] = field(default_factory=set)
+    """The nodes where it has lately failed to start, and goes only for want of another."""
 
     @property
     def task(self) -> Task:
@@ -56,24 +58,11 @@ class Blueprint:
         # An estimate that proved too high leaves the difference to others, but is not talked into
         # larger settings: those would be a guess, and vLLM checks that its whole share is free.
         room = {name: size - max(0, self.error_bytes.get(name, 0)) for name, size in room.items()}
-        traits = self.engine.traits
-        if self.chosen_devices:
-            budget = chosen_budget(
-                self.chosen_devices, self.devices, room, spans=getattr(traits, "spans_nodes", False)
-            )
-            return budget if isinstance(budget, NoFit) else self._best([budget])
-        devices = self.devices
-        if self.obstacles and not self.missing_engine:  # one that runs nowhere is still sized
-            devices = {n: d for n, d in devices.items() if d.node not in self.obstacles}
-        best = self._best(default_budgets(devices, room, splits=traits.splits))
-        if (
-            isinstance(best, NoFit)
-            and getattr(traits, "spans_nodes", False)
-            and self._outgrows_nodes(devices, room)
-        ):
-            spanning = self._best(spanning_budgets(devices, room))
-            return spanning if isinstance(spanning, Fit) else best
-        return best
+        if self.shunned:
+            elsewhere = {n: s for n, s in room.items() if n.rpartition("/")[0] not in self.shunned}
+            if isinstance(fit := self._place(elsewhere), Fit) and not fit.spilled_bytes:
+                return fit
+        return self._place(room)
 
     def place_among(self, nodes: Collection[str]) -> None:
         """These nodes have had their say in `obstacles`. It is available if one that counts is."""
@@ -96,6 +85,19 @@ class Blueprint:
         if errors := corrections.errors_seen(fit, self.error_bytes, loaded, measured):
             self.error_bytes = {**self.error_bytes, **errors}
             corrections.remember(self.identity, self.error_bytes)
+
+    def _place(self, room: Mapping[str, int]) -> Fit | NoFit:
+        devices, spans = self.devices, getattr(self.engine.traits, "spans_nodes", False)
+        if self.chosen_devices:
+            budget = chosen_budget(self.chosen_devices, devices, room, spans=spans)
+            return budget if isinstance(budget, NoFit) else self._best([budget])
+        if self.obstacles and not self.missing_engine:  # one that runs nowhere is still sized
+            devices = {n: d for n, d in devices.items() if d.node not in self.obstacles}
+        best = self._best(default_budgets(devices, room, splits=self.engine.traits.splits))
+        if isinstance(best, NoFit) and spans and self._outgrows_nodes(devices, room):
+            spanning = self._best(spanning_budgets(devices, room))
+            return spanning if isinstance(spanning, Fit) else best
+        return best
 
     def _outgrows_nodes(self, devices: Mapping[str, Device], room: Mapping[str, int]) -> bool:
         """Whether no node could hold it even if empty. One that is only full is worth clearing."""
