@@ -62,7 +62,8 @@ class Controls:
         return await self._machines.log(copies[replica], lines)
 
     async def _lineup(self, name: str) -> Lineup:
-        return self._catalog.lineups[(await self._catalog.model(name)).name]
+        model = await self._catalog.model(name)
+        return self._catalog.lineups[model.name]
 
     def _best(self, lineup: Lineup) -> Unit:
         def merit(unit: Unit) -> tuple[bool, bool, float]:
