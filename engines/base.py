@@ -40,6 +40,8 @@ class Traits:
     """It runs already, perhaps on another machine: starting it only connects."""
     splits: bool = False
     """Given several GPUs unasked, it can spread over them when one is too small."""
+    spans_nodes: bool = False
+    """It can run on the GPUs of several nodes, and then asks Ray for them itself."""
 
 
 @dataclass(frozen=True, kw_only=True)

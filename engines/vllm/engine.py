@@ -49,6 +49,7 @@ class Vllm(Engine):
         prompt_speed=2800.0,
         start_seconds=40.0,
         splits=True,
+        spans_nodes=True,
     )
 
     def validate(self, spec: Spec) -> None:
