@@ -5,6 +5,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 SOURCES := pyproject.toml constraints.txt
 
+# Tests start hundreds of processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help run test test-full test-gpu lint format constraints
 
 help: ## List these targets
