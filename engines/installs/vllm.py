@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from engines.errors import Unavailable
@@ -31,8 +32,16 @@ def install(progress: Progress) -> str:
         progress.say(warning)
     if not environment.installed(_NAME):
         progress.say(f"vLLM {VERSION}, with torch and CUDA, takes about 8 GB of disk.")
-    python = environment.python_environment(_NAME, REQUIREMENTS, progress, check="import vllm")
+    python = environment.python_environment(_NAME, requirements(), progress, check="import vllm")
     return f"vLLM {VERSION} is installed: {python.with_name('vllm')}\n{warning or ''}".rstrip()
+
+
+def requirements() -> tuple[str, ...]:
+    """To span nodes it needs Ray, and a cluster admits only its own version."""
+    try:
+        return (*REQUIREMENTS, f"ray=={metadata.version('ray')}")
+    except metadata.PackageNotFoundError:
+        return REQUIREMENTS
 
 
 def _hardware_warning() -> str | None:

@@ -87,7 +87,7 @@ class Blueprint:
             corrections.remember(self.identity, self.error_bytes)
 
     def _place(self, room: Mapping[str, int]) -> Fit | NoFit:
-        devices, spans = self.devices, getattr(self.engine.traits, "spans_nodes", False)
+        devices, spans = self.devices, self.engine.traits.spans_nodes
         if self.chosen_devices:
             budget = chosen_budget(self.chosen_devices, devices, room, spans=spans)
             return budget if isinstance(budget, NoFit) else self._best([budget])

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -148,10 +149,11 @@ def test_an_engine_on_some_nodes_runs_there_and_a_hung_node_holds_up_no_other(
         for process in frozen:
             process.send_signal(signal.SIGSTOP)
         # Before it is given up, the others' readings go on changing.
-        readings = set()
+        readings, ballast = set(), []
         while "hung/host" in (now := devices(gateway)):
             readings.add(now["well/host"]["free_bytes"])
-            bytearray(os.urandom(len(readings) * 2**20))
+            ballast.append(os.urandom(4 * 2**20))
+            time.sleep(0.25)
         assert len(readings) > 2
         assert list(answers) == [words(80)] * 2
     assert "The node hung was lost: it has not answered" in gateway.log()

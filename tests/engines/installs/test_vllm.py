@@ -1,4 +1,5 @@
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -44,10 +45,17 @@ def test_the_install_that_was_asked_for_comes_before_one_on_path(wheel, program,
     assert vllm.find("vllm") == on_path
 
 
+def test_it_gets_the_gateways_own_version_of_ray_if_there_is_one(monkeypatch):
+    monkeypatch.setattr(metadata, "version", {"ray": "2.99.1"}.get)
+    assert vllm.requirements() == (*vllm.REQUIREMENTS, "ray==2.99.1")
+    monkeypatch.setattr(metadata, "version", lambda _: metadata.distribution("not-installed"))
+    assert vllm.requirements() == vllm.REQUIREMENTS
+
+
 @pytest.mark.full
 def test_the_pinned_wheel_resolves(tmp_path):
     python = tmp_path / "venv" / "bin" / "python"
     uv("venv", "--python", sys.executable, tmp_path / "venv")
     plan = []
-    uv("pip", "install", "--dry-run", "--python", python, *vllm.REQUIREMENTS, consume=plan.append)
+    uv("pip", "install", "--dry-run", "--python", python, *vllm.requirements(), consume=plan.append)
     assert f" + vllm=={vllm.VERSION}" in plan

@@ -1,0 +1,96 @@
+"""Where a blueprint goes when its devices are on several nodes."""
+
+import sys
+
+import pytest
+
+from engines.fit import Device, DeviceKind, NoFit
+from engines.sizing import GIB
+from gateway.cluster.guess import likely_nodes
+from gateway.config.load import parse_config
+from gateway.config.specs import specs_of
+from gateway.memory.blueprint import draw
+from gateway.scheduling.inputs import Reading
+from tests.support import made_up
+from tests.support.gateway import one_model
+
+HERE = {"engine": "command", "command": [sys.executable, "{port}"]}
+NOT_HERE = {"engine": "command", "command": ["no-such-engine", "{port}"]}
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    folder = made_up.folder(tmp_path_factory.mktemp("8b"), made_up.LLAMA_8B, "bf16")
+    return {"engine": "vllm", "weights": str(folder), "context": 2048}
+
+
+def cards(**gib):
+    """`a_gpu0=24` is a card on the node `a`. Every node has RAM."""
+    gpus = [Device(n.replace("_", "/"), DeviceKind.CUDA, size * GIB) for n, size in gib.items()]
+    nodes = dict.fromkeys(["", *(gpu.node for gpu in gpus)])
+    hosts = [Device(f"{node}/host".lstrip("/"), DeviceKind.CPU, 64 * GIB) for node in nodes]
+    return {device.name: device for device in gpus + hosts}
+
+
+def drawn(variant, devices, **settings):
+    return draw(*next(specs_of(parse_config(one_model(v=variant | settings)))), devices)
+
+
+def placed(blueprint, **taken):
+    room = {name: device.total_bytes for name, device in blueprint.devices.items()}
+    fit = blueprint.fit(room | {n.replace("_", "/"): size * GIB for n, size in taken.items()})
+    return fit.reason if isinstance(fit, NoFit) else [device.name for device in fit.devices]
+
+
+def test_an_engine_that_only_a_node_has_runs_there():
+    blueprint = drawn(NOT_HERE, cards(gpu0=80, a_gpu0=48, b_gpu0=24))
+    blueprint.obstacles["a"] = "Not installed."
+    blueprint.place_among(["a", "b"])
+    assert (blueprint.unavailable, placed(blueprint)) == (None, ["b/gpu0"])
+
+
+def test_an_engine_that_no_node_has_is_unavailable():
+    blueprint = drawn(NOT_HERE, cards(a_gpu0=24))
+    blueprint.obstacles["a"] = "Not installed."
+    blueprint.place_among(["a"])
+    assert blueprint.unavailable == "On a: Not installed."
+
+
+def test_with_a_chosen_device_only_its_node_counts():
+    blueprint = drawn(HERE, cards(a_gpu0=24), device="a/gpu0")
+    blueprint.obstacles["a"] = "Not installed."
+    blueprint.place_among(["a"])
+    assert blueprint.unavailable == "On a: Not installed."
+
+
+def test_a_node_where_it_failed_is_passed_over_but_never_for_a_cpu():
+    blueprint = drawn(HERE, cards(a_gpu0=48, b_gpu0=24), memory="8GiB")
+    blueprint.shunned.add("a")
+    assert (placed(blueprint), placed(blueprint, b_gpu0=4)) == (["b/gpu0"], ["a/gpu0"])
+
+
+def test_a_model_spans_as_few_nodes_as_it_can_and_only_if_it_fits_on_none(vllm):
+    assert placed(drawn(vllm, cards(a_gpu0=14, b_gpu0=12, c_gpu0=14))) == ["a/gpu0", "c/gpu0"]
+    assert placed(drawn(vllm, cards(a_gpu0=14, b_gpu0=14, b_gpu1=14))) == ["b/gpu0", "b/gpu1"]
+    merely_full = drawn(vllm, cards(a_gpu0=24, b_gpu0=24))
+    assert "needs" in placed(merely_full, a_gpu0=14, b_gpu0=14)
+
+
+def test_layers_are_shared_within_a_node_and_staged_across_nodes(vllm):
+    devices = cards(a_gpu0=8, a_gpu1=8, b_gpu0=8, b_gpu1=8)
+    fit = drawn(vllm, devices).fit({name: d.total_bytes for name, d in devices.items()})
+    assert (fit.options["tensor_parallel"], fit.options["pipeline_parallel"]) == (2, 2)
+    assert all(fit.footprint[name] > 4 * GIB for name in devices if "gpu" in name)
+
+
+def test_other_engines_stay_on_one_node():
+    blueprint = drawn(HERE, cards(a_gpu0=24, b_gpu0=24), device=["a/gpu0", "b/gpu0"])
+    assert "list those of one node" in placed(blueprint)
+
+
+def test_each_copy_is_fetched_where_it_is_likely_to_run():
+    devices = cards(a_gpu0=24, b_gpu0=24, c_gpu0=4)
+    readings = {name: Reading(d.total_bytes, d.total_bytes) for name, d in devices.items()}
+    readings["a/gpu0"] = Reading(24 * GIB, 2 * GIB)
+    blueprint = drawn(HERE, devices, memory="8GiB")
+    assert [likely_nodes(blueprint, replica, readings) for replica in (0, 1)] == [{"b"}, {"a"}]
