@@ -73,3 +73,5 @@ class Fit:
 class NoFit:
     reason: str
     """A sentence with the numbers: what it needs, and what there is."""
+    no_device: bool = False
+    """No device is of a kind that it could run on, so more memory would not help."""

@@ -32,7 +32,8 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
     assert shape is not None
     gpus = budget.compute
     if gpus[0].device.kind not in (DeviceKind.CUDA, DeviceKind.ROCM):
-        return NoFit(f"ExLlama needs an NVIDIA or AMD GPU, and {names(gpus)} is not one.")
+        reason = f"ExLlama needs an NVIDIA or AMD GPU, and {names(gpus)} is not one."
+        return NoFit(reason, no_device=True)
     host_bytes = _HOST_BYTES + shape.embedding_bytes
     if host_bytes > budget.host.free_bytes:
         return NoFit(f"It needs {format_bytes(host_bytes)} of RAM, and {on_offer(budget.host)}.")

@@ -85,11 +85,11 @@ def _capable(model: str, runners: Sequence[Runner], need: Need) -> list[Runner] 
 
     subject = f"The variant `{need.pin}` of `{model}`" if need.pin else f"`{model}`"
     able = [runner for runner in found if _has(runner, need)]
-    usable = [runner for runner in able if runner.state is not State.UNAVAILABLE]
+    usable = [runner for runner in able if not runner.unavailable]
     # An unavailable variant may not know its features, so a pin to it is told what is wrong.
-    unavailable = [runner for runner in able or found if runner.state is State.UNAVAILABLE]
+    unavailable = [runner for runner in able or found if runner.unavailable]
     if not usable and len(unavailable) == len(able or found):
-        causes = " ".join(dict.fromkeys(f"{r.name}: {r.detail}" for r in unavailable))
+        causes = " ".join(dict.fromkeys(f"{r.name}: {r.unavailable}" for r in unavailable))
         return GatewayError(Code.ENGINE_UNAVAILABLE, f"{subject} cannot run. {causes}")
     if not usable:
         lacking = {f for f in need.features if any(f not in r.variant.features for r in found)}

@@ -56,6 +56,8 @@ class Runner:
         """It comes up whenever there is room to spare."""
         self.departure: Departure | None = None
         self.started_for: Reason | None = None
+        self.death: str | None = None
+        """Why it died while falling asleep or waking, until that order has been answered."""
 
         self.ideal: Fit | NoFit = NoFit("No device has been read yet.")
         """Its settings with the devices to itself."""
@@ -83,7 +85,7 @@ class Runner:
         assert self.state in move.sources, f"{self.label} cannot {move.name} while {self.state}"
         self.state, self.detail, self.since = move.target, detail, now
         if self.state in DOWN:
-            self.held, self.can_sleep = {}, False
+            self.held, self.can_sleep, self.death = {}, False, None
             self.use(None)
         self._on_move()
 
@@ -109,6 +111,13 @@ class Runner:
     @property
     def label(self) -> str:
         return f"{self.model}/{self.name}"
+
+    @property
+    def unavailable(self) -> str | None:
+        """Why it cannot run, whatever memory is freed. A device that it lacks may yet appear."""
+        if self.state is State.STOPPED and isinstance(self.ideal, NoFit) and self.ideal.no_device:
+            return self.ideal.reason
+        return self.variant.unavailable
 
     @property
     def settings(self) -> Fit | None:
@@ -142,7 +151,7 @@ class Runner:
         steps = [] if self.speed.unknown else [*(2**i for i in range(9) if 2**i < slots), slots]
         misfit = self.state is State.STOPPED and isinstance(self.ideal, NoFit)
         return VariantView(
-            state=self.state,
+            state=State.UNAVAILABLE if self.unavailable else self.state,
             detail=self.ideal.reason if misfit else self.detail,
             fit=self.settings,
             held=self.held,

@@ -67,20 +67,21 @@ class Scheduler:
 
     def retire(self, ids: Sequence[VariantId], now: float) -> list[Effect]:
         """For a reload, add the new variants first: each takes over from its namesake."""
-        retiring = [self._fleet.runners[id] for id in ids]
-        for runner in retiring:
+        for id in ids:
+            runner = self._fleet.runners[id]
             runner.retired = True
             self._fleet.pools[runner.model].changed()
-        for runner in retiring:
-            heir = upkeep.successor(self._fleet, runner)
+        # One retired earlier may still be serving, and have just lost the heir that it awaited.
+        for runner in self._fleet.runners.values():
+            heir = upkeep.successor(self._fleet, runner) if runner.retired else None
             if runner.state in UP and heir and heir.state in (State.STOPPED, State.PREPARING):
                 heir.wish = Wish(upkeep.RETIRED, Force.SWAP, now)
         return self._settle(now)
 
     def load(self, id: VariantId, now: float) -> list[Effect]:
         runner = self._fleet.runners[id]
-        if runner.state is State.UNAVAILABLE:
-            raise GatewayError(Code.ENGINE_UNAVAILABLE, runner.detail)
+        if runner.unavailable:
+            raise GatewayError(Code.ENGINE_UNAVAILABLE, runner.unavailable)
         if runner.state in UP:
             runner.departure = None
             return []
@@ -141,13 +142,18 @@ class Scheduler:
     def failed(
         self, id: VariantId, cause: str, now: float, *, out_of_memory: bool = False
     ) -> list[Effect]:
-        """A Prepare, Start, Sleep or Wake has failed, and left nothing running."""
+        """An order has failed, and left nothing running."""
+        if self.state(id) is State.STOPPING:
+            return self.stopped(id, now)
         self._fleet.failed(self._fleet.runners[id], cause, now, out_of_memory=out_of_memory)
         return self._settle(now)
 
     def crashed(self, id: VariantId, cause: str, now: float) -> list[Effect]:
         """One death may be reported by many, and after a stop has begun: only the first counts."""
         runner = self._fleet.runners.get(id)
+        if runner and runner.state in (State.FALLING_ASLEEP, State.WAKING):
+            # It gets one order at a time, and this one may yet be reported as a success.
+            runner.death = cause
         if runner is None or runner.state not in Move.CRASH.sources:
             return []
         self._fleet.crashed(runner, cause, now)

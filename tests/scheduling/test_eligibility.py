@@ -1,13 +1,16 @@
 from dataclasses import replace
 
-from benchmarks.simulator.hardware import Engine
+import pytest
+
+from benchmarks.simulator.hardware import Card, Engine
 from benchmarks.simulator.scenarios import starts
 from benchmarks.simulator.world import World
-from engines.fit import Fit
+from engines.fit import Fit, NoFit
 from engines.spec import Feature
-from gateway.errors import Code
+from gateway.errors import Code, GatewayError
 from gateway.scheduling.effects import Why
 from gateway.scheduling.inputs import Role
+from gateway.scheduling.views import State
 
 FAST = Engine("fast", {1: 200}, context=2048, start_seconds=1)
 SLOW = Engine("slow", {1: 50}, context=8192, start_seconds=1)
@@ -74,6 +77,24 @@ def test_an_unavailable_variant_is_passed_over_and_a_pin_to_it_is_told_the_remed
     assert ask(world).engine == "slow"
     error = ask(world, pin="fast").error
     assert error.code is Code.ENGINE_UNAVAILABLE and "gearshift install vllm" in error.message
+
+
+def test_a_variant_with_no_device_of_its_kind_is_unavailable_until_one_appears():
+    def fit(room):
+        return FAST.fit(room) if "gpu0" in room else NoFit("It needs a GPU.", no_device=True)
+
+    world = World({"host": 24})
+    world.add(FAST, fit=fit)
+    for error in (world.send().error, world.send(pin="fast").error):
+        assert error.code is Code.ENGINE_UNAVAILABLE and "It needs a GPU." in error.message
+    with pytest.raises(GatewayError) as refusal:
+        world.scheduler.load(0, world.now)
+    assert refusal.value.code is Code.ENGINE_UNAVAILABLE
+    assert world.scheduler.view(0).state is State.UNAVAILABLE
+
+    world.cards["gpu0"] = Card(24)
+    world.read_devices()
+    assert ask(world).engine == "fast"
 
 
 def test_when_nothing_fits_each_variant_says_why():

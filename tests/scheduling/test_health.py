@@ -1,5 +1,8 @@
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+
+import pytest
 
 from benchmarks.simulator.hardware import GIB, Engine
 from benchmarks.simulator.traces import Phase, add_users
@@ -79,6 +82,34 @@ def test_a_second_report_of_one_death_changes_nothing():
     world.run(2)
     crash(world)
     assert world.scheduler.crashed(0, "killed", world.now) == []
+
+
+@pytest.mark.parametrize("state", [State.FALLING_ASLEEP, State.WAKING])
+def test_a_death_counts_even_if_the_sleep_or_wake_is_then_reported_as_done(state):
+    world = World({"gpu0": 24})
+    world.add(replace(FAST, gib=14, wake_seconds=1))
+    world.add(replace(SLOW, gib=14), model="other")
+    for at, model in enumerate(["m", "other", "m"]):
+        world.after(20 * at, partial(world.send, model=model))
+    while world.scheduler.state(0) is not state:
+        assert world.now < 60
+        world.run(0.1)
+    crash(world)
+    world.run(60)
+    assert len(attempts(world)) == 2
+    assert world.answers[-1].dispatched_at > attempts(world)[1][0]
+
+
+def test_a_stop_that_fails_still_frees_the_device():
+    scheduler = Scheduler(Limits())
+    scheduler.observe_devices({"gpu0": Reading(24 * GIB, None)}, 0)
+    scheduler.add([Variant(id=0, model="m", name="v", fit=FAST.fit, preload=True)], 0)
+    scheduler.prepared(0, 0)
+    scheduler.started(0, {}, None, 1)
+    scheduler.unload(0, 2)
+    scheduler.failed(0, "The device could not be read.", 3)
+    assert scheduler.state(0) is State.STOPPED
+    assert scheduler.device_view("gpu0").promised_bytes == 0
 
 
 def test_out_of_memory_is_retried_smaller_until_nothing_smaller_is_left():

@@ -150,6 +150,18 @@ def test_a_reload_hands_over_without_losing_a_request(gib, longest):
     assert Forget(0) in [effect for _, effect in world.log]
 
 
+def test_a_reload_during_the_handover_of_another_is_carried_out():
+    world = World({"gpu0": 24})
+    world.add(engine("v", 10))
+    add_users(world, Phase(0, 40, 4))
+    world.run(5)
+    for old in (0, 1):
+        world.add(engine("v", 10))
+        world.apply(world.scheduler.retire([old], world.now))
+    world.run(60)
+    assert longest_wait(world) <= 1 and world.answers[-1].variant == 2
+
+
 def test_requests_for_a_model_that_a_reload_removed_are_rejected():
     world = World({"gpu0": 24})
     world.add(replace(engine("v", 10), slots=1), preload=True)

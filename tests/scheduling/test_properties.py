@@ -74,7 +74,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.scheduler = Scheduler(Limits(max_queued=12, max_wait_seconds=MAX_WAIT_SECONDS))
         self.now, self.ids = 0.0, count()
-        self.kinds, self.retired = {}, set()
+        self.kinds, self.retired, self.dead = {}, set(), set()
         self.others, self.others_read = dict.fromkeys(CARDS, 0), dict.fromkeys(CARDS, 0)
         self.fits, self.held, self.orders, self.serving = {}, {}, {}, set()
         self.waiting, self.running, self.rejected = {}, {}, {}
@@ -200,6 +200,8 @@ class Machine(RuleBasedStateMachine):
             self.held[id] = GIB
         self.read()
         del self.orders[id]
+        crashed = id if id in self.dead else None
+        self.dead.discard(id)
         if fails:
             self.apply(scheduler.failed(id, outcome, self.now, out_of_memory=outcome != "failed"))
         elif isinstance(order, Prepare):
@@ -207,12 +209,14 @@ class Machine(RuleBasedStateMachine):
         elif isinstance(order, Stop):
             self.apply(scheduler.stopped(id, self.now))
         elif isinstance(order, Sleep):
-            self.apply(scheduler.slept(id, {self.device(id): GIB}, self.now))
+            self.apply(scheduler.slept(id, {self.device(id): GIB}, self.now), crashed)
         else:
             if self.kinds[id]["name"] == "batch":
                 scheduler.can_sleep(id, self.now)
-            self.serving.add(id)
-            self.apply(scheduler.started(id, {self.device(id): self.held[id]}, None, self.now))
+            if crashed is None:
+                self.serving.add(id)
+            measured = {self.device(id): self.held[id]}
+            self.apply(scheduler.started(id, measured, None, self.now), crashed)
 
     @rule()
     def answer_all(self):
@@ -229,6 +233,13 @@ class Machine(RuleBasedStateMachine):
         self.serving.discard(id)
         self.apply(self.scheduler.crashed(id, "killed", self.now), crashed=id)
         assert isinstance(self.orders[id], Stop)
+
+    @precondition(lambda self: any(isinstance(o, Sleep | Wake) for o in self.orders.values()))
+    @rule(number=picks)
+    def crash_during_an_order(self, number):
+        id = pick([i for i, o in self.orders.items() if isinstance(o, Sleep | Wake)], number)
+        self.dead.add(id)
+        self.apply(self.scheduler.crashed(id, "killed", self.now))
 
     @rule(name=st.sampled_from(list(CARDS)), gib=st.sampled_from([0, 0, 3, 10]))
     def another_program(self, name, gib):

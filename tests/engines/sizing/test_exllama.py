@@ -20,7 +20,8 @@ def test_settings_give_way_but_nothing_spills(shape_of, fit_on):
 
 
 def test_it_needs_a_gpu(shape_of, fit_on):
-    assert "needs an NVIDIA or AMD GPU" in fit_on(exllama, shape_of(LLAMA_8B, "exl3")).reason
+    refusal = fit_on(exllama, shape_of(LLAMA_8B, "exl3"))
+    assert refusal.no_device and "needs an NVIDIA or AMD GPU" in refusal.reason
 
 
 def test_a_split_stays_within_each_card(shape_of, fit_on):
