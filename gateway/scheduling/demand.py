@@ -7,7 +7,9 @@ from gateway.scheduling.formula import Work
 from gateway.scheduling.inputs import Request, Sample
 
 # Longer than the gaps in a crowd's requests, and well inside the 4 s in which a fall is followed.
-HOLD_SECONDS = 1.5
+HOLD_SECONDS = 0.75
+# Requests this close together were sent together, and more of them may be on their way.
+RUSH_SECONDS = 0.05
 # The typical request is an average over about this many.
 TYPICAL_OF = 16
 # The longest pause is remembered for about 50 requests.
@@ -24,6 +26,8 @@ class Demand:
         self.foreign = 0
         self.level = 0
         """The load to plan for. It rises with the real load, and falls after it."""
+        self.rushing = False
+        """Requests sent together have raised the level since the last tick."""
         self.typical = FIRST_GUESS
         self.pause_seconds = 0.0
         """How long its clients have lately been known to pause before their next request."""
@@ -45,6 +49,7 @@ class Demand:
             # If an engine came up meanwhile, the client was probably waiting on that one.
             paused = now - self.quiet_since if last_start_at < self.quiet_since else 0.0
         self.pause_seconds = max(paused, self.pause_seconds * PAUSE_FADING)
+        self.rushing |= now - self._arrived_at < RUSH_SECONDS and self.load >= self.level
         self._arrived_at = now
         if request.pin is None:
             self.routable += 1
@@ -77,7 +82,7 @@ class Demand:
         )
 
     def tick(self, now: float) -> None:
-        load = self.load
+        load, self.rushing = self.load, False
         while self._peaks and self._peaks[0][0] <= now - HOLD_SECONDS:
             self._peaks.popleft()
         self._hold(min(load, max(self._previous, 1)), now)

@@ -16,6 +16,10 @@ BUDGET_SHARE = 0.03
 LEAST_BUDGET_SECONDS = 1.0
 # A crowd needs one round of requests to leave the old engine, and one to be measured.
 CROWD_ROUNDS = 2
+# Moving a crowd there and back loses about three rounds in simulation, since the longest answer
+# on the engine being left takes half of the device until it ends. Whatever earned the budget, it
+# is this crowd that pays, so it must have lasted long enough to lose only about 6%.
+AFFORDABLE_AFTER_ROUNDS = 50
 # A load must have lasted this long to be worth measuring.
 STEADY_SECONDS = 0.75
 # Samples within this ratio of a load speak for it, and this weight of them is a measurement.
@@ -44,6 +48,8 @@ class Explorer:
         self.trial: Trial | None = None
         self._budget_seconds = 0.0
         self._steady_level, self._steady_since = 0, 0.0
+        self._crowded_seconds = 0.0
+        """Serving time since there was last only one request."""
         self._tried_at: dict[tuple[VariantId, int], float] = {}
 
     def dispatched(self) -> None:
@@ -56,6 +62,7 @@ class Explorer:
     def tick(self, gearbox: Gearbox, serving_seconds: float, now: float) -> None:
         level = gearbox.level
         self._budget_seconds += BUDGET_SHARE * serving_seconds
+        self._crowded_seconds = self._crowded_seconds + serving_seconds if level > 1 else 0.0
         if not _near(level, self._steady_level):
             self._steady_level, self._steady_since = level, now
         if trial := self.trial:
@@ -99,10 +106,12 @@ class Explorer:
 
         delay, usual = rival.forecast.delay(level), gear.forecast.delay(level)
         earned = self._budget_seconds >= max(LEAST_BUDGET_SECONDS, rounds * delay)
+        affordable = level == 1 or self._crowded_seconds >= AFFORDABLE_AFTER_ROUNDS * delay
         due = now - tried_at >= STALE_SECONDS * (delay / usual) ** 2
         lasting = now - self._steady_since >= max(LASTING_SECONDS, LASTING_ROUNDS * usual)
         close_call = untried and not prior.stated and level > 1 and delay <= CLOSE_CALL * usual
-        if not (earned and due) and not (close_call and lasting and self._budget_seconds > 0):
+        on_credit = close_call and lasting and self._budget_seconds > 0
+        if not (earned and affordable and due) and not on_credit:
             return None
         self._budget_seconds -= rounds * delay
         return Trial(rival, level, rounds * level, evidence + 2 + level / 4, calibrating=False)

@@ -57,6 +57,17 @@ class Gearbox:
         firsts = (next((r for r in lane if r in allowed), None) for lane in self.lanes)
         return [runner for runner in firsts if runner]
 
+    def is_passing(self, gear: Runner) -> bool:
+        """Whether it is idle between a busy engine and one that a higher load would call for."""
+        if gear.occupancy.running:
+            return False
+        lane = next((lane for lane in self.lanes if lane[0] is gear), ())
+        if not any(runner.occupancy.running for runner in lane):
+            return False
+        most = max(runner.forecast.slots for runner in lane)
+        top = min(lane, key=lambda runner: _standing(runner, most, engaged=runner is gear))
+        return top is not gear and not top.occupancy.running
+
     def engaged(self) -> list[Runner]:
         """Where an ordinary request goes."""
         return self.automatic() or [lane[0] for lane in self.lanes]

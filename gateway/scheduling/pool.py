@@ -178,6 +178,10 @@ class Pool:
         gear = routing.soonest(options.gears, self.queue.length, pinned=pinned)
         if gear is None:
             return None
+        if self.demand.rushing and not pinned and self.gearbox.is_passing(gear):
+            # Each engine that a rush passes through keeps a share of the device until its last
+            # answer ends. By the next tick it is known how large the rush is.
+            return None
         if request.side_task and not pinned:
             return gear, routing.SIDE_TASK
         home = None if request.conversation is None else self._affinity.home(request.conversation)

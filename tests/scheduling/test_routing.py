@@ -42,7 +42,18 @@ def test_a_lone_user_gets_the_single_stream_engine_and_a_crowd_the_batching_one(
     crowd = serve(world, 16, 10)
     assert share(crowd[2:], BATCH) == 1
     assert crowd[-1].reason.text == "fastest for 16 requests at once"
-    assert [(e.source, e.target) for _, e in world.log if isinstance(e, Shift)] == [(1, 0)]
+    shifts = [e for at, e in world.log if isinstance(e, Shift) and at <= crowd[-1].sent_at]
+    assert [(shift.source, shift.target) for shift in shifts] == [(1, 0)]
+
+
+def test_a_rush_skips_the_engines_between_and_a_small_one_waits_at_most_a_tick():
+    world = loaded(SOLO, Engine("between", {1: 150, 4: 600}, start_seconds=1), BATCH)
+    assert {world.send().engine for _ in range(16)} == {"solo", None, "batch"}
+    assert {answer.engine for answer in world.answers} == {"solo", "batch"}
+    world.run(60)
+    few = [world.send() for _ in range(4)]
+    world.run(0.25)
+    assert [answer.engine for answer in few] == ["solo", *["between"] * 3]
 
 
 def test_a_rise_is_followed_within_a_second_and_a_fall_within_four():
@@ -179,6 +190,13 @@ def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
     assert share(serve(world, 1, 600)[-100:], BATCH) > 0.95
     exploring = [a for a in world.answers if a.reason.why is Why.EXPLORE]
     assert sum(a.finished_at - a.sent_at for a in exploring) <= 0.03 * 600
+
+
+def test_a_crowd_is_explored_only_once_it_has_lasted_long_enough_to_afford_that():
+    world = loaded(SOLO, BATCH)
+    serve(world, 1, 600)
+    assert share(serve(world, 8, 120)[2:], BATCH) == 1
+    assert any(answer.reason.why is Why.EXPLORE for answer in serve(world, 8, 900))
 
 
 # Measured with SmolLM2-135M on one thread, where the priors are an RTX 4090's.
