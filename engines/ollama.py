@@ -7,12 +7,11 @@ one token. That costs little, since the prompt is then in its cache.
 from collections.abc import Sequence
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from engines.errors import ContextOverflow, Refused
 from engines.messages import Embeddings, Generation, Usage
-from engines.server import ServerInstance
+from engines.server import Response, ServerInstance
 from engines.server.request import plain
 
 _TEMPLATE_TOKENS = 1024  # An allowance for what its template and a Modelfile add to a prompt.
@@ -39,7 +38,7 @@ class OllamaInstance(ServerInstance):
             body.setdefault("reasoning_effort", "none")
         return body
 
-    async def send(self, request: Generation) -> aiohttp.ClientResponse:
+    async def send(self, request: Generation) -> Response:
         body, context = self.payload(request), await self._context()
         # A token is at least a byte. An answer that outgrows the context loses the prompt too.
         most_tokens = len(msgspec.json.encode(body)) + _TEMPLATE_TOKENS

@@ -3,14 +3,12 @@
 import re
 from typing import Any
 
-import aiohttp
-
 from engines.base import Loaded
 from engines.errors import Fault, Refused, StartFailed
 from engines.llamacpp.instance import LlamaCppInstance
 from engines.messages import Generation
 from engines.ollama import OllamaInstance, names_the_model
-from engines.server import Server, ServerInstance
+from engines.server import Response, Server, ServerInstance
 from engines.server.listing import Listing, read_listing
 from engines.spec import Spec
 from engines.vllm.instance import VllmInstance
@@ -62,7 +60,7 @@ class UnknownInstance(ServerInstance):
             body.pop(name, None)
         return body
 
-    async def send(self, request: Generation) -> aiohttp.ClientResponse:
+    async def send(self, request: Generation) -> Response:
         while True:
             left_out = self._refused
             try:

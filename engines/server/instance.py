@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Protocol
 
-import aiohttp
-
 from engines.base import Instance, Loaded
 from engines.errors import ContextOverflow, EngineError, Fault
 from engines.messages import Embeddings, Generation, Ranking, Signals, Usage
 from engines.server import wire
 from engines.server.answer import Answer
+from engines.server.channel import Response
 from engines.server.connection import Connection
 from engines.server.forced_call import Events, enforcing_tool_choice
 from engines.server.metrics import read_signals
@@ -53,7 +52,7 @@ class ServerInstance(Instance):
             body["max_tokens"] = max(1, context - 1)
         return body
 
-    async def send(self, request: Generation) -> aiohttp.ClientResponse:
+    async def send(self, request: Generation) -> Response:
         """Ask for the answer, and return at its headers."""
         path, body = _PATHS[request.kind], self.payload(request)
         try:
@@ -79,14 +78,14 @@ class ServerInstance(Instance):
     async def _stream(self, request: Generation) -> Events:
         response = await self.send(request)
         answer, framer = self.answer(request), EventFramer()
-        content, done = response.content, False
+        done = False
         try:
-            if response.headers.get("Content-Type", "").startswith("application/json"):
+            if response.content_type.startswith(b"application/json"):
                 done = True  # A server that cannot stream.
                 if delta := answer.take(await response.read()):
                     yield delta
             while not done:
-                data = await content.readany()
+                data = await response.readany()
                 done = not data
                 for event in framer.feed(data or b"\n\n"):
                     if event == b"[DONE]":
@@ -97,10 +96,11 @@ class ServerInstance(Instance):
                     if answer.cut_short:
                         done = True
                         break
-            if not (content.is_eof() or answer.cut_short):
+            if not (response.ended or answer.cut_short):
                 async with asyncio.timeout(_LINGER_SECONDS):
-                    await content.wait_eof()
-        except (aiohttp.ClientError, OSError) as error:
+                    while await response.readany():
+                        pass
+        except OSError as error:
             if answer.reason is None:
                 raise self.connection.lost(error) from None
         finally:

@@ -13,7 +13,8 @@ from pathlib import Path
 from engines.base import Launch
 from engines.errors import Fault, OutOfMemory, Refused, StartFailed
 from engines.process import Process, device_variables, inherited_variables
-from engines.server.connection import Connection, Endpoint
+from engines.server.connection import Connection
+from engines.server.dialer import Endpoint
 
 _POLL_SECONDS = 0.05
 _SOCKET_PARENT_BYTES = 70  # A socket's whole path must fit in 104 bytes on macOS, 108 on Linux.

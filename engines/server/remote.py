@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from engines.errors import Fault, Refused, StartFailed
-from engines.server.connection import Connection, Endpoint
+from engines.server.connection import Connection
+from engines.server.dialer import Endpoint
 
 CHECK_SECONDS = 2.0
 _DISTANT_CHECK_SECONDS = 15.0  # A public service may count each check against a limit.

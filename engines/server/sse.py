@@ -3,6 +3,7 @@
 from engines.errors import Fault
 
 MAX_EVENT_BYTES = 16 * 2**20  # Far above any chunk; it bounds memory if a server goes astray.
+_LF = ord("\n")
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -25,6 +26,8 @@ class EventFramer:
                 return []
             data = bytes(unfinished)
             unfinished.clear()
+        elif data.startswith(b"data: {") and data.find(b"\n") == len(data) - 2 and data[-1] == _LF:
+            return [data[6:-2]]  # Exactly one event, as for nearly every token.
         *events, rest = data.split(b"\n\n")
         unfinished += rest
         return [payload for event in events if (payload := _data_of(event))]

@@ -50,7 +50,7 @@ class VllmInstance(ServerInstance):
         await self._turn("/wake_up", asleep=False)
 
     async def _turn(self, path: str, *, asleep: bool) -> None:
-        (await self.connection.post(path, None)).release()
+        (await self.connection.post(path, None)).close()
         # It answers 200 whatever happened, and a request to a sleeping engine waits for ever.
         if (await self.connection.look_up("/is_sleeping")).get("is_sleeping") is not asleep:
             raise Fault(f"vLLM did not {'go to sleep' if asleep else 'wake up'}. See its log.")

@@ -7,12 +7,11 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-import aiohttp
-
 from engines.base import Launch
 from engines.errors import Fault
 from engines.fit import Device
-from engines.server.connection import CONTROL_SECONDS, Connection, Endpoint
+from engines.server import Connection, Endpoint, Response
+from engines.server.connection import CONTROL_SECONDS
 from gateway.cluster import driver
 from gateway.cluster.remote import RemoteInstance
 from gateway.cluster.reservations import Reservations
@@ -102,8 +101,8 @@ class Node:
             await self._connection.close()
         await self.reservations.close()
 
-    async def _hold(self, lifeline: aiohttp.ClientResponse) -> None:
-        with suppress(aiohttp.ClientError, OSError):
+    async def _hold(self, lifeline: Response) -> None:
+        with suppress(OSError):
             await lifeline.read()
         self.lose("its connection closed")
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
 
-import aiohttp
 import msgspec
 
 from engines.base import Instance, Loaded
@@ -46,14 +45,14 @@ class RemoteInstance(Instance):
         unread, last = b"", None
         try:
             # To the end of the body, so that the connection can be used again.
-            while data := await response.content.readany():
+            while data := await response.readany():
                 lines, _, unread = (unread + data).rpartition(b"\n")
                 for event in _LINES.decode_lines(lines):
                     if isinstance(event, Delta):
                         yield event
                     else:
                         last = event
-        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+        except (OSError, msgspec.DecodeError) as error:
             raise self._connection.lost(error) from None
         finally:
             response.close()

@@ -8,7 +8,7 @@ import pytest
 from engines.errors import ContextOverflow, Fault, Refused, StartFailed
 from engines.exllama import WorkerInstance
 from engines.messages import Finish, Generation, Usage
-from engines.server.connection import Connection, Endpoint
+from engines.server import Connection, Endpoint
 from engines.worker.core import Core
 from engines.worker.driver import Sampling, Step
 from engines.worker.main import serve
