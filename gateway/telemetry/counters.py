@@ -1,13 +1,12 @@
 """The metrics that add up, counted from the journal."""
 
-from typing import Any
-
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry
 
 from gateway.errors import Code
 from gateway.runtime.journal import Changed, Entry, FailedOver, Served, Shifted
 from gateway.runtime.status import Status
 from gateway.scheduling.effects import Why
+from gateway.telemetry.series import Counter, Histogram
 
 # From a cached prompt on a fast card to the default `limits.max_wait`.
 _LATENCY_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
@@ -17,76 +16,64 @@ _TOKEN_SECONDS = (0.002, 0.004, 0.006, 0.008, 0.012, 0.018, 0.025, 0.04, 0.06, 0
 _START_SECONDS = (0.5, 1, 2, 5, 10, 20, 40, 60, 120, 300, 600)
 _RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
 
+_VARIANT = ("model", "variant", "engine")
+
 # What can end a request before it reaches a variant, through no fault of its own.
 _UNSERVED = (Code.QUEUE_FULL, Code.QUEUE_TIMEOUT, Code.INSUFFICIENT_MEMORY, Code.ENGINE_UNAVAILABLE)
-
-
-class _Series(dict[tuple[str, ...], Any]):
-    """A metric's series by label values, made on first use. `labels()` is slow."""
-
-    def __init__(self, metric: Counter | Histogram) -> None:
-        self._metric = metric
-
-    def __missing__(self, labels: tuple[str, ...]) -> Any:
-        series = self[labels] = self._metric.labels(*labels)
-        return series
-
-    def expect(self, *labels: str) -> None:
-        if labels not in self:
-            self.__missing__(labels)
 
 
 class Counters:
     """Labels come from the configuration and from enums, never from a client's text."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self._of_variants: list[_Series] = []
+        self._of_variants: list[Counter | Histogram] = []
         """Those with no label beyond the variant's."""
 
-        def metric(name: str, text: str, *more: str, buckets: tuple[float, ...] = ()) -> _Series:
-            name, labels = f"gearshift_{name}", ("model", "variant", "engine", *more)
-            series = _Series(
-                Histogram(name, text, labels, registry=registry, buckets=buckets)
-                if buckets
-                else Counter(name, text, labels, registry=registry)
-            )
+        def register(series: Counter | Histogram, more: tuple[str, ...]) -> None:
+            registry.register(series)
             if not more:
                 self._of_variants.append(series)
+
+        def counter(name: str, text: str, *more: str) -> Counter:
+            register(series := Counter(f"gearshift_{name}", text, _VARIANT + more), more)
             return series
 
-        self._requests = metric("requests", "Requests that have ended.", "outcome")
-        self._decisions = metric("routing_decisions", "Requests by why they went there.", "reason")
-        self._prompt = metric("prompt_tokens", "Prompt tokens, cached ones included.")
-        self._cached = metric("cached_tokens", "Prompt tokens found in the engine's cache.")
-        self._output = metric("output_tokens", "Tokens generated.")
-        self._tools_dropped = metric("tools_dropped", "Requests served without their tools.")
-        self._wait = metric(
+        def histogram(name: str, text: str, *more: str, buckets: tuple[float, ...]) -> Histogram:
+            register(series := Histogram(f"gearshift_{name}", text, _VARIANT + more, buckets), more)
+            return series
+
+        self._requests = counter("requests", "Requests that have ended.", "outcome")
+        self._decisions = counter("routing_decisions", "Requests by why they went there.", "reason")
+        self._prompt = counter("prompt_tokens", "Prompt tokens, cached ones included.")
+        self._cached = counter("cached_tokens", "Prompt tokens found in the engine's cache.")
+        self._output = counter("output_tokens", "Tokens generated.")
+        self._tools_dropped = counter("tools_dropped", "Requests served without their tools.")
+        self._wait = histogram(
             "queue_wait_seconds", "Time spent waiting for a slot.", buckets=_LATENCY_SECONDS
         )
-        self._first_token = metric(
+        self._first_token = histogram(
             "time_to_first_token_seconds", "From arrival, wait included.", buckets=_LATENCY_SECONDS
         )
-        self._between_tokens = metric(
+        self._between_tokens = histogram(
             "time_between_tokens_seconds", "The mean of each answer.", buckets=_TOKEN_SECONDS
         )
-        self._duration = metric(
+        self._duration = histogram(
             "request_duration_seconds", "From arrival to a whole answer.", buckets=_LATENCY_SECONDS
         )
-        self._predicted = metric("predicted_seconds", "Time that answers were predicted to take.")
-        self._actual = metric("actual_seconds", "Time that those same answers took.")
-        self._ratio = metric("prediction_ratio", "Actual over predicted time.", buckets=_RATIOS)
-        self._starts = metric("starts", "Starts and wakes begun.")
-        self._start_duration = metric(
+        self._predicted = counter("predicted_seconds", "Time that answers were predicted to take.")
+        self._actual = counter("actual_seconds", "Time that those same answers took.")
+        self._ratio = histogram("prediction_ratio", "Actual over predicted time.", buckets=_RATIOS)
+        self._starts = counter("starts", "Starts and wakes begun.")
+        self._start_duration = histogram(
             "start_duration_seconds", "Time to become ready.", "kind", buckets=_START_SECONDS
         )
-        self._stops = metric("stops", "Stops and sleeps, by why.", "reason")
-        self._evictions = metric("evictions", "Stops and sleeps that were to free memory.")
-        self._failures = metric("engine_failures", "Failed starts, deaths and stalls.")
-        self._failovers = metric("failovers", "Requests it failed that were resent.", "kind")
+        self._stops = counter("stops", "Stops and sleeps, by why.", "reason")
+        self._evictions = counter("evictions", "Stops and sleeps that were to free memory.")
+        self._failures = counter("engine_failures", "Failed starts, deaths and stalls.")
+        self._failovers = counter("failovers", "Requests it failed that were resent.", "kind")
         text = "Times that a model's requests moved to the variant."
-        self._switches = _Series(
-            Counter("gearshift_switches", text, ("model", "variant"), registry=registry)
-        )
+        self._switches = Counter("gearshift_switches", text, ("model", "variant"))
+        registry.register(self._switches)
 
     def expect(self, status: Status) -> None:
         """Start series at zero: `increase()` cannot see the step by which one first appears."""
@@ -112,51 +99,51 @@ class Counters:
             case Changed():
                 self._changed(entry)
             case Shifted():
-                self._switches[entry.model, entry.target].inc()
+                self._switches.add((entry.model, entry.target))
             case FailedOver():
                 kind = "continued" if entry.continued else "retried"
-                self._failovers[entry.model, entry.variant, entry.engine, kind].inc()
+                self._failovers.add((entry.model, entry.variant, entry.engine, kind))
 
     def _served(self, served: Served) -> None:
         who = (served.model, served.variant, served.engine)
-        self._requests[*who, served.outcome].inc()
+        self._requests.add((*who, served.outcome))
         if served.variant or served.wait_seconds:
-            self._wait[who].observe(served.wait_seconds)
+            self._wait.observe(who, served.wait_seconds)
         if not served.variant:
             return
         if served.reason:
-            self._decisions[*who, served.reason.why].inc()
-        self._prompt[who].inc(served.prompt_tokens)
-        self._output[who].inc(served.output_tokens)
+            self._decisions.add((*who, served.reason.why))
+        self._prompt.add(who, served.prompt_tokens)
+        self._output.add(who, served.output_tokens)
         if served.cached_tokens:
-            self._cached[who].inc(served.cached_tokens)
+            self._cached.add(who, served.cached_tokens)
         if served.tools_dropped:
-            self._tools_dropped[who].inc()
+            self._tools_dropped.add(who)
         if served.first_token_seconds is not None:
-            self._first_token[who].observe(served.first_token_seconds)
+            self._first_token.observe(who, served.first_token_seconds)
         if served.outcome != "ok":
             return
-        self._duration[who].observe(served.total_seconds)
+        self._duration.observe(who, served.total_seconds)
         if served.first_token_seconds is not None and served.output_tokens > 1:
             writing_seconds = served.total_seconds - served.first_token_seconds
-            self._between_tokens[who].observe(writing_seconds / (served.output_tokens - 1))
+            self._between_tokens.observe(who, writing_seconds / (served.output_tokens - 1))
         if served.predicted_seconds:
             actual_seconds = max(served.total_seconds - served.wait_seconds, 0)
-            self._predicted[who].inc(served.predicted_seconds)
-            self._actual[who].inc(actual_seconds)
-            self._ratio[who].observe(actual_seconds / served.predicted_seconds)
+            self._predicted.add(who, served.predicted_seconds)
+            self._actual.add(who, actual_seconds)
+            self._ratio.observe(who, actual_seconds / served.predicted_seconds)
 
     def _changed(self, change: Changed) -> None:
         who = (change.model, change.variant, change.engine)
         match change.what:
             case "starting" | "waking":
-                self._starts[who].inc()
+                self._starts.add(who)
             case "started" | "woke" if change.seconds is not None:
                 kind = "start" if change.what == "started" else "wake"
-                self._start_duration[*who, kind].observe(change.seconds)
+                self._start_duration.observe((*who, kind), change.seconds)
             case "stopped" | "slept":
-                self._stops[*who, change.reason.why].inc()
+                self._stops.add((*who, change.reason.why))
                 if change.reason.why in (Why.EVICTED, Why.MEMORY):
-                    self._evictions[who].inc()
+                    self._evictions.add(who)
             case "failed" | "died":
-                self._failures[who].inc()
+                self._failures.add(who)

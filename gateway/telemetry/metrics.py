@@ -5,7 +5,6 @@ from collections.abc import Callable
 from prometheus_client import (
     CollectorRegistry,
     ProcessCollector,
-    disable_created_metrics,
     generate_latest,
 )
 
@@ -18,8 +17,6 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 class Metrics:
     def __init__(self, status: Callable[[], Status]) -> None:
-        # They would double the number of counters' series, and Prometheus makes no use of them.
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._status = status
         self._registry = CollectorRegistry()
         self._registry.register(Gauges(status))

@@ -1,0 +1,58 @@
+"""Counters and histograms as plain numbers, which become Prometheus's only when it asks.
+
+The client library's own take a lock for every step. These are touched by the event loop alone.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from math import inf
+from typing import TypeAlias
+
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+Labels: TypeAlias = tuple[str, ...]
+
+
+class Counter(Collector):
+    def __init__(self, name: str, text: str, labels: Labels) -> None:
+        self._name, self._text, self._labels = name, text, labels
+        self._totals: defaultdict[Labels, float] = defaultdict(float)
+
+    def add(self, labels: Labels, amount: float = 1) -> None:
+        self._totals[labels] += amount
+
+    def expect(self, *labels: str) -> None:
+        self.add(labels, 0)
+
+    def collect(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(self._name, self._text, labels=self._labels)
+        for labels, total in self._totals.items():
+            family.add_metric([*map(str, labels)], total)
+        yield family
+
+
+class Histogram(Collector):
+    def __init__(self, name: str, text: str, labels: Labels, bounds: Sequence[float]) -> None:
+        self._name, self._text, self._labels = name, text, labels
+        self._bounds = (*map(float, bounds), inf)
+        self._counts: defaultdict[Labels, list[int]] = defaultdict(lambda: [0] * len(self._bounds))
+        self._sums: defaultdict[Labels, float] = defaultdict(float)
+
+    def observe(self, labels: Labels, value: float) -> None:
+        self._counts[labels][bisect_left(self._bounds, value)] += 1
+        self._sums[labels] += value
+
+    def expect(self, *labels: str) -> None:
+        self._sums[labels] += 0
+
+    def collect(self) -> Iterator[Metric]:
+        family = HistogramMetricFamily(self._name, self._text, labels=self._labels)
+        bounds = [floatToGoString(bound) for bound in self._bounds]  # type: ignore[no-untyped-call]
+        for labels, total in self._sums.items():
+            buckets = list(zip(bounds, accumulate(self._counts[labels]), strict=True))
+            family.add_metric([*map(str, labels)], buckets, total)
+        yield family
