@@ -1,7 +1,6 @@
 """A request to one of the inference routes: its body, its model, and how to route it."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Annotated, Self
 from urllib.parse import unquote
 
@@ -29,8 +28,7 @@ class ModelRequest(Struct, kw_only=True):
     model: Annotated[str, Meta(description="A name from /v1/models.")]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Call:
+class Call(Struct, frozen=True, kw_only=True):
     id: str
     name: str
     """The model as the client named it, which is how the reply names it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, ClassVar
 
 import httptools
@@ -68,7 +69,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+        size = len(self.url) + sum(map(len, chain(*self.headers))) + 4 * len(self.headers)
         if size > MAX_HEAD_BYTES:
             self._refuse_head()
             raise ConnectionAbortedError

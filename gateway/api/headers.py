@@ -1,6 +1,7 @@
 """The HTTP headers that Gearshift reads and writes."""
 
 import re
+from collections.abc import Awaitable
 from functools import lru_cache
 from random import getrandbits
 from urllib.parse import quote
@@ -61,10 +62,10 @@ def with_request_id(app: ASGIApp) -> ASGIApp:
             return await app(scope, receive, send)
         header = (REQUEST_ID, request_id(scope).encode())
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), header]
-            await send(message)
+            return send(message)
 
         return await app(scope, receive, send_with_id)
 

@@ -22,14 +22,12 @@ _STREAM_HEADERS = [
 class Outlet:
     """Inside `async with`, a disconnect cancels the block and ends it quietly.
 
-    It costs one task and one timer a request, and nothing a chunk.
+    It costs one task a request, one more a stream, and nothing a chunk.
     """
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self.headers: list[Header] = []
         """Those known so far. Once the reply has started, changing them does nothing."""
-        self.streaming = False
-        """The reply will be an event stream, so a silence may be filled with comments."""
         self.started = False
         self._receive = receive
         self._send = send
@@ -40,13 +38,13 @@ class Outlet:
         task = asyncio.current_task()
         assert task is not None
         self._task = task
-        self._watcher = asyncio.create_task(self._watch())
+        self._background = [asyncio.create_task(self._watch())]
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> bool:
-        self._watcher.cancel()
+        self._stop_background()
         # Only the watcher's own cancellation is swallowed, not that of a server shutting down.
         return self._left and self._task.uncancel() == 0 and kind is asyncio.CancelledError
 
@@ -57,6 +55,10 @@ class Outlet:
         )
         await self.end(body)
 
+    def keep_alive(self) -> None:
+        """The reply will be an event stream, so from now on fill a silence with comments."""
+        self._background.append(asyncio.create_task(self._fill_silences()))
+
     async def write(self, events: bytes) -> None:
         self._silent = False
         if not self.started:
@@ -65,7 +67,7 @@ class Outlet:
 
     async def end(self, body: bytes) -> None:
         # A server reports a finished reply as a disconnect, so the watch must end first.
-        self._watcher.cancel()
+        self._stop_background()
         if not self.started:
             await self._start(_STREAM_HEADERS)
         await self._send({"type": "http.response.body", "body": body})
@@ -76,13 +78,18 @@ class Outlet:
             {"type": "http.response.start", "status": 200, "headers": headers + self.headers}
         )
 
+    def _stop_background(self) -> None:
+        while self._background:
+            self._background.pop().cancel()
+
     async def _watch(self) -> None:
         while not self._left:
-            try:
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    self._left = (await self._receive())["type"] == "http.disconnect"
-            except TimeoutError:
-                if self.streaming and self._silent:
-                    await self.write(b": keep-alive\n\n")
-                self._silent = True
+            self._left = (await self._receive())["type"] == "http.disconnect"
         self._task.cancel()
+
+    async def _fill_silences(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._silent:
+                await self.write(b": keep-alive\n\n")
+            self._silent = True

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Coroutine, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from engines.messages import Delta, Generation
 from engines.spec import Feature
@@ -18,8 +20,7 @@ from gateway.runtime.job import Job, Route
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
+class Order(Struct, frozen=True):
     """What a request of any dialect comes down to."""
 
     work: Sequence[tuple[Job, Generation]]
@@ -34,7 +35,8 @@ def relay(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> Await
 
 
 async def _send_whole(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
-    answers = await _together([runtime.complete(*each) for each in _numbered(order.work)])
+    calls = [runtime.complete(*each) for each in _numbered(order.work)]
+    answers = [await calls[0]] if len(calls) == 1 else await _together(calls)
     route = answers[0][0]
     reply.variant = route.variant
     outlet.headers = _headers(order, route)
@@ -67,9 +69,10 @@ async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Out
                     ready, unsent = unsent, b""
                     await outlet.write(ready)
 
-    outlet.streaming = True
+    outlet.keep_alive()
     outlet.headers = _headers(order, None)
     try:
+        # Even a lone answer has a task of its own, or each token would resume every caller too.
         await _together([answer(index, *each) for index, each in enumerate(_numbered(order.work))])
         ending = reply.end()
     except Exception as error:
@@ -91,8 +94,6 @@ def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Gen
 
 async def _together(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     """Run all at once. The first to fail cancels the others, and its error is the result."""
-    if len(calls) == 1:
-        return [await calls[0]]
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(call) for call in calls]

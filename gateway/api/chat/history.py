@@ -1,7 +1,6 @@
 """The messages of a chat, in the one form that every engine reads alike."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Literal, Self, TypeAlias
 
 import msgspec
@@ -43,8 +42,7 @@ class Message(Struct):
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-@dataclass(frozen=True, slots=True)
-class History:
+class History(Struct, frozen=True):
     """What is kept of the messages: their JSON, and what routing needs to know of them."""
 
     json: Raw

@@ -1,6 +1,5 @@
 """The tools of a chat. An engine can call functions and nothing else."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from msgspec import Meta, Raw, Struct
@@ -42,8 +41,7 @@ Mode: TypeAlias = Literal["auto", "none", "required"]
 ToolChoice: TypeAlias = Mode | NamedChoice | AllowedChoice
 
 
-@dataclass(frozen=True, slots=True)
-class Offer:
+class Offer(Struct, frozen=True):
     """The functions that the model is shown, and whether it must call one."""
 
     tools: list[Tool]
