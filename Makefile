@@ -22,7 +22,7 @@ test: .venv/.dev ## Test, with a real llama.cpp
 test-full: .venv/.full ## Test with every real component too; the first run builds some
 	$(BIN)/pytest -m 'not gpu' --timeout 3600 $(ARGS)
 
-test-gpu: .venv/.dev ## Test what needs an NVIDIA GPU
+test-gpu: .venv/.dev ## Test on an NVIDIA GPU; ARGS="-k exllama" needs no network
 	$(BIN)/pytest -m gpu --timeout 3600 $(ARGS)
 
 lint: .venv/.dev ## Check style, types and the rules between packages

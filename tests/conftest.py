@@ -4,15 +4,26 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+from engines.installs.gpu import cuda_version
 from tests.support import DEV_CACHE
 from tests.support.gateway import running_gateway
-
-os.environ["GEARSHIFT_CACHE_DIR"] = str(DEV_CACHE / "cache")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Only `make test-gpu` sees a real GPU, and the engines that the user has installed."""
+    if config.option.markexpr != "gpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+        os.environ["GEARSHIFT_CACHE_DIR"] = str(DEV_CACHE / "cache")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and cuda_version() is None:
+        pytest.skip("there is no NVIDIA GPU")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -32,6 +32,11 @@ def is_ready_made(program: Path) -> bool:
     return folder is not None and program.is_relative_to(folder)
 
 
+def is_for_the_cpu_alone(program: Path) -> bool:
+    """Whether this is the build that was installed when no GPU could be used."""
+    return program.is_relative_to(environment.home(_NAME, [_SPEC]))
+
+
 def ensure(executable: str | None, progress: Progress) -> Path:
     if found := find(executable):
         return found

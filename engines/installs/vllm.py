@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def install(progress: Progress) -> str:
     if sys.platform != "linux":
         raise Unavailable("vLLM's official wheel is for Linux and WSL2. Use llama.cpp here.")
     # It is installed all the same: an image is often built on a machine other than its own.
-    if warning := _hardware_warning():
+    if warning := hardware_warning() or toolchain_warning():
         progress.say(warning)
     if not environment.installed(_NAME):
         progress.say(f"vLLM {VERSION}, with torch and CUDA, takes about 8 GB of disk.")
@@ -44,7 +45,23 @@ def requirements() -> tuple[str, ...]:
         return REQUIREMENTS
 
 
-def _hardware_warning() -> str | None:
+def is_official(program: Path) -> bool:
+    python = environment.installed(_NAME)
+    return python is not None and program == python.with_name("vllm")
+
+
+def toolchain_warning() -> str | None:
+    """Triton compiles a small Python extension when vLLM first uses a GPU."""
+    compiler = shutil.which("gcc") or shutil.which("clang")
+    if compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
+        return None
+    return (
+        "vLLM needs a C compiler and Python's headers to start on a GPU. On Debian or Ubuntu: "
+        "`sudo apt-get install gcc python3-dev`."
+    )
+
+
+def hardware_warning() -> str | None:
     cuda = cuda_version()
     if cuda is None:
         return (

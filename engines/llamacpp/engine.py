@@ -65,11 +65,14 @@ class LlamaCpp(Engine):
 
     def advice(self, spec: Spec) -> list[str]:
         program = installs.find(spec.executable)
-        if (
-            cuda_version()
-            or sys.platform == "darwin"
-            or (program and not installs.is_ready_made(program))
-        ):
+        if cuda_version():
+            if program and installs.is_for_the_cpu_alone(program):
+                return [
+                    "This llama.cpp was installed when there was no GPU, and cannot use one. Run "
+                    "`gearshift install llamacpp` to get the CUDA build."
+                ]
+            return []
+        if sys.platform == "darwin" or (program and not installs.is_ready_made(program)):
             return []
         return [
             "conda-forge's llama.cpp is built for any processor. `gearshift install llamacpp "

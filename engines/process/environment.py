@@ -37,7 +37,7 @@ def device_variables(devices: Sequence[Device]) -> dict[str, str]:
         return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     selectors = [device.selector for device in devices if device.selector is not None]
-    # A device that is only declared has no selector; across nodes, Ray hands out the GPUs.
+    # A declared device not named `gpuN` has no selector; across nodes, Ray hands out the GPUs.
     if len(selectors) == len(devices) and len({device.node for device in devices}) == 1:
         vendor = "HIP" if devices[0].kind is DeviceKind.ROCM else "CUDA"
         variables[f"{vendor}_VISIBLE_DEVICES"] = ",".join(selectors)

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import secrets
+import shutil
 import sys
 from dataclasses import replace
 
@@ -32,6 +33,7 @@ from engines.weights import locate
 
 _RAM_TO_SLEEP = 1.5  # Times the weights: they move to pinned RAM, which must not be the last.
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+_SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 
 
 class Vllm(Engine):
@@ -69,7 +71,14 @@ class Vllm(Engine):
         return with_template(spec, shape)
 
     def probe(self, spec: Spec) -> str:
-        return Release.find(spec.executable).identity
+        release = Release.find(spec.executable)
+        if installs.is_official(release.program) and (problem := installs.hardware_warning()):
+            raise Unavailable(problem)
+        return release.identity
+
+    def advice(self, spec: Spec) -> list[str]:
+        official = installs.is_official(Release.find(spec.executable).program)
+        return [tip] if official and (tip := installs.toolchain_warning()) else []
 
     def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
         assert shape is not None
@@ -128,7 +137,7 @@ class Vllm(Engine):
 
     def install(self, progress: Progress, *, native: bool = False) -> str:
         if native:
-            raise Unavailable("Only llamacpp has a native build. Leave out --native.")
+            raise Unavailable("vLLM has no native build. Leave out --native.")
         return installs.install(progress)
 
 
@@ -144,6 +153,9 @@ async def _help(release: Release, launch: Launch) -> str:
 def _environment(release: Release, launch: Launch) -> dict[str, str]:
     # Its environment is not activated, and it runs tools from there to compile kernels.
     env = {"PATH": os.pathsep.join([str(release.program.resolve().parent), *os.get_exec_path()])}
+    # FlashInfer's sampler is compiled on first use, which fails where there is only a driver.
+    if not shutil.which("nvcc") and _SAMPLER not in os.environ:
+        env[_SAMPLER] = "0"
     if not launch.spec.trust_remote_code:
         env["HF_HUB_OFFLINE"] = "1"
     if not flags.spans_nodes(launch):  # Its workers would otherwise listen on the network.

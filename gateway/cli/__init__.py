@@ -9,16 +9,24 @@ from engines.errors import EngineError
 from gateway.config.errors import ConfigError
 from gateway.errors import GatewayError
 
-COMMANDS = ("serve", "plan", "ps", "bench", "install", "check", "schema")
+COMMANDS = {
+    "serve": "Serve a model, or a configuration file.",
+    "plan": "Say what fits, with which settings, and why.",
+    "ps": "Show a running server's devices, variants and queues.",
+    "bench": "Measure every variant on this hardware.",
+    "install": "Install an engine in an environment of its own.",
+    "check": "Check the configuration, drivers and engines.",
+    "schema": "Print the configuration's JSON Schema.",
+}
 
 app = App(
     name="gearshift",
     help="One OpenAI-compatible server in front of llama.cpp, vLLM and ExLlama.",
     version=lambda: version("gearshift"),
 )
-for position, name in enumerate(COMMANDS):
+for position, (name, summary) in enumerate(COMMANDS.items()):
     # Named, not imported, so that each command loads only what it needs.
-    app.command(f"gateway.cli.{name}:{name}", name=name, sort_key=position)
+    app.command(f"gateway.cli.{name}:{name}", name=name, help=summary, sort_key=position)
 app.register_install_completion_command()
 
 

@@ -19,9 +19,12 @@ def install(engine: str, /, *, native: Annotated[bool, Parameter(negative=())] =
     engine
         llamacpp, vllm, exllamav2 or exllamav3.
     native
-        Compile llama.cpp for this machine, in place of the slower build that is ready made.
+        Compile for this machine: llama.cpp, to run faster; ExLlama, where no wheel suits.
     """
     name = engine.lower()
     if name not in ENGINES:
-        raise Unavailable(f"There is no engine {engine!r}: {suggest(engine, ENGINES)}")
+        raise Unavailable(
+            f"There is no engine {engine!r}: {suggest(engine, ENGINES)} A server of your own, "
+            "such as Ollama, is a variant with `engine: openai`."
+        )
     print(engine_named(name).install(Bars(Console(stderr=True)), native=native))

@@ -16,6 +16,7 @@ from gateway.cli.progress import Bars
 from gateway.cli.source import config_from
 from gateway.config.schema import Config
 from gateway.runtime.core import Runtime
+from gateway.scheduling.views import State
 from gateway.server import Server
 
 _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
@@ -60,10 +61,17 @@ def serve(
     uvloop.run(server.run(on_ready=_show_example))
 
 
-async def _show_example(runtime: Runtime, url: str) -> None:
-    if runtime.config.server.log_format != "text":
+def _show_example(runtime: Runtime, url: str) -> None:
+    usable = [
+        model
+        for model in runtime.status().models
+        if any(variant.state is not State.UNAVAILABLE for variant in model.variants)
+    ]
+    if not usable:
+        runtime.journal.warn("No model can be served yet, for the reasons above.")
+    if not usable or runtime.config.server.log_format != "text":
         return
-    model = await runtime.model(next(iter(runtime.config.models)))
+    model = usable[0]
     route, fields = _EXAMPLES[model.task]
     body = json.dumps({"model": model.name, **fields}, ensure_ascii=False)
     key = ' -H "Authorization: Bearer $KEY"' if runtime.config.server.api_keys else ""

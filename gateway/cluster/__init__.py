@@ -31,7 +31,7 @@ def cluster_machines(ray_address: str, port: int | None, progress: Progress) -> 
     if find_spec("ray") is None:
         raise ConfigError(
             "`cluster` needs Ray, which is not installed. Install the extra, with "
-            "`pip install 'gearshift[ray]'`, here and on every node."
+            "`pip install '.[ray]'` in Gearshift's source folder, here and on every node."
         )
     for name, value in _RAY_SETTINGS.items():
         os.environ.setdefault(name, value)

@@ -76,9 +76,8 @@ class Devices:
     def known_as(self, entry: str) -> str | None:
         """The GPU that an entry of CUDA_VISIBLE_DEVICES means: a number, or the start of a UUID."""
         for name, device in self.all.items():
-            pool, selector = self._pools.get(name), device.selector or ""
-            number = selector if pool is None or pool.number is None else str(pool.number)
-            if entry == number if entry.isdecimal() else selector.startswith(entry):
+            pool = self._pools.get(name)
+            if entry == device.selector or (pool and pool.uuid and pool.uuid.startswith(entry)):
                 return name
         return None
 

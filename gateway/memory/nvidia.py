@@ -57,7 +57,7 @@ def _only(
         if entry.isdecimal():
             matches = [int(entry)] if int(entry) < len(pools) else []
         else:
-            matches = [i for i, p in enumerate(pools) if p and str(p.selector).startswith(entry)]
+            matches = [i for i, p in enumerate(pools) if p and p.uuid.startswith(entry)]
         if len(matches) != 1:
             report(
                 f"CUDA_VISIBLE_DEVICES has {entry!r}, which is not one whole GPU of the "
@@ -91,8 +91,8 @@ def _pool(handle: Any, index: int, host: Pool) -> Pool:
         total_bytes=total_bytes,
         free_bytes=host.free_bytes if unified else free_bytes,
         held_bytes=held_bytes,
-        selector=_if_supported(pynvml.nvmlDeviceGetUUID, handle) or str(index),
-        number=index,
+        selector=str(index),
+        uuid=_if_supported(pynvml.nvmlDeviceGetUUID, handle) or "",
         pci_address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "",
         unified=unified,
     )

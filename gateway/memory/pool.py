@@ -21,8 +21,8 @@ class Pool:
     held_bytes: Callable[[set[int]], int | None] = lambda pids: None
     """What these processes hold of it, or `None` where the driver cannot tell."""
     selector: str | None = None
-    number: int | None = None
-    """Its place in the driver's own list, where `selector` is something else."""
+    """Its number in the driver's own list. Many releases of vLLM cannot take a UUID."""
+    uuid: str = ""
     pci_address: str = ""
     unified: bool = False
     """It has no memory of its own, and takes from the host's."""

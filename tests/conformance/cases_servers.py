@@ -1,6 +1,7 @@
 import os
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -32,6 +33,18 @@ def llamacpp_by_command(folder):
 
 def vllm(folder):
     return real.vllm_variant(context=CONTEXT, chat_template=str(real.tool_template()))
+
+
+def on_a_gpu(engine, folder):
+    """It uses what `gearshift install` made."""
+    weights = real.smol_gguf() if engine == "llamacpp" else real.smol_folder()
+    template = str(real.tool_template())
+    return {
+        "engine": engine,
+        "weights": str(weights),
+        "context": CONTEXT,
+        "chat_template": template,
+    }
 
 
 @contextmanager
@@ -76,4 +89,6 @@ CASES = [
     Case("command-llama-server", llamacpp_by_command, FULL),
     Case("vllm", vllm, FULL),
     Case("openai-ollama", ollama, FULL, lacks=frozenset(OLLAMA_LACKS)),
+    Case("llamacpp-gpu", partial(on_a_gpu, "llamacpp"), [pytest.mark.gpu], gpus=1),
+    Case("vllm-gpu", partial(on_a_gpu, "vllm"), [pytest.mark.gpu], gpus=1),
 ]

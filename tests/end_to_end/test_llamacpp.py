@@ -7,6 +7,7 @@ import subprocess
 
 from tests.support.gateway import eventually, read_stream
 from tests.support.real import smol_gguf
+from tests.support.tools import common_tool
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
@@ -36,7 +37,7 @@ def test_the_request_that_it_prints_can_be_pasted(serve, tmp_path):
     gateway = serve(args=["it's smol.gguf"])
     command = eventually(lambda: re.search(r"curl .*\n.*", gateway.log()), 240)[0]
 
-    env = os.environ | {"no_proxy": "127.0.0.1"}
+    env = os.environ | {"no_proxy": "127.0.0.1", "PATH": str(common_tool("curl").parent)}
     reply = json.loads(subprocess.run(command, shell=True, capture_output=True, env=env).stdout)
     assert reply["model"] == "it's smol"
     assert reply["choices"][0]["message"]["content"]

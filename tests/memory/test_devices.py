@@ -39,7 +39,7 @@ def find(root, monkeypatch):
     ram = SimpleNamespace(total=64 * GIB, available=48 * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: ram)
     monkeypatch.setattr(platform, "system", lambda: "Linux")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("HIP_VISIBLE_DEVICES")
     with ExitStack() as stack:
         yield lambda **declared: stack.enter_context(closing(Devices(declared, root())))
 
@@ -75,7 +75,7 @@ def test_cuda_visible_devices_is_honoured(cards, find, monkeypatch, visible, siz
     devices = find()
     *gpus, _ = devices.all.values()
     assert [gpu.total_bytes // GIB for gpu in gpus] == sizes
-    assert all(gpu.selector.startswith("GPU-") for gpu in gpus)
+    assert all(gpu.selector.isdecimal() for gpu in gpus)
     assert len(devices.problems) == problems
 
 

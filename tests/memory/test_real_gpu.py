@@ -34,6 +34,7 @@ def test_every_gpu_agrees_with_nvidia_smi(devices):
 
 
 def test_an_allocation_shows_in_the_readings(devices, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices.all["gpu0"].selector)
     cuda, context, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
     assert cuda.cuInit(0) == cuda.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0

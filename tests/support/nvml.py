@@ -23,10 +23,20 @@ _LIBRARY = "libnvidia-ml.so.1"
 
 class StandInCards:
     def __init__(self, folder, totals):
+        from tests.support.tools import common_tool  # not at the top: this is a script too
+
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         source, define = Path(__file__).with_suffix(".c"), f"-DFOLDER={json.dumps(str(folder))}"
-        command = ["cc", "-shared", "-fPIC", define, source, "-o", self.folder / _LIBRARY]
+        command = [
+            common_tool("gcc"),
+            "-shared",
+            "-fPIC",
+            define,
+            source,
+            "-o",
+            self.folder / _LIBRARY,
+        ]
         subprocess.run(command, check=True)
         _write(self.folder / "count", len(totals))
         for index, total in enumerate(totals):

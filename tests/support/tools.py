@@ -26,6 +26,11 @@ def conda_tool(spec, program):
     return next(folder.glob(f"*bin/{program}"))
 
 
+def common_tool(program):
+    """What most machines have on PATH, and conda-forge has for the rest."""
+    return Path(shutil.which(program) or conda_tool(program, program))
+
+
 def debian_tool(package, program):
     """`program` from PATH, for what conda-forge lacks. Root gets it from apt if need be."""
     if not shutil.which(program):

@@ -54,7 +54,8 @@ def test_a_gpu_that_arrives_later_gets_a_cuda_build(channel, monkeypatch):
     monkeypatch.setattr(llamacpp, "cuda_version", lambda: (12, 8))
     llamacpp.install(Progress())
     assert ["cuda" in spec for spec in channel] == [False, True]
-    assert llamacpp.find(None) != for_cpu
+    assert llamacpp.is_for_the_cpu_alone(for_cpu)
+    assert not llamacpp.is_for_the_cpu_alone(llamacpp.find(None))
 
 
 def test_a_driver_too_old_for_any_cuda_build_is_not_passed_over_in_silence(channel, monkeypatch):

@@ -40,7 +40,7 @@ def test_the_install_that_was_asked_for_comes_before_one_on_path(wheel, program,
     assert vllm.find(None) is None
     on_path = program("bin/vllm")
     assert vllm.find(None) == on_path
-    assert vllm.install(Recorder()).endswith(f"is installed: {vllm.find(None)}")
+    assert vllm.install(Recorder()).splitlines()[0].endswith(f"is installed: {vllm.find(None)}")
     assert vllm.find(None) != on_path
     assert vllm.find("vllm") == on_path
 
