@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
 import uvicorn
@@ -14,6 +14,7 @@ from gateway import systemd
 from gateway.api.app import create_app
 from gateway.api.connection import protocol
 from gateway.api.guards import check_bind
+from gateway.api.sampling import check_defaults
 from gateway.cluster import machines_for
 from gateway.config.schema import Config
 from gateway.errors import GatewayError
@@ -38,6 +39,7 @@ class Server:
         self, config: Config, reread: Callable[[], Config] | None, progress: Progress
     ) -> None:
         check_bind(config.server)
+        check_defaults(config)
         _configure_logs(config)
         self._at_start = config
         self._reread = reread
@@ -62,7 +64,7 @@ class Server:
         )
         self._hurry = asyncio.Event()
 
-    async def run(self, on_ready: Callable[[Runtime, str], Awaitable[None]]) -> None:
+    async def run(self, on_ready: Callable[[Runtime, str], None]) -> None:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop)
         loop.add_signal_handler(signal.SIGINT, self._stop)
@@ -78,10 +80,10 @@ class Server:
                 await self._http.serve([listener])
         await self._tasks.cancel()
 
-    async def _when_ready(self, then: Callable[[Runtime, str], Awaitable[None]], url: str) -> None:
+    async def _when_ready(self, then: Callable[[Runtime, str], None], url: str) -> None:
         while not self._runtime.ready:  # noqa: ASYNC110 (readiness is derived, not announced)
             await asyncio.sleep(0.1)
-        await then(self._runtime, url)
+        then(self._runtime, url)
 
     def _stop(self) -> None:
         if self._http.should_exit:
@@ -118,6 +120,7 @@ class Server:
         bound = {"host": old.server.host, "port": old.server.port}
         server = new.server.model_copy(update=bound)
         check_bind(server)
+        check_defaults(new)
         if server != new.server or old.cluster != new.cluster:
             log.warning("A change to server.host, server.port or cluster needs a restart.")
         return new.model_copy(update={"server": server, "cluster": old.cluster})

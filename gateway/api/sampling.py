@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 
 from gateway.api.call import Call, ModelRequest
 from gateway.api.validation import parse
+from gateway.config.errors import ConfigError
+from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
 
 MAX_ANSWERS = 32  # Each takes a slot or a place in the queue, yet all count as one request.
@@ -106,6 +108,15 @@ def settle(kind: type[S], call: Call, fields: Mapping[str, Any]) -> tuple[S, dic
         user=request.user,
     )
     return request, body
+
+
+def check_defaults(config: Config) -> None:
+    """A default that no request could use is a mistake in the configuration."""
+    for name, model in config.models.items():
+        try:
+            parse(Sampling, {**present(**model.defaults), "model": name})
+        except GatewayError as error:
+            raise ConfigError(f"models.{name}.defaults: {error}") from None
 
 
 def present(**fields: Any) -> dict[str, Any]:

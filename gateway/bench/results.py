@@ -48,6 +48,7 @@ class Results(Struct, frozen=True, kw_only=True):
     devices: dict[str, str]
     output_tokens: int
     repeats: int
+    profiles_stored: bool
     variants: list[Measured]
     crossovers: list[Lead]
 

@@ -47,12 +47,13 @@ async def measure(
             except GatewayError as error:
                 measured.notes.append(error.message)
             await runtime.unload(measured.model, measured.variant)
-        status = runtime.status()
+        status, stored = runtime.status(), await runtime.save_profiles()
     return Results(
         version=status.version,
         devices={device.name: device.label for device in status.devices},
         output_tokens=course.loads[0].output_tokens,
         repeats=course.repeats,
+        profiles_stored=stored,
         variants=variants,
         crossovers=list(leads(variants)),
     )

@@ -89,7 +89,9 @@ def bench(
     write_atomically(folder / "bench.html", render(results).encode())
     if not any(each.points for each in results.variants):
         raise SystemExit("gearshift: no variant could be measured.")
-    bars.say(f"The profiles are stored. Charts: {(folder / 'bench.html').absolute()}")
+    bars.say(f"Charts: {(folder / 'bench.html').absolute()}")
+    if not results.profiles_stored:
+        raise SystemExit("gearshift: the profiles could not be stored; see GEARSHIFT_STATE_DIR.")
 
 
 def _numbers(flag: str, text: str, most: int) -> list[int]:

@@ -17,6 +17,7 @@ from engines.registry import ENGINES, engine_named
 from engines.sizing import counted
 from engines.spec import Spec
 from gateway.api.guards import check_bind
+from gateway.api.sampling import check_defaults
 from gateway.cli.lines import print_lines
 from gateway.cli.plan_table import describe_device
 from gateway.cli.planning import Planned, plan_variants
@@ -39,7 +40,7 @@ class Finding(NamedTuple):
     text: str
 
 
-def check(*, config: Path | None = None) -> None:
+def check(config: Path | None = None) -> None:
     """Check the configuration, drivers and engines, and say how to mend each problem.
 
     Exits with 1 if something cannot work. Advice alone does not fail the check.
@@ -64,6 +65,7 @@ def _sections(file: Path | None) -> Iterator[tuple[str, list[Finding]]]:
     if file:
         try:
             config = load_config(file)
+            check_defaults(config)
             findings = [Finding(Verdict.GOOD, f"{file} is valid."), *_listening(config.server)]
         except ConfigError as error:
             findings = [Finding(Verdict.PROBLEM, line) for line in str(error).splitlines()]

@@ -15,7 +15,7 @@ from gateway.config.errors import ConfigError, KeyPath, Mistake, folded
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 100_000  # aliases can make a small file expand without end
 
-_VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)\}")
+_VARIABLE = re.compile(r"\$\$\{|\$\{([^}]*)\}?")
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -40,6 +40,8 @@ class Document:
             raise ConfigError(f"{file}{line}: not valid YAML: {error.problem}{hint}") from None
         except yaml.YAMLError:
             raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8.") from None
+        except (ValueError, OverflowError):
+            raise ConfigError(f"{file} has a \\U escape that is no character.") from None
         except RecursionError:
             raise ConfigError(f"{file} is nested too deeply, or refers to itself.") from None
 
@@ -63,7 +65,7 @@ class Document:
         own = [key for key, _ in node.value if key.tag != _MERGE]
         if not all(isinstance(key, yaml.ScalarNode) for key in own):
             raise self._error(path, "a key should be plain text; put it in quotes")
-        if node.flow_style and len(own) == 1 and folded(path[-2:-1]) == ("command",):
+        if len(own) == 1 and folded(path[4:-1]) == ("command",):
             return f"{{{own[0].value}}}"  # an unquoted {port}
         seen = set()
         for key in own:
@@ -87,6 +89,8 @@ class Document:
     def _variable(self, name: str | None, path: KeyPath) -> str:
         if name is None:
             return "${"
+        if not name.isidentifier():
+            raise self._error(path, "write a variable as ${NAME}, with no default, or ${ as $${")
         if not os.environ.get(name):
             raise self._error(path, f"the environment variable {name} is not set")
         return os.environ[name]

@@ -1,5 +1,6 @@
 """Every configuration key. The docstrings become the descriptions in the JSON Schema."""
 
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -39,7 +40,11 @@ Timeout = Annotated[Duration, Field(gt=0)]
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
     )
 
     @model_validator(mode="before")
@@ -68,6 +73,13 @@ class ApiKey(Section):
     """Most requests in a period, such as 60/min."""
     concurrency: PositiveInt | None = None
     """Most requests at once."""
+
+    @field_validator("key")
+    @classmethod
+    def _is_no_variable(cls, key: str) -> str:
+        if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", key):
+            raise ValueError("this would be the key itself; write a variable as ${NAME}")
+        return key
 
 
 def _as_key(value: object) -> object:

@@ -2,10 +2,11 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
+from engines.fit import NoFit
 from engines.spec import Spec
 from gateway.config.schema import Config, VariantConfig
 from gateway.config.specs import specs_of
@@ -62,11 +63,13 @@ class Catalog:
             await asyncio.shield(self._first_surveys[owner])
         return self.lineups[owner].known_as(name)
 
-    async def change_to(self, config: Config) -> None:
+    async def change_to(self, config: Config, accepted: Callable[[], Awaitable[object]]) -> None:
+        """`accepted` is awaited once nothing can refuse the change, just before it is made."""
         await asyncio.wait(self._first_surveys.values())
         async with self._changing:
             lineups = await asyncio.gather(*(self._survey(config, name) for name in config.models))
-            self._refuse_regressions(lineups)
+            await self._refuse_regressions(config, lineups)
+            await accepted()
             await self._adopt(config, lineups)
 
     async def _refresh(self, model: str) -> None:
@@ -105,17 +108,23 @@ class Catalog:
                     config=variant,
                     role=role,
                     blueprint=blueprint,
-                    identity=blueprint.identity,
                 )
                 for replica in range(variant.replicas.max)
             ]
         return Lineup(model, settings, units)
 
-    def _refuse_regressions(self, lineups: Sequence[Lineup]) -> None:
-        """A slip in a path must not take down a variant that works."""
+    async def _refuse_regressions(self, config: Config, lineups: Sequence[Lineup]) -> None:
+        """A slip in a path, a device or a size must not take down a variant that works."""
+        room = {name: each.capacity_bytes for name, each in (await self._machines.read()).items()}
+        same_devices = config.devices == self.config.devices
+
+        def problem(blueprint: Blueprint) -> str | None:
+            fit = blueprint.fit(room) if same_devices else None
+            return blueprint.unavailable or (fit.reason if isinstance(fit, NoFit) else None)
+
         for unit in (unit for lineup in lineups for unit in lineup.units):
-            works = any(not old.blueprint.unavailable for old in self._units(unit.spec))
-            if works and (cause := unit.blueprint.unavailable):
+            works = any(not problem(old.blueprint) for old in self._units(unit.spec)[:1])
+            if works and (cause := problem(unit.blueprint)):
                 message = f"{unit.spec.model} / {unit.spec.variant} would stop working: {cause}"
                 raise GatewayError(Code.INVALID_REQUEST, message)
 
@@ -124,7 +133,7 @@ class Catalog:
         dispatcher, scheduler = self._dispatcher, self._dispatcher.scheduler
         new = [u for lineup in lineups for u in lineup.units if u.id not in dispatcher.units]
         await self.save_profiles()
-        profiles = {u.id: await in_thread(self._profiles.load, u.identity) for u in new}
+        profiles = {u.id: await in_thread(self._profiles.load, u.blueprint.identity) for u in new}
 
         before = self._current_ids()
         self.config = config
@@ -139,14 +148,14 @@ class Catalog:
                 name = f"{unit.spec.model} / {unit.spec.variant}"
                 self._journal.warn(f"{name} is unavailable: {cause}")
 
-    async def save_profiles(self) -> None:
+    async def save_profiles(self) -> bool:
+        """Returns whether all are stored."""
         scheduler = self._dispatcher.scheduler
         usable = [unit for lineup in self.lineups.values() for unit in lineup.usable]
         # Copies of a variant share an identity, and the best measured speaks for them.
         usable.sort(key=lambda unit: scheduler.view(unit.id).samples)
-        learnt = {unit.identity: (unit.spec, scheduler.profile(unit.id)) for unit in usable}
-        for identity, (spec, profile) in learnt.items():
-            await in_thread(self._profiles.save, identity, spec, profile)
+        learnt = {u.blueprint.identity: (u.spec, scheduler.profile(u.id)) for u in usable}
+        return all([await in_thread(self._profiles.save, key, *learnt[key]) for key in learnt])
 
     async def _blueprint(self, spec: Spec, variant: VariantConfig) -> Blueprint:
         same = (u.blueprint for u in self._units(spec) if u.spec == spec and u.config == variant)

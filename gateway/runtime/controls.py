@@ -2,6 +2,7 @@
 
 import asyncio
 from time import monotonic
+from weakref import WeakSet
 
 from gateway.errors import Code, GatewayError
 from gateway.runtime.catalog import Catalog
@@ -15,6 +16,8 @@ from gateway.spelling import suggest
 
 LOOK_SECONDS = 0.05
 
+_ON_ITS_WAY = (State.STARTING, State.DRAINING, State.STOPPING)
+
 
 class Controls:
     def __init__(self, catalog: Catalog, dispatcher: Dispatcher, machines: Machines) -> None:
@@ -22,18 +25,22 @@ class Controls:
         self._machines = machines
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
+        self._loading: WeakSet[Unit] = WeakSet()
+        """Those last asked to load, and not since to unload."""
 
     async def load(self, model: str, variant: str | None) -> None:
         """Return once it is ready. Without `variant`, that is the best one for one user."""
         lineup = await self._lineup(model)
         unit = self._best(lineup) if variant is None else _named(lineup, variant)[0]
         self._dispatcher.apply(self._scheduler.load(unit.id, monotonic()))
+        self._loading.add(unit)
         deadline = monotonic() + self._scheduler.limits.max_wait_seconds
         while (state := self._state(unit)) is not State.READY:
+            if state is None or unit not in self._loading:
+                message = f"`{unit.spec.variant}` was unloaded or replaced before it was ready."
+                raise GatewayError(Code.ENGINE_UNAVAILABLE, message)
             if state in (State.PREPARING, State.STARTING, State.WAKING):
                 deadline = monotonic() + self._scheduler.limits.max_wait_seconds
-            elif state is None:
-                raise GatewayError(Code.ENGINE_UNAVAILABLE, "A reload has replaced that variant.")
             elif state is State.FAILED or monotonic() > deadline:
                 detail = self._scheduler.view(unit.id).detail
                 raise GatewayError(
@@ -44,13 +51,18 @@ class Controls:
     async def unload(self, model: str, variant: str | None) -> None:
         """Return once it has drained and stopped. Without `variant`, all of the model's do."""
         lineup = await self._lineup(model)
-        units = lineup.units if variant is None else _named(lineup, variant)
+        if variant is not None:
+            _named(lineup, variant)
+        # Those that a reload has retired may be serving still.
+        everyone = self._dispatcher.units_of(lineup.name)
+        units = [unit for unit in everyone if variant in (None, unit.spec.variant)]
+        self._loading -= set(units)
         runs = [(unit, unit.run) for unit in units]
         for unit in units:
             self._dispatcher.apply(self._scheduler.unload(unit.id, monotonic()))
         # New requests may start it again at once, so it is the old run whose end counts.
         while any(  # noqa: ASYNC110 (the scheduler announces nothing; it can only be asked)
-            (run and unit.run is run) or self._state(unit) is State.STOPPING for unit, run in runs
+            (run and unit.run is run) or self._state(unit) in _ON_ITS_WAY for unit, run in runs
         ):
             await asyncio.sleep(LOOK_SECONDS)
 

@@ -64,6 +64,7 @@ class Runtime:
         relay = Relay(Desk(catalog, dispatcher, health, journal, Quarantine()), current)
         controls = Controls(catalog, dispatcher, machines)
         self.model = catalog.model
+        self.save_profiles = catalog.save_profiles
         self.stream = relay.stream
         self.complete = relay.complete
         self.embed = relay.embed
@@ -74,8 +75,7 @@ class Runtime:
         self.engine_log = controls.engine_log
 
     async def __aenter__(self) -> Self:
-        await self._machines.open(self.config)
-        await self._gauge.read()
+        await self._use_devices(self.config)
         self._catalog.open()
         self._tasks.spawn(self._lifecycle.take_orders())
         self._tasks.every(TICK_SECONDS, self._tick)
@@ -104,7 +104,8 @@ class Runtime:
             if lineup is None:
                 return False
             preloaded = any(u.config.preload or u.config.replicas.min for u in lineup.units)
-            if preloaded and not any(state(unit.id) is State.READY for unit in lineup.units):
+            serving = (state(unit.id) is State.READY for unit in self._dispatcher.units_of(name))
+            if preloaded and not any(serving):
                 return False
         return True
 
@@ -141,13 +142,10 @@ class Runtime:
             self.journal.warn(problem := "There is nothing to reload without --config.")
             return problem
         async with self._reloading:
-            old = self.config
             try:
                 new = await in_thread(self._reread)
-                await self._use_devices(new)
-                await self._catalog.change_to(new)
+                await self._catalog.change_to(new, lambda: self._use_devices(new))
             except (ConfigError, GatewayError) as error:
-                await self._use_devices(old)
                 self.journal.warn(problem := f"The configuration in force is unchanged. {error}")
                 return problem
             self._dispatcher.scheduler.limits = _queue_limits(new)

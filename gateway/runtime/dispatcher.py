@@ -56,6 +56,9 @@ class Dispatcher:
         self._waiting.pop(request, None)
         self.apply(self.scheduler.release(request, sample, monotonic()))
 
+    def units_of(self, model: str) -> list[Unit]:
+        return [unit for unit in self.units.values() if unit.spec.model == model]
+
     def refuse_all(self, error: GatewayError) -> None:
         """Turn away whatever waits, and whatever comes."""
         self.refusal = error

@@ -9,6 +9,7 @@ from engines.errors import Fault, Refused, StartFailed
 from engines.messages import Generation
 from engines.spec import Task
 from gateway.config.schema import Config
+from gateway.errors import GatewayError
 from gateway.runtime.background import Tasks
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.journal import Journal
@@ -17,6 +18,7 @@ from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.views import State
 
 FAULTS_BEFORE_A_PROBE = 3
+EXCUSED_TIMEOUTS = 5
 SIGNALS_SECONDS = 2.0  # llama-server answers between batches, which a long prompt makes slow
 
 _PROBE = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
@@ -31,21 +33,26 @@ class Health:
         self._journal = journal
         self._tasks = tasks
         self._config = config
+        self._examined: set[Run] = set()
 
     async def await_death(self, unit: Unit, run: Run) -> None:
         self._lose(unit, run, await run.instance.wait())
 
     def check_stalls(self) -> None:
         timeout_seconds = self._config().limits.stall_timeout
+        cause = f"It produced nothing for over {timeout_seconds:g} s (limits.stall_timeout)."
         for unit, run in self._serving():
-            overdue = run.pulse.overdue(timeout_seconds)
-            if not overdue:
+            if run.pulse.in_doubt(timeout_seconds):
+                self._doubt(unit, run)
+            if not (overdue := run.pulse.overdue(timeout_seconds)):
                 continue
-            cause = f"It produced nothing for over {timeout_seconds:g} s (limits.stall_timeout)."
-            busy_elsewhere = run.signals and run.signals.running > len(run.pulse.attempts)
+            # A hung engine may go on showing its last figures, so they excuse only so much.
+            believed = not run.pulse.overdue(EXCUSED_TIMEOUTS * timeout_seconds)
+            signals = run.signals if believed else None
+            busy_elsewhere = signals and signals.running > len(run.pulse.attempts)
             if monotonic() - run.pulse.last_event > timeout_seconds and not busy_elsewhere:
                 self._lose(unit, run, cause)
-            elif not (run.signals and run.signals.waiting):
+            elif not (signals and signals.waiting):
                 # The engine works, and has no queue of its own to explain the silence.
                 for attempt in overdue:
                     attempt.interrupt(Fault(cause))
@@ -53,8 +60,8 @@ class Health:
     def note_fault(self, unit: Unit, run: Run) -> None:
         """Errors alone prove nothing, as one bad request may be sent many times. A probe does."""
         run.faults_in_a_row += 1
-        if run.faults_in_a_row == FAULTS_BEFORE_A_PROBE:
-            self._tasks.spawn(self._examine(unit, run))
+        if run.faults_in_a_row >= FAULTS_BEFORE_A_PROBE:
+            self._doubt(unit, run)
 
     async def probe(self, unit: Unit, run: Run) -> None:
         """Raise `StartFailed` unless the engine answers a tiny request. A refusal is an answer."""
@@ -79,12 +86,25 @@ class Health:
                 self._scheduler.observe_signals(unit.id, run.signals, monotonic())
             )
 
+    def _doubt(self, unit: Unit, run: Run) -> None:
+        if run not in self._examined:
+            self._examined.add(run)
+            self._tasks.spawn(self._examine(unit, run))
+
     async def _examine(self, unit: Unit, run: Run) -> None:
+        """The probe is timed like any request, so it may wait behind a long prompt."""
+        attempt = run.pulse.begin(prompt_tokens=1)
         try:
-            await self.probe(unit, run)
+            with suppress(Refused):
+                await attempt.wait(_ask(unit, run))
             run.faults_in_a_row = 0
-        except StartFailed as error:
-            self._lose(unit, run, str(error))
+        except Fault as error:
+            self._lose(unit, run, f"It failed a test request: {error}")
+        except GatewayError:
+            pass  # the server is stopping
+        finally:
+            run.pulse.end(attempt)
+            self._examined.discard(run)
 
     def _lose(self, unit: Unit, run: Run, cause: str) -> None:
         if run.ending or run.lost.is_set():

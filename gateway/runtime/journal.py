@@ -22,6 +22,8 @@ class Served(Struct, frozen=True, kw_only=True, tag="request"):
     reason: Reason | None = None
     outcome: str
     """`ok`, `cancelled`, or an error's code."""
+    cause: str = ""
+    """The error's message, unless the request was at fault: that message may quote a prompt."""
     client: str = ""
     prompt_tokens: int = 0
     cached_tokens: int = 0

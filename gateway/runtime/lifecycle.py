@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from engines.errors import EngineError, OutOfMemory
+from engines.errors import EngineError, OutOfMemory, StartFailed
 from gateway.config.schema import Config
-from gateway.memory.blueprint import draw
 from gateway.runtime.background import Tasks, in_thread
 from gateway.runtime.dispatcher import Dispatcher, Order
 from gateway.runtime.gauge import Gauge
@@ -71,9 +70,6 @@ class Lifecycle:
 
     async def _prepare(self, unit: Unit) -> list[Effect]:
         await self._machines.prepare(unit)
-        # An engine that has just installed itself has only now a version to key a profile by.
-        redrawn = await in_thread(draw, unit.spec, unit.config, self._machines.devices)
-        unit.identity = redrawn.identity
         return self._scheduler.prepared(unit.id, monotonic())
 
     async def _start(self, unit: Unit, order: Start) -> list[Effect]:
@@ -107,11 +103,8 @@ class Lifecycle:
     async def _sleep(self, unit: Unit, order: Sleep) -> list[Effect]:
         assert unit.run is not None
         began = monotonic()
-        before = await self._gauge.read()
-        async with asyncio.timeout(self._config().limits.start_timeout):
-            await unit.run.instance.sleep()
+        await self._toggle(unit.run, unit.run.instance.sleep)
         unit.run.signals = None
-        await self._gauge.measure(unit.run, before)
         self._record(unit, "slept", order.reason, began)
         return self._scheduler.slept(unit.id, unit.run.measured, monotonic())
 
@@ -119,14 +112,19 @@ class Lifecycle:
         assert unit.run is not None
         self._record(unit, "waking", order.reason)
         began, run = monotonic(), unit.run
-        before = await self._gauge.read()
-        async with asyncio.timeout(self._config().limits.start_timeout):
-            await run.instance.wake()
-        await self._gauge.measure(run, before)
+        await self._toggle(run, run.instance.wake)
         self._record(unit, "woke", order.reason, began)
         return self._scheduler.started(
             unit.id, run.measured, run.instance.loaded.context, monotonic()
         )
+
+    async def _toggle(self, run: Run, sleep_or_wake: Callable[[], Awaitable[None]]) -> None:
+        before = await self._gauge.read()
+        async with asyncio.timeout(self._config().limits.start_timeout):
+            await sleep_or_wake()
+        await self._gauge.measure(run, before)
+        if run.lost.is_set():  # the scheduler awaits this order's answer, and heeds no other
+            raise StartFailed(run.cause)
 
     async def _fail(self, unit: Unit, error: Exception) -> list[Effect]:
         cause = str(error) or type(error).__name__

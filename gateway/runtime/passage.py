@@ -82,27 +82,29 @@ class Passage:
     def __enter__(self) -> Self:
         return self
 
-    async def board(self) -> Turn:
-        """Wait for a slot on an engine that can take the request."""
+    async def board(self, sent_tokens: int = 0) -> Turn:
+        """Wait for a slot. To the next engine, what has been sent already is more prompt."""
+        job, quarantine = self._job, self._desk.quarantine
+        prompt_tokens = job.prompt_tokens + sent_tokens
         dispatcher, queued = self._desk.dispatcher, monotonic()
-        self._desk.quarantine.check(self._job.model.name, self._content)
+        self._deaths = max(self._deaths, quarantine.check(job.model.name, self._content))
         try:
             if self._deaths:
                 patience = dispatcher.scheduler.limits.max_wait_seconds
-                self._turnstile = await self._desk.quarantine.line_up(
-                    self._job.model.name, patience
-                )
+                line = (job.model.name, job.pin)  # a pinned one may have a restart to wait for
+                self._turnstile = await quarantine.line_up(line, patience)
             while True:
-                dispatch = await dispatcher.acquire(self._next_request())
+                dispatch = await dispatcher.acquire(self._next_request(prompt_tokens))
                 unit = dispatcher.units.get(dispatch.variant)
                 if unit and unit.run and not unit.run.lost.is_set():
                     break
                 self._release()  # it died between the dispatch and now
+                await asyncio.sleep(0)
         finally:
             self._wait_seconds += monotonic() - queued
         if overflow := self._overflows.get(unit.id):
             raise _too_long(overflow)
-        attempt = unit.run.pulse.begin(self._job.prompt_tokens)
+        attempt = unit.run.pulse.begin(prompt_tokens)
         self._turn = Turn(unit, unit.run, dispatch, attempt, monotonic())
         return self._turn
 
@@ -171,7 +173,7 @@ class Passage:
         elif self._deaths >= MAX_FAULTS or (
             self._deaths > 1 and (run.aboard == 1 or not turn.first_event)
         ):
-            self._desk.quarantine.add(spec.model, self._content)
+            self._desk.quarantine.remember(spec.model, self._content, self._deaths, guilty=True)
             raise _failed(turn, cause, f"engines have died {self._deaths} times on it", None)
 
         if begun:
@@ -180,6 +182,10 @@ class Passage:
         if self._faults >= MAX_FAULTS:
             obstacle = f"it has failed {self._faults} times"
         if obstacle:
+            if self._deaths:
+                self._desk.quarantine.remember(
+                    spec.model, self._content, self._deaths, guilty=False
+                )
             raise _failed(turn, cause, obstacle, retry_seconds=1.0)
         self._desk.journal.write(
             FailedOver(
@@ -197,13 +203,13 @@ class Passage:
         candidates = lineup.candidates(self._job.pin) if lineup else []
         return [unit for unit in candidates if self._needs <= unit.blueprint.features]
 
-    def _next_request(self) -> Request:
+    def _next_request(self, prompt_tokens: int) -> Request:
         job = self._job
         self._request = next(_request_ids)
         return Request(
             id=self._request,
             model=job.model.name,
-            prompt_tokens=job.prompt_tokens,
+            prompt_tokens=prompt_tokens,
             max_tokens=self._max_tokens,
             min_context=self._min_context,
             needs=self._needs,
@@ -242,6 +248,7 @@ class Passage:
                 engine=turn.unit.spec.engine if turn else "",
                 reason=turn.dispatch.reason if turn else None,
                 outcome=_outcome(error),
+                cause=_cause(error),
                 client=job.client,
                 prompt_tokens=self.usage.prompt_tokens,
                 cached_tokens=self.usage.cached_tokens,
@@ -261,6 +268,11 @@ def _outcome(error: BaseException | None) -> str:
     if isinstance(error, GatewayError):
         return error.code
     return Code.INTERNAL_ERROR if isinstance(error, Exception) else "cancelled"
+
+
+def _cause(error: BaseException | None) -> str:
+    theirs = (Code.INVALID_REQUEST, Code.CONTEXT_LENGTH_EXCEEDED)
+    return error.message if isinstance(error, GatewayError) and error.code not in theirs else ""
 
 
 def _failed(turn: Turn, cause: str, obstacle: str, retry_seconds: float | None) -> GatewayError:

@@ -52,11 +52,11 @@ class Profiles:
         self._checksums[identity] = stored["checksum"]
         return dict(stored["profile"])
 
-    def save(self, identity: str, spec: Spec, profile: Mapping[str, Any]) -> None:
+    def save(self, identity: str, spec: Spec, profile: Mapping[str, Any]) -> bool:
         profile = json.loads(json.dumps(profile))  # as it will be read back: keys become text
         checksum = _checksum(profile)
         if self._checksums.get(identity) == checksum or identity in self._from_a_later_release:
-            return
+            return True
         about = {"model": spec.model, "variant": spec.variant, "engine": spec.engine}
         stored = {"format": FORMAT, **about, "checksum": checksum, "profile": profile}
         try:
@@ -64,8 +64,9 @@ class Profiles:
             write_atomically(self._file(identity), json.dumps(stored).encode())
         except OSError as error:
             log.warning("Cannot store a profile in %s: %s", self.folder, error.strerror)
-        else:
-            self._checksums[identity] = checksum
+            return False
+        self._checksums[identity] = checksum
+        return True
 
     def _file(self, identity: str) -> Path:
         return self.folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"

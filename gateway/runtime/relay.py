@@ -36,7 +36,7 @@ class Relay:
             transcript = Transcript(request, job.prompt_tokens)
             try:
                 while True:
-                    turn = await passage.board()
+                    turn = await passage.board(transcript.tokens)
                     try:
                         rest = await _rest_of(transcript, turn)
                         if rest is None:

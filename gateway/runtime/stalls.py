@@ -9,6 +9,8 @@ from collections.abc import Awaitable
 from time import monotonic
 from typing import Any, TypeVar
 
+from engines.errors import Refused
+
 T = TypeVar("T")
 
 SHORT_PROMPT_TOKENS = 256  # read within any sensible timeout, and too few to time a speed by
@@ -21,8 +23,10 @@ class Attempt:
 
     def __init__(self, pulse: "Pulse", prompt_tokens: int) -> None:
         self._pulse = pulse
+        self._loop = asyncio.get_running_loop()  # looking it up is a system call
         self.prompt_tokens = prompt_tokens
         self.reading_prompt = True
+        self.began = monotonic()
         self.waiting_since: float | None = None
         """`None` while it is the client, not the engine, that has to move next."""
         self._task: asyncio.Task[Any] | None = None
@@ -30,11 +34,14 @@ class Attempt:
 
     async def wait(self, engine: Awaitable[T]) -> T:
         """Await the engine's next move, unless interrupted."""
-        task = self._task = asyncio.current_task()
+        task = self._task = asyncio.current_task(self._loop)
         assert task is not None
         self.waiting_since = monotonic()
         try:
             answer = await engine
+        except Refused:
+            self._pulse.last_event = monotonic()
+            raise
         except asyncio.CancelledError:
             if self._error is not None and task.uncancel() == 0:
                 raise self._error from None
@@ -58,6 +65,7 @@ class Pulse:
         self.attempts: set[Attempt] = set()
         self.last_event = 0.0
         self._last_prompt_read = 0.0
+        self._first_unanswered = 0.0
         self._prompt_speed: float | None = None
 
     def begin(self, prompt_tokens: int) -> Attempt:
@@ -65,6 +73,8 @@ class Pulse:
         return attempt
 
     def end(self, attempt: Attempt) -> None:
+        if self._first_unanswered <= self.last_event < attempt.began:
+            self._first_unanswered = attempt.began
         self.prompt_read(attempt)
         self.attempts.discard(attempt)
 
@@ -81,6 +91,10 @@ class Pulse:
     def prompt_timed(self, tokens: int, seconds: float) -> None:
         if tokens >= SHORT_PROMPT_TOKENS and seconds > 0:
             self._prompt_speed = min(tokens / seconds, self._prompt_speed or float("inf"))
+
+    def in_doubt(self, timeout_seconds: float) -> bool:
+        """It has long been silent, but its clients give up before any of them is overdue."""
+        return self.last_event < self._first_unanswered < monotonic() - timeout_seconds
 
     def overdue(self, timeout_seconds: float) -> list[Attempt]:
         """Any prompt may hold up every answer, so all get the time that the prompts could take."""

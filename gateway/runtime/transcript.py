@@ -9,6 +9,7 @@ _CONSTRAINTS = (
     *("grammar", "json_schema", "structured_outputs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
+_PLAIN = {"type": "text"}
 
 
 class Transcript:
@@ -42,7 +43,7 @@ class Transcript:
         if not self._pieces:
             return "it was still reasoning"
         if (
-            body.get("response_format", {}).get("type", "text") != "text"
+            body.get("response_format", _PLAIN) != _PLAIN
             or body.get("tool_choice", "auto") not in ("auto", "none")
             or any(key in body for key in _CONSTRAINTS)
         ):

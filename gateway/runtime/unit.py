@@ -57,8 +57,6 @@ class Unit:
     config: VariantConfig
     role: Role
     blueprint: Blueprint
-    identity: str
-    """What its profile is stored under."""
     run: Run | None = None
     output_tokens: int = 0
 

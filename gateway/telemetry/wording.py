@@ -73,4 +73,6 @@ def _request(served: Served) -> str:
         line += " | tools dropped"
     if served.client:
         line += f" | key {served.client}"
+    if served.cause:
+        line += f" | {served.cause}"
     return line

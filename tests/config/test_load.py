@@ -96,6 +96,9 @@ models:
         ("22 GB", "22", ":3: devices.gpu0.memory: '22' has no unit"),
         ("never", "nevr", ":14: .*idle_timeout: 'nevr' is not a duration"),
         ("${KEY}", "${UNSET}", ":1: .*the environment variable UNSET is not set"),
+        ("${KEY}", "${KEY:-x}", ":1: .*with no default"),
+        ("${KEY}", "$KEY", ":1: .*this would be the key itself"),
+        ("slots: 2", "speed: {1: inf}", ":12: .*finite"),
         ("weights: ./lean.gguf", "context: 9", ":9: .*the engine `llamacpp` needs `weights`"),
         ("slots: 2", "url: http://127.0.0.1", ":12: .*url: the engine `llamacpp` does not take"),
         ("      batch:", "      lean:", ":14: .*lean: this key is given twice"),
@@ -118,12 +121,13 @@ def test_a_mistake_names_the_file_the_line_and_the_key(load, right, wrong, messa
         (SAMPLE.encode("cp1252"), "save it as UTF-8"),
         (b"#" * (2**20 + 1), "over 1 MiB"),
         ("a: &a [*a]", "refers to itself"),
+        (r'a: "\UFFFFFFFF"', "no character"),
         (
             "l0: &l0 [x]\n" + "".join(f"l{n + 1}: &l{n + 1} [*l{n}, *l{n}]\n" for n in range(40)),
             "expands",
         ),
     ],
-    ids=["empty", "a list", "cp1252", "huge", "circular", "exponential"],
+    ids=["empty", "a list", "cp1252", "huge", "circular", "escape", "exponential"],
 )
 def test_what_is_no_configuration_says_why(load, content, message):
     with pytest.raises(ConfigError, match=message):

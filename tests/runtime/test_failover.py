@@ -3,7 +3,9 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import openai
 import pytest
 
@@ -148,3 +150,27 @@ def test_a_prompt_too_long_for_one_variant_goes_to_a_longer_one(serve):
     error = gateway.chat("a " * 70).json()["error"]
     assert error["code"] == "context_length_exceeded"
     assert "50 tokens, and the prompt has 70" in error["message"]
+
+
+def test_a_frozen_engine_is_noticed_though_every_client_gives_up_first(pair):
+    gateway = pair(limits={"stall_timeout": "2s"})
+    os.kill(gateway.variant("first")["pid"], signal.SIGSTOP)
+    body = {"model": "m", "prompt": "Hi"}
+
+    def answered():
+        with suppress(httpx.TimeoutException):
+            return gateway.http.post("/v1/completions", json=body, timeout=1).is_success
+
+    eventually(answered)
+
+
+def test_an_engines_own_figures_do_not_excuse_a_hang_for_ever(pair):
+    gateway = pair(limits={"stall_timeout": "1s"}, sim={"outside_load": 3})
+    assert gateway.chat("[hang:first@0]").headers["x-gearshift-variant"] == "second"
+
+
+def test_poison_is_remembered_when_its_client_sends_it_again(pair):
+    gateway = pair()
+    for expected in ("output is constrained", "died 2 times", "refused for another"):
+        with pytest.raises(openai.APIError, match=expected):
+            read_stream(gateway.stream("[die:*@3]", response_format={"type": "json_object"}))

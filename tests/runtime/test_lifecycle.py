@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -39,6 +40,7 @@ def test_a_failed_start_gives_the_client_the_cause(serve):
 
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "engine_unavailable")
     assert "no such tensor" in reply.json()["error"]["message"]
+    assert re.search(rf"{reply.headers['x-request-id']} .*no such tensor", gateway.log())
 
 
 def test_an_absent_engine_leaves_the_others_serving_and_is_used_once_installed(serve, tmp_path):
@@ -145,3 +147,14 @@ def test_an_embedding_model_keeps_to_one_variant(serve):
 
     assert embed().status_code == 503
     assert embed(headers={"x-gearshift-variant": "b"}).is_success
+
+
+def test_an_unload_overtakes_a_load(serve):
+    gateway = serve(one_model(only=sim_variant(sim={"start_seconds": 2})))
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(gateway.http.post, "/admin/load", json={"model": "m"})
+        eventually(lambda: gateway.variant("only").get("state") == "starting")
+        gateway.http.post("/admin/unload", json={"model": "m"}).raise_for_status()
+
+        assert gateway.variant("only")["state"] == "stopped"
+        assert "unloaded or replaced" in load.result().json()["error"]["message"]

@@ -39,19 +39,32 @@ def test_a_removed_model_finishes_its_streams_and_stops(serve):
 
 
 def test_a_bad_file_leaves_the_old_one_in_force(serve):
-    good = sim_variant(preload=True)
-    gateway = serve(one_model(only=good))
+    good, card = sim_variant(preload=True, memory="1GiB"), {"devices": {"gpu0": {"memory": "8GiB"}}}
+    gateway = serve(one_model(only=good) | card)
     gateway.wait_until_ready()
     pid = gateway.variant("only")["pid"]
 
     for bad, cause in [
-        (good | {"slot": 2}, "did you mean `slots`"),
-        (good | {"command": ["./absent", "{port}"]}, "would stop working"),
+        (one_model(only=good | {"slot": 2}), "did you mean `slots`"),
+        (one_model(only=good | {"command": ["./absent", "{port}"]}), "would stop working"),
+        (one_model(only=good | {"device": "gpu9"}) | card, "no device `gpu9`"),
+        ({"models": {"m": {"defaults": {"top_p": "0,7"}, "variants": {"only": good}}}}, "top_p"),
     ]:
-        gateway.rewrite_config(one_model(only=bad))
+        gateway.rewrite_config(bad)
         reply = gateway.http.post("/admin/reload")
 
         assert reply.status_code == 400
         assert cause in reply.json()["error"]["message"]
         assert gateway.chat().is_success
         assert gateway.variant("only")["pid"] == pid
+
+
+def test_the_server_stays_ready_while_a_successor_starts(serve):
+    gateway = serve(one_model(only=sim_variant(preload=True)))
+    gateway.wait_until_ready()
+    gateway.rewrite_config(one_model(only=sim_variant(sim={"start_seconds": 600}, preload=True)))
+    gateway.http.post("/admin/reload").raise_for_status()
+    eventually(lambda: gateway.variant("only")["state"] == "starting")
+
+    assert gateway.http.get("/ready").is_success
+    assert gateway.chat().is_success
