@@ -38,10 +38,17 @@ def log_entry(entry: Entry) -> None:
     name, text = describe(entry)
     level = _LEVELS[name]
     if _journal.isEnabledFor(level):
-        # Made by hand, because `Logger.log` walks the stack to find its caller.
-        record = logging.LogRecord(_journal.name, level, "", 0, text, None, None)
-        record.entry = entry
-        _journal.handle(record)
+        _handler.handle(_Record(level, text, entry))
+
+
+class _Record(logging.LogRecord):
+    """Only what the formatters read. A whole record looks up its thread, process and file."""
+
+    name, args, exc_info = _journal.name, None, None
+
+    def __init__(self, level: int, text: str, entry: Entry) -> None:
+        self.levelno, self.levelname = level, logging.getLevelName(level)
+        self.msg, self.entry, self.created = text, entry, time.time()
 
 
 class _Stderr(logging.Handler):
@@ -79,7 +86,7 @@ class _Text(logging.Formatter):
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = {
-            "time": f"{_utc_time(int(record.created))}.{int(record.msecs):03d}Z",
+            "time": f"{_utc_time(int(record.created))}.{int(record.created % 1 * 1000):03d}Z",
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.json import encode
 
 from engines.messages import Delta, Finish, FinishReason, Logprob, ToolCallDelta
 from gateway.api.chat.history import FunctionCall, ToolCall
 from gateway.api.choices import ChoicesReply, CompletionUsage, Envelope
 from gateway.api.reply import data
+from gateway.api.sampling import Sampling
 
 
 class Alternative(Struct):
@@ -76,6 +78,10 @@ class ChatCompletionChunk(Envelope[ChunkChoice], tag_field="object", tag="chat.c
 
 
 class ChatReply(ChoicesReply):
+    def __init__(self, id: str, model: str, settings: Sampling) -> None:
+        super().__init__(id, model, settings)
+        self._frames: dict[tuple[int, str], tuple[bytes, bytes]] = {}
+
     def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> ChatCompletion:
         choices = [
             Choice(index, _message(answer), _logprobs(answer), finish.reason)
@@ -90,6 +96,10 @@ class ChatReply(ChoicesReply):
         return b"".join([self._chunk(ChunkChoice(index, opening)) for index in indexes])
 
     def delta(self, index: int, delta: Delta) -> bytes:
+        if not (delta.reasoning or delta.tool_calls or delta.logprobs):
+            # Nearly every token is text alone, and its chunk differs from the last only in that.
+            before, after = self._frames.get((index, self.variant)) or self._frame(index)
+            return b"".join((before, encode(delta.text), after))
         piece = MessagePiece(delta.text or None, delta.reasoning, delta.reasoning)
         if delta.tool_calls:
             piece.tool_calls = [_piece(call) for call in delta.tool_calls]
@@ -98,6 +108,12 @@ class ChatReply(ChoicesReply):
     def finish(self, index: int, finish: Finish) -> bytes:
         self._finishes[index] = finish
         return self._chunk(ChunkChoice(index, MessagePiece(), None, finish.reason))
+
+    def _frame(self, index: int) -> tuple[bytes, bytes]:
+        """What surrounds the text in a chunk. No string follows the text."""
+        before, _, after = self._chunk(ChunkChoice(index, MessagePiece(""))).rpartition(b'""')
+        self._frames[index, self.variant] = before, after
+        return before, after
 
     def _chunk(self, choice: ChunkChoice) -> bytes:
         return data(ChatCompletionChunk(*self._head, self.variant, [choice]))
