@@ -32,6 +32,7 @@ WORKLOADS = {
     CHUNKS: Workload(concurrency=64, requests=192, stream=True),
     "400 kB request": Workload(concurrency=1, requests=200, history_bytes=400_000),
 }
+ONE_ROUND = {"LiteLLM"}  # its round takes longer than all the others' together
 IDLE_SECONDS = 20
 
 
@@ -39,9 +40,11 @@ def compare(folder, upstream, names, rounds):
     runs = {(name, work): [] for name in names for work in WORKLOADS}
     with ExitStack() as stack:
         proxies = {name: stack.enter_context(PROXIES[name](folder, upstream)) for name in names}
-        for _ in range(rounds):
+        for number in range(rounds):
             for title, work in WORKLOADS.items():
                 for name, (url, pid) in proxies.items():
+                    if number and name in ONE_ROUND:
+                        continue
                     print(f"{name}: {title}", file=sys.stderr)
                     runs[name, title].append(uvloop.run(measure(url, pid, work)))
     costs = {key: median(run.cost_us for run in found) for key, found in runs.items()}
@@ -54,6 +57,7 @@ def compare(folder, upstream, names, rounds):
     delays = (quantiles([d for run in found for d in run.chunk_delays_us])[1] for found in streams)
     print(f"{'chunks in one read':24}", *(f"{each:12.2f}" for each in batching))
     print(f"{'median chunk delay, ms':24}", *(f"{each / 1000:12.2f}" for each in delays))
+    print(f"load average {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores")
     return costs
 
 

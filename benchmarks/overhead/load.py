@@ -56,7 +56,7 @@ async def measure(url: str, pid: int, work: Workload, seconds: float = 5) -> Run
         headers={"content-type": "application/json", "accept-encoding": "identity"}
         | {"authorization": f"Bearer {mock.KEY}"},
         connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(total=120),
+        timeout=aiohttp.ClientTimeout(sock_read=120),  # a hang, and not just a slow proxy
     ) as session:
         await _load(session, work, max(64, work.concurrency), seconds)  # code paths, and pools
         before = cpu_seconds(pid)
