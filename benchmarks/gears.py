@@ -8,11 +8,19 @@ from benchmarks.simulator import baselines, scenarios
 from benchmarks.simulator.baselines import Phases
 from benchmarks.simulator.hardware import Engine
 from benchmarks.simulator.published import SETS
-from benchmarks.simulator.traces import SHORT_TRACES, Phase, Trace, mixed_day, ms_per_token, play
+from benchmarks.simulator.traces import (
+    PAUSING_TRACES,
+    SHORT_TRACES,
+    Phase,
+    Trace,
+    mixed_day,
+    ms_per_token,
+    play,
+)
 from benchmarks.targets import Targets
 
-# The scheduler's constants were chosen on seeds below 100.
-REPORT_SEEDS = [101]
+# The scheduler was tuned and debugged on seeds up to 101.
+REPORT_SEEDS = [102, 103]
 SPILL_AT = (1, 2, 4)
 
 # A minute of mixed traffic to learn from, and then what is measured.
@@ -32,11 +40,18 @@ def worst_phase(ours: Phases, singles: Sequence[Phases]) -> float:
     )
 
 
+def behind_together(engines: Sequence[Engine], trace: Trace, seed: int) -> float:
+    singles = [baselines.alone(engine, trace, seed) for engine in engines]
+    return worst_phase(play(scenarios.together(engines, seed), trace, seed), singles)
+
+
 def short_traces(engines: Sequence[Engine], seed: int, targets: Targets) -> None:
     for name, trace in SHORT_TRACES.items():
-        singles = [baselines.alone(engine, trace, seed) for engine in engines]
-        behind = worst_phase(play(scenarios.together(engines, seed), trace, seed), singles)
+        behind = behind_together(engines, trace, seed)
         targets.at_most(f"together, {name}, behind the best engine", behind, 0.10, "+.1%")
+    for name, trace in PAUSING_TRACES.items():
+        behind = behind_together(engines, trace, seed)
+        print(f"       together, {name}, behind the best engine: {behind:+.1%} (no target)")
 
     trace = Trace([*FIRST_MINUTE, *AFTERWARDS])
     singles = [baselines.alone(engine, trace, seed)[len(FIRST_MINUTE) :] for engine in engines]

@@ -1,4 +1,4 @@
-"""Simulated users. Each sends its next request as soon as the last has been answered."""
+"""Simulated users. Each sends its next request once the last has been answered."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,8 @@ class Phase:
     end: float
     users: int
     prompt_tokens: tuple[int, int] = SHORT_PROMPT_TOKENS
+    pause_seconds: float = 0.0
+    """The mean time between an answer and the same user's next request."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ SHORT_TRACES = {
     "long prompts, solo": steady(1, LONG_PROMPT_TOKENS),
     "long prompts, crowd": steady(8, LONG_PROMPT_TOKENS),
 }
+# Their load keeps crossing the point where the best engine changes.
+PAUSING_TRACES = {
+    f"{users} users who pause for {seconds} s": Trace(
+        [Phase(0, 30 * MINUTE, users, pause_seconds=seconds)]
+    )
+    for users, seconds in ((3, 5), (8, 15))
+}
 
 
 def mixed_day(seed: int, hours: float = 8) -> Trace:
@@ -70,7 +79,10 @@ def add_users(world: World, phase: Phase, seed: object = 0, **fields: Any) -> No
     def ask(chance: random.Random) -> None:
         if world.now < end:
             prompt, tokens = chance.randint(*phase.prompt_tokens), chance.randint(*ANSWER_TOKENS)
-            world.send(tokens, partial(ask, chance), prompt_tokens=prompt, **fields)
+            then = partial(ask, chance)
+            if phase.pause_seconds:
+                then = partial(world.after, chance.expovariate(1 / phase.pause_seconds), then)
+            world.send(tokens, then, prompt_tokens=prompt, **fields)
 
     for user in range(phase.users):
         world.after(phase.start, partial(ask, random.Random(f"{seed} {phase.start} {user}")))

@@ -14,6 +14,14 @@ from gateway.scheduling.views import State
 # A challenger must be this much faster. It is above the noise of a prediction, and well below the
 # 10% within which the gateway should match the best engine.
 MARGIN = 0.04
+# A shift that leaves answers behind splits the device until they end, and users who pause can
+# cause one every few requests. So each such shift up makes the next shift down harder, as routers
+# damp a flapping route. The first is free, they fade over about 50 answers, and an engine that is
+# far better for the lower load gets it regardless. Chosen in simulation.
+FREE_FLAPS = 1.2
+MARGIN_PER_FLAP = 0.3
+FLAP_FADING = 0.98
+MOST_MARGIN = 0.25
 
 
 class Gearbox:
@@ -24,6 +32,8 @@ class Gearbox:
         """The load for which they were ranked."""
         self._engaged: dict[str, Runner] = {}
         """By device. It outlasts the engine, so that a swap is seen as a shift too."""
+        self._shifted_at_level = 0
+        self._flaps = 0.0
 
     def regroup(self, runners: Sequence[Runner]) -> None:
         groups: list[tuple[frozenset[str], list[Runner]]] = []
@@ -37,19 +47,24 @@ class Gearbox:
         self.lanes = [members for _, members in groups]
 
     def rank(self, level: int) -> list[Shift]:
-        self.level = max(1, level)
-        shifts = []
+        rose, self.level = level > self.level, max(1, level)
+        shifts, margin = [], self._margin()
         for lane, load in zip(self.lanes, self._loads(), strict=True):
             device = min(lane[0].devices, default="")
             engaged = self._engaged.get(device)
             if len(lane) > 1:
-                lane.sort(key=lambda r: _standing(r, load, engaged=r is engaged))
+                lane.sort(key=lambda r: _standing(r, load, margin if r is engaged else 0))
             if (best := lane[0]) is not engaged and device:
                 self._engaged.update(dict.fromkeys(best.devices, best))
                 if engaged and engaged.name != best.name and not engaged.retired:
                     reason = fastest(load) if engaged in lane else _took_over(best, engaged)
                     shifts.append(Shift(engaged.id, best.id, reason))
+                    self._shifted_at_level = self.level
+                    self._flaps += rose and engaged.occupancy.running > 0
         return shifts
+
+    def answered(self) -> None:
+        self._flaps *= FLAP_FADING
 
     def gears(self, among: Collection[Runner]) -> list[Runner]:
         """The best of these on each set of devices."""
@@ -65,7 +80,7 @@ class Gearbox:
         if not any(runner.occupancy.running for runner in lane):
             return False
         most = max(runner.forecast.slots for runner in lane)
-        top = min(lane, key=lambda runner: _standing(runner, most, engaged=runner is gear))
+        top = min(lane, key=lambda r: _standing(r, most, MARGIN if r is gear else 0))
         return top is not gear and not top.occupancy.running
 
     def engaged(self) -> list[Runner]:
@@ -74,6 +89,11 @@ class Gearbox:
 
     def automatic(self) -> list[Runner]:
         return [lane[0] for lane in self.lanes if lane[0].variant.role is Role.AUTO]
+
+    def _margin(self) -> float:
+        if self.level >= self._shifted_at_level:
+            return MARGIN
+        return min(MOST_MARGIN, MARGIN + MARGIN_PER_FLAP * max(0.0, self._flaps - FREE_FLAPS))
 
     def _loads(self) -> list[int]:
         """The level, divided among the lanes by how much each can do."""
@@ -98,6 +118,6 @@ def _took_over(runner: Runner, gone: Runner) -> Reason:
     return Reason(Why.LOADED, f"{gone.name} is no longer serving")
 
 
-def _standing(runner: Runner, load: int, *, engaged: bool) -> tuple[bool, bool, bool, float]:
-    delay = runner.forecast.delay(load) * (1 - MARGIN if engaged else 1)
+def _standing(runner: Runner, load: int, margin: float) -> tuple[bool, bool, bool, float]:
+    delay = runner.forecast.delay(load) * (1 - margin)
     return runner.variant.role is Role.FALLBACK, runner.retired, runner.speed.unknown, delay

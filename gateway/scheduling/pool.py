@@ -122,6 +122,7 @@ class Pool:
         self._lessons.append((runner, sample, company, runner.forecast.pace))
         if not request.side_task:
             self.demand.learn(sample)
+            self.gearbox.answered()
             if request.conversation is not None:
                 tokens = sample.prompt_tokens + sample.output_tokens
                 self._affinity.remember(request.conversation, runner, tokens)

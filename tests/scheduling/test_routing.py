@@ -71,6 +71,20 @@ def test_a_rise_is_followed_within_a_second_and_a_fall_within_four():
     assert world.send(10).engine == "solo"
 
 
+def test_a_load_that_keeps_coming_back_stays_on_the_crowds_engine_until_it_settles():
+    world = loaded(SOLO, replace(BATCH, speed={1: 170, 16: 1600}))
+    for pin in ("solo", "batch") * 16:
+        world.send(pin=pin)
+        world.run(5)
+    firsts = []
+    for _ in range(5):
+        first, *_ = (world.send() for _ in range(4))
+        firsts.append(first.engine)
+        world.run(10)
+    assert firsts == ["solo", "solo", "batch", "batch", "batch"]
+    assert share(serve(world, 1, 120)[-20:], SOLO) > 0.9
+
+
 def test_on_one_device_a_request_waits_for_the_chosen_engine():
     world = loaded(replace(SOLO, slots=2), replace(BATCH, speed={1: 20, 16: 100}))
     answers = [world.send() for _ in range(6)]
