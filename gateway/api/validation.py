@@ -1,7 +1,7 @@
 """Turns a request's JSON into typed values, or into a 400 that names the field."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ _PLACE = re.compile(r" - at (?:`key` in )?`\$([^`]*)`$")
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _MAX_QUOTED_CHARACTERS = 200  # A complaint may quote the value, which may be megabytes long.
 
-_decoder = cache(msgspec.json.Decoder)
+_decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 
 
 def invalid(param: str, problem: str) -> GatewayError:

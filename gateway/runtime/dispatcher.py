@@ -47,7 +47,7 @@ class Dispatcher:
             raise self.refusal
         ticket = self._waiting[request.id] = asyncio.get_running_loop().create_future()
         self.apply(self.scheduler.submit(request, monotonic()))
-        answer = await ticket
+        answer: Dispatch | Reject = await ticket
         if isinstance(answer, Reject):
             raise answer.error
         return answer

@@ -57,7 +57,7 @@ class History(Struct, frozen=True):
     @classmethod
     def read(cls, source: Raw, *, may_fetch: bool, continued: bool) -> Self:
         """Validate a client's messages. Those already in form go on as the bytes that came."""
-        messages: list[Message] = decode(Messages, source, "messages")  # type: ignore[arg-type]
+        messages: list[Message] = decode(Messages, source, "messages")
         odd = [index for index, message in enumerate(messages) if not _in_form(message)]
         if not odd and not continued:
             return cls._measure(messages, source, "")
