@@ -142,16 +142,12 @@ class Fleet:
         self.reconsider(runner)
         if runner.departure:
             self.dismiss(runner, runner.departure, now)
-        if runner.death is not None:
-            self.crashed(runner, runner.death, now)
 
     def slept(self, runner: Runner, held: Mapping[str, int], now: float) -> None:
         before, runner.held = runner.held, {**sleeping_footprint(runner), **held}
         runner.move(Move.FINISH_SLEEPING, runner.detail, now)
         runner.occupancy.observe(None, now)
         self.ledger.settle(runner, before, now)
-        if runner.death is not None:
-            self.crashed(runner, runner.death, now)
 
     def failed(self, runner: Runner, cause: str, now: float, *, out_of_memory: bool) -> None:
         was, fit = runner.state, runner.fit

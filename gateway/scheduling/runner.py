@@ -56,8 +56,6 @@ class Runner:
         """It comes up whenever there is room to spare."""
         self.departure: Departure | None = None
         self.started_for: Reason | None = None
-        self.death: str | None = None
-        """Why it died while falling asleep or waking, until that order has been answered."""
 
         self.ideal: Fit | NoFit = NoFit("No device has been read yet.")
         """Its settings with the devices to itself."""
@@ -85,7 +83,7 @@ class Runner:
         assert self.state in move.sources, f"{self.label} cannot {move.name} while {self.state}"
         self.state, self.detail, self.since = move.target, detail, now
         if self.state in DOWN:
-            self.held, self.can_sleep, self.death = {}, False, None
+            self.held, self.can_sleep = {}, False
             self.use(None)
         self._on_move()
 

@@ -149,11 +149,8 @@ class Scheduler:
         return self._settle(now)
 
     def crashed(self, id: VariantId, cause: str, now: float) -> list[Effect]:
-        """One death may be reported by many, and after a stop has begun: only the first counts."""
+        """Only the first report counts. A death during an order is told by that order's failing."""
         runner = self._fleet.runners.get(id)
-        if runner and runner.state in (State.FALLING_ASLEEP, State.WAKING):
-            # It gets one order at a time, and this one may yet be reported as a success.
-            runner.death = cause
         if runner is None or runner.state not in Move.CRASH.sources:
             return []
         self._fleet.crashed(runner, cause, now)

@@ -1,13 +1,11 @@
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
-
-import pytest
 
 from benchmarks.simulator.hardware import GIB, Engine
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from engines.fit import Fit
+from engines.messages import Signals
 from gateway.errors import Code
 from gateway.scheduling.effects import Prepare, Reject, Start
 from gateway.scheduling.inputs import Limits, Reading, Request, Role, Variant
@@ -84,20 +82,20 @@ def test_a_second_report_of_one_death_changes_nothing():
     assert world.scheduler.crashed(0, "killed", world.now) == []
 
 
-@pytest.mark.parametrize("state", [State.FALLING_ASLEEP, State.WAKING])
-def test_a_death_counts_even_if_the_sleep_or_wake_is_then_reported_as_done(state):
+def test_the_other_clients_of_a_sleeping_engine_are_no_longer_load():
     world = World({"gpu0": 24})
-    world.add(replace(FAST, gib=14, wake_seconds=1))
+    world.add(replace(FAST, gib=14, wake_seconds=1), replace(SLOW, speed={1: 50, 16: 800}))
     world.add(replace(SLOW, gib=14), model="other")
-    for at, model in enumerate(["m", "other", "m"]):
-        world.after(20 * at, partial(world.send, model=model))
-    while world.scheduler.state(0) is not state:
-        assert world.now < 60
-        world.run(0.1)
-    crash(world)
-    world.run(60)
-    assert len(attempts(world)) == 2
-    assert world.answers[-1].dispatched_at > attempts(world)[1][0]
+    world.send(pin="fast")
+    world.run(10)
+    for _ in range(2):
+        world.scheduler.observe_signals(0, Signals(running=12, waiting=0), world.now)
+    world.send(model="other")
+    world.run(10)
+    assert world.scheduler.state(0) is State.ASLEEP
+    answer = world.send()
+    world.run(10)
+    assert answer.engine == "fast"
 
 
 def test_a_stop_that_fails_still_frees_the_device():

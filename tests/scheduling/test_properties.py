@@ -193,15 +193,14 @@ class Machine(RuleBasedStateMachine):
     def answer(self, number, outcome="ok"):
         scheduler, id = self.scheduler, pick(self.orders, number)
         order = self.orders[id]
-        fails = outcome != "ok" and not isinstance(order, Stop)
+        fails = outcome != "ok" or id in self.dead
+        self.dead.discard(id)
         if fails or isinstance(order, Stop):
             self.held.pop(id, None)
         elif isinstance(order, Sleep):
             self.held[id] = GIB
         self.read()
         del self.orders[id]
-        crashed = id if id in self.dead else None
-        self.dead.discard(id)
         if fails:
             self.apply(scheduler.failed(id, outcome, self.now, out_of_memory=outcome != "failed"))
         elif isinstance(order, Prepare):
@@ -209,14 +208,12 @@ class Machine(RuleBasedStateMachine):
         elif isinstance(order, Stop):
             self.apply(scheduler.stopped(id, self.now))
         elif isinstance(order, Sleep):
-            self.apply(scheduler.slept(id, {self.device(id): GIB}, self.now), crashed)
+            self.apply(scheduler.slept(id, {self.device(id): GIB}, self.now))
         else:
             if self.kinds[id]["name"] == "batch":
                 scheduler.can_sleep(id, self.now)
-            if crashed is None:
-                self.serving.add(id)
-            measured = {self.device(id): self.held[id]}
-            self.apply(scheduler.started(id, measured, None, self.now), crashed)
+            self.serving.add(id)
+            self.apply(scheduler.started(id, {self.device(id): self.held[id]}, None, self.now))
 
     @rule()
     def answer_all(self):

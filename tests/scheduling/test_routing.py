@@ -208,7 +208,7 @@ def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
 
 def test_a_crowd_is_explored_only_once_it_has_lasted_long_enough_to_afford_that():
     world = loaded(SOLO, BATCH)
-    serve(world, 1, 600)
+    serve(world, 1, 1200)
     assert share(serve(world, 8, 120)[2:], BATCH) == 1
     assert any(answer.reason.why is Why.EXPLORE for answer in serve(world, 8, 900))
 
