@@ -72,7 +72,8 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
     element_bytes = CACHE_TYPES.get(flags.text("--kv-cache-dtype") or spec.kv_cache or "auto")
     needs = needs_of(shape, budget, flags, chosen.slots or _DEFAULT_SLOTS, element_bytes)
     if rooms[0].device.kind is DeviceKind.METAL:
-        return NoFit("vLLM cannot use an Apple GPU. Set `device: host` for its CPU build.")
+        reason = "vLLM cannot use an Apple GPU. Set `device: host` for its CPU build."
+        return NoFit(reason, no_device=True)
     if (count := needs.layout.shards * needs.stages) != len(rooms):
         return NoFit(f"`args` asks for {counted(count, 'device')}. List as many under `device`.")
     if needs.host_bytes > budget.host.free_bytes:
@@ -102,10 +103,10 @@ def _chosen(spec: Spec, flags: Flags, cpu: bool) -> _Chosen:
     space = spec.env.get("VLLM_CPU_KVCACHE_SPACE", "") if cpu else ""
     pool_bytes = int(space) * GIB if space.isdecimal() else None
     return _Chosen(
-        context=flags.count("--max-model-len") or spec.context,
+        context=flags.size("--max-model-len") or spec.context,
         slots=flags.count("--max-num-seqs") or spec.slots,
         fraction=None if cpu else flags.number("--gpu-memory-utilization"),
-        pool_bytes=pool_bytes or flags.count("--kv-cache-memory-bytes"),
+        pool_bytes=pool_bytes or flags.size("--kv-cache-memory-bytes"),
         eager=cpu or flags.has("--enforce-eager"),
     )
 

@@ -50,7 +50,7 @@ def needs_of(
 
     # vLLM's own default depends on the size of the card.
     batch = 8192 if device.total_bytes >= 70 * GIB and not cpu else 2048
-    batch = flags.count("--max-num-batched-tokens") or batch
+    batch = flags.size("--max-num-batched-tokens") or batch
     activations = batch * (3 * shape.feed_forward + 4 * shape.width) * float_bytes
     sampling = slots * shape.vocabulary * 4 * 3  # float32 logits, probabilities and their order
     runtime = DRIVER_BYTES[device.kind] + _LIBRARY_BYTES + _NCCL_BYTES * (shards > 1)

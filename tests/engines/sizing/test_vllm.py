@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.fit import Fit, NoFit
+from engines.fit import Budget, Device, DeviceKind, Fit, NoFit, Room
 from engines.sizing import GIB, vllm
+from engines.spec import Spec
 from tests.support.made_up import LLAMA_8B, LLAMA_70B, TINY
 
 TOKEN_BYTES = 128 * 1024  # of Llama 3 8B
@@ -45,6 +46,20 @@ def test_what_the_user_set_stays(shape_of, fit_on):
     assert fit_on(vllm, shape, 10, context=32768, kv_cache="fp8").options["kv_cache"] == "fp8"
     refusal = fit_on(vllm, shape, 14, card_total=24, args=("--gpu-memory-utilization", "0.9"))
     assert "needs 22.1 GiB, and gpu0 has 14.0 GiB" in refusal.reason
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("64K", 65536), ("64k", 64000), ("25.6k", 25600)])
+def test_sizes_in_args_may_have_a_suffix_as_vllm_reads_it(shape_of, fit_on, text, tokens):
+    args = ("--max-model-len", text, "--kv-cache-memory-bytes=10G")
+    fit = fit_on(vllm, shape_of(LLAMA_8B, "awq"), 80, args=args)
+    assert (fit.context, fit.kv_bytes) == (tokens, 10 * GIB)
+
+
+def test_an_apple_gpu_is_no_device_for_it(shape_of):
+    host = Room(Device("host", DeviceKind.CPU, 64 * GIB), 64 * GIB)
+    budget = Budget((Room(Device("gpu0", DeviceKind.METAL, 48 * GIB), 48 * GIB),), host)
+    spec = Spec(model="m", variant="v", engine="vllm")
+    assert vllm.fit(spec, shape_of(LLAMA_8B, "awq"), budget).no_device
 
 
 @pytest.mark.parametrize(
