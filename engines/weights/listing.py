@@ -125,7 +125,7 @@ def explained(reference: Reference) -> Iterator[None]:
     except Exception as error:  # which HTTP library's errors these are varies by release
         raise Unreachable(
             f"{reference} is not downloaded yet, and {hub} cannot be reached "
-            f"({error or type(error).__name__}). Check the network, or name weights on disk."
+            f"({str(error) or type(error).__name__}). Check the network, or name weights on disk."
         ) from error
 
 

@@ -10,6 +10,8 @@ from huggingface_hub import constants, hf_hub_download
 from engines.errors import BadWeights
 from engines.progress import Progress
 from engines.weights import locate
+from engines.weights.listing import explained
+from engines.weights.reference import Reference
 from tests.support.progress import Recorder
 
 REPO, NAME = "acme/m-GGUF", "m-Q4_K_M.gguf"
@@ -173,3 +175,8 @@ def test_a_listing_cannot_name_a_file_outside_the_cache(hub):
     hub.publish("acme/odd", {"../m.gguf": b"x"})
     with pytest.raises(BadWeights, match="malformed"):
         locate("acme/odd")
+
+
+def test_a_failure_that_has_no_message_is_named_by_its_kind():
+    with pytest.raises(BadWeights, match=r"\(TimeoutError\)"), explained(Reference(REPO)):
+        raise TimeoutError
