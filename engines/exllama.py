@@ -10,7 +10,7 @@ import msgspec
 
 from engines import headers, worker
 from engines.base import Engine, Files, Instance, Launch, Loaded, Traits
-from engines.errors import BadSpec, BadWeights, Unavailable
+from engines.errors import BadWeights, Unavailable
 from engines.fit import Budget, Fit, NoFit
 from engines.installs import exllama as installs
 from engines.installs.gpu import cuda_version
@@ -20,6 +20,7 @@ from engines.progress import Progress
 from engines.server import ServerInstance, launched
 from engines.shape import Format, Shape
 from engines.sizing import exllama as sizing
+from engines.sizing.cache import require_cache_type
 from engines.spec import Feature, Spec
 from engines.weights import locate
 from engines.worker import adapter
@@ -49,11 +50,7 @@ class ExLlama(Engine):
         """What `probe` found of each `executable`, since `fit` may not look for itself."""
 
     def validate(self, spec: Spec) -> None:
-        if spec.kv_cache is not None and spec.kv_cache not in sizing.CACHE_TYPES:
-            raise BadSpec(
-                f"{self.name} has no `kv_cache` of {spec.kv_cache}. "
-                f"Use one of {', '.join(sizing.CACHE_TYPES)}."
-            )
+        require_cache_type(spec, sizing.CACHE_TYPES)
         user_flags().parse_args(spec.args)
 
     def inspect(self, spec: Spec) -> Shape:

@@ -18,6 +18,7 @@ from engines.process.output import Output
 from engines.progress import Progress
 from engines.shape import Shape
 from engines.sizing import llamacpp as sizing
+from engines.sizing.cache import require_cache_type
 from engines.sizing.flags import Flags
 from engines.spec import Feature, Spec
 from engines.weights import locate
@@ -48,11 +49,7 @@ class LlamaCppPython(Engine):
                 f"{self.name} serves one request at a time. Remove `slots`, or use the engine "
                 "llamacpp."
             )
-        if spec.kv_cache is not None and spec.kv_cache not in sizing.CACHE_TYPES:
-            raise BadSpec(
-                f"{self.name} has no `kv_cache` of {spec.kv_cache}. "
-                f"Use one of {', '.join(sizing.CACHE_TYPES)}."
-            )
+        require_cache_type(spec, sizing.CACHE_TYPES)
         words = [part for word in spec.args for part in word.split("=")]
         if words and (len(words) != 2 or not _threads(spec)):
             raise BadSpec(f"The only `args` that {self.name} takes are [--threads, N].")

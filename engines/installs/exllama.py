@@ -3,7 +3,6 @@
 import json
 import platform
 import re
-import shutil
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from engines import worker
 from engines.errors import Unavailable
 from engines.installs import environment
 from engines.installs.gpu import cuda_version
+from engines.installs.programs import which
 from engines.progress import Progress
 
 _CUDA = (12, 8)  # of the prebuilt wheels, and of the usual builds of the torch versions below
@@ -95,8 +95,8 @@ V3 = Release(
 def find(release: Release, executable: str | None) -> Path:
     """The Python that was named, else the one that Gearshift installed. Raises `Unavailable`."""
     if executable:
-        if found := shutil.which(Path(executable).expanduser()):
-            return Path(found).absolute()  # Resolving the link would leave its environment.
+        if found := which(executable):
+            return found
         raise Unavailable(
             f"`executable` should be a Python that has {release.name}, but {executable} cannot "
             f"be run. Correct it, or remove it and run `gearshift install {release.name}`."

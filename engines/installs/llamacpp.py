@@ -1,12 +1,12 @@
 """Finds llama-server, or installs it."""
 
-import shutil
 from pathlib import Path
 
 from engines.errors import Unavailable
 from engines.installs import conda, environment
 from engines.installs import native as native_build
 from engines.installs.gpu import cuda_version
+from engines.installs.programs import which
 from engines.installs.tethered import CommandFailed, run
 from engines.progress import Progress
 
@@ -18,8 +18,8 @@ _SPEC = "llama.cpp >=9222"
 
 def find(executable: str | None) -> Path | None:
     """The one that was named; else the one on PATH, a native build, or conda-forge's."""
-    if found := shutil.which(Path(executable).expanduser() if executable else _PROGRAM):
-        return Path(found).absolute()
+    if found := which(executable or _PROGRAM):
+        return found
     if executable:
         return None
     folder = environment.latest(native_build.NAME) or environment.latest(_NAME)
@@ -37,14 +37,20 @@ def is_for_the_cpu_alone(program: Path) -> bool:
     return program.is_relative_to(environment.home(_NAME, [_SPEC]))
 
 
-def ensure(executable: str | None, progress: Progress) -> Path:
-    if found := find(executable):
-        return found
-    if executable:
+def present(executable: str | None) -> Path | None:
+    """Like `find`, but `None` only if `ensure` would install one. Raises `Unavailable`."""
+    found = find(executable)
+    if executable and not found:
         raise Unavailable(
             f"The `executable` {executable} is not a program. Correct it, or leave it out and "
             "Gearshift installs llama.cpp itself."
         )
+    return found
+
+
+def ensure(executable: str | None, progress: Progress) -> Path:
+    if found := present(executable):
+        return found
     progress.say("There is no llama-server on PATH, so conda-forge's will be installed, once.")
     return _ready_made(progress) / "bin" / _PROGRAM
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from engines.errors import Unavailable
 from engines.installs import environment
 from engines.installs.gpu import cuda_version
+from engines.installs.programs import which
 from engines.progress import Progress
 
 VERSION = "0.32.0"
@@ -21,8 +22,7 @@ def find(executable: str | None) -> Path | None:
     """The one that was named; else the one that Gearshift installed, or the one on PATH."""
     if not executable and (python := environment.installed(_NAME)):
         return python.with_name("vllm")
-    found = shutil.which(Path(executable).expanduser() if executable else "vllm")
-    return Path(found).absolute() if found else None
+    return which(executable or "vllm")
 
 
 def install(progress: Progress) -> str:

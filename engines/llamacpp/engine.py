@@ -7,7 +7,7 @@ from dataclasses import replace
 from engines import headers
 from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import CommandLine, fingerprint, read_help, refuse_listening_flags
-from engines.errors import BadSpec, StartFailed, Unavailable
+from engines.errors import StartFailed
 from engines.fit import Budget, Fit, NoFit
 from engines.installs import llamacpp as installs
 from engines.installs.gpu import cuda_version
@@ -19,6 +19,7 @@ from engines.server import launched
 from engines.server.listing import read_listing
 from engines.shape import Format, Shape
 from engines.sizing import llamacpp as sizing
+from engines.sizing.cache import require_cache_type
 from engines.spec import Feature, Spec, Task
 from engines.templates import shows_tools, with_template
 from engines.weights import locate
@@ -41,9 +42,7 @@ class LlamaCpp(Engine):
     )
 
     def validate(self, spec: Spec) -> None:
-        if spec.kv_cache not in (None, *sizing.CACHE_TYPES):
-            choices = ", ".join(sizing.CACHE_TYPES)
-            raise BadSpec(f"llama.cpp has no `kv_cache` {spec.kv_cache}. It has {choices}.")
+        require_cache_type(spec, sizing.CACHE_TYPES)
         refuse_listening_flags(
             spec, "--host", "--port", "--api-key", "--api-key-file", "--api-prefix"
         )
@@ -52,12 +51,7 @@ class LlamaCpp(Engine):
         return with_template(spec, headers.inspect(spec, as_gguf=True))
 
     def probe(self, spec: Spec) -> str:
-        program = installs.find(spec.executable)
-        if program is None and spec.executable:
-            raise Unavailable(
-                f"The `executable` {spec.executable} is not a program. Correct it, or leave it "
-                "out and Gearshift installs llama.cpp itself."
-            )
+        program = installs.present(spec.executable)
         # The same before and after it installs itself, so that a first run's profile is kept.
         if program is None or installs.is_ready_made(program):
             return "conda-forge's build"

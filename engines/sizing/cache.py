@@ -1,9 +1,12 @@
 """The arithmetic of KV caches."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from engines.errors import BadSpec
 from engines.shape import Cache, Shape
 from engines.sizing import round_up
+from engines.spec import Spec
 
 _STATE_BYTES = 4  # recurrent state is float32, whatever the cache's precision
 
@@ -33,3 +36,10 @@ class Layout:
         """What one request of this length holds, over all layers."""
         caches = shape.caches if shape else {}
         return sum(self.layer_bytes(cache, tokens) * count for cache, count in caches.items())
+
+
+def require_cache_type(spec: Spec, known: Collection[str]) -> None:
+    if spec.kv_cache not in (None, *known):
+        raise BadSpec(
+            f"{spec.engine} has no `kv_cache` of {spec.kv_cache}. Use one of {', '.join(known)}."
+        )

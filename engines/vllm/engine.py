@@ -13,7 +13,7 @@ import psutil
 from engines import headers
 from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import CommandLine, read_help, refuse_listening_flags
-from engines.errors import BadSpec, BadWeights, StartFailed, Unavailable
+from engines.errors import BadWeights, StartFailed, Unavailable
 from engines.fit import Budget, DeviceKind, Fit, NoFit
 from engines.installs import vllm as installs
 from engines.progress import Progress
@@ -21,6 +21,7 @@ from engines.server import launched
 from engines.server.listing import read_listing
 from engines.shape import Format, Shape
 from engines.sizing import vllm as sizing
+from engines.sizing.cache import require_cache_type
 from engines.sizing.flags import Flags
 from engines.spec import Feature, Spec, Task
 from engines.templates import shows_tools, with_template
@@ -55,9 +56,7 @@ class Vllm(Engine):
     )
 
     def validate(self, spec: Spec) -> None:
-        if spec.kv_cache not in (None, *sizing.CACHE_TYPES):
-            choices = ", ".join(sizing.CACHE_TYPES)
-            raise BadSpec(f"vLLM has no `kv_cache` {spec.kv_cache}. It has {choices}.")
+        require_cache_type(spec, sizing.CACHE_TYPES)
         refuse_listening_flags(spec, "--host", "--port", "--uds", "--api-key")
 
     def inspect(self, spec: Spec) -> Shape:
