@@ -1,6 +1,5 @@
 """Typed access to a header's metadata, which anybody may have written."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,12 +35,12 @@ class Fields:
 
     def number(self, *names: str) -> float | None:
         value = self.get(*names)
-        usable = isinstance(value, int | float) and abs(value) < _LARGEST_COUNT
-        return value if usable and math.isfinite(value) else None
+        usable = isinstance(value, int | float) and abs(value) < _LARGEST_COUNT  # false of NaN
+        return value if usable else None
 
     def count(self, *names: str) -> int:
         """Zero if unset. Of one value for each layer, the largest."""
-        return max(self.per_layer(1, *names) + self._counts(names))
+        return max(self._counts(names), default=0)
 
     def per_layer(self, layers: int, *names: str, default: int = 0) -> list[int]:
         counts = self._counts(names) or [default]
