@@ -101,8 +101,10 @@ def _history(call: Call, request: CountRequest) -> History:
     messages = turns.messages()
     if all(message.role == "system" for message in messages):
         raise invalid("messages", "They are all empty.")
-    # In this dialect a last assistant message is the start of the answer.
-    prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
+    # In this dialect a last assistant message is the start of the answer. One that is last only
+    # because an empty turn after it was dropped is finished.
+    sent, kept = request.messages[-1], messages[-1]
+    prefilled = sent.role == kept.role == "assistant" and not kept.tool_calls
     return History.of(messages, continued=prefilled)
 
 

@@ -60,6 +60,12 @@ async def test_a_last_assistant_message_is_the_start_of_the_answer(api):
     assert (api.runtime.body["messages"], api.runtime.generation.prefix) == (HELLO, "{")
 
 
+async def test_an_empty_last_user_message_does_not_reopen_the_answer_before_it(api):
+    history = [*HELLO, {"role": "assistant", "content": "Hi."}]
+    await send(api, messages=[*history, {"role": "user", "content": ""}])
+    assert (api.runtime.body["messages"], api.runtime.generation.prefix) == (history, "")
+
+
 async def test_settings_are_translated(api):
     response = await send(
         api,
