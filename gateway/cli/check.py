@@ -2,7 +2,6 @@
 
 import errno
 import os
-import socket
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import Path
@@ -25,6 +24,7 @@ from gateway.cli.survey import Survey, survey_of
 from gateway.config.load import ConfigError, load_config
 from gateway.config.schema import Config, Server
 from gateway.errors import GatewayError
+from gateway.listener import listen
 from gateway.memory.offers import Offer
 from gateway.telemetry.wording import printable
 
@@ -87,23 +87,13 @@ def _sections(file: Path | None) -> Iterator[tuple[str, list[Finding]]]:
 def _listening(server: Server) -> Iterator[Finding]:
     try:
         check_bind(server)
-    except GatewayError as error:
-        yield Finding(Verdict.PROBLEM, str(error))
-        return
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(
-            server.host or None, server.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )[0]
-        with socket.socket(family, kind) as trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            trial.bind(address)
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
+        listen(server.host, server.port).close()
+    except (ConfigError, GatewayError) as error:
+        if getattr(error.__context__, "errno", None) == errno.EADDRINUSE:
             text = f"Port {server.port} is in use. Unless by Gearshift, change `server.port`."
             yield Finding(Verdict.ADVICE, text)
         else:
-            text = f"Cannot listen on {server.host}:{server.port} ({error}). Correct `server`."
-            yield Finding(Verdict.PROBLEM, text)
+            yield Finding(Verdict.PROBLEM, str(error))
 
 
 def _devices(offers: Mapping[str, Offer], problems: list[str]) -> Iterator[Finding]:

@@ -104,6 +104,11 @@ def test_a_port_in_use_is_pointed_out(run):
     assert (status, f"Port {port} is in use" in marked(lines, "!")) == (0, True)
 
 
+def test_an_address_is_read_as_serve_reads_it(run):
+    server = {"host": "[127.0.0.1]", "port": 0, "api_keys": ["key-0123456789abcdef"]}
+    assert marked(run({"v": COMMAND}, server=server)[1], "✗") == ""
+
+
 def test_a_folder_that_cannot_be_made_is_a_problem(run, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("GEARSHIFT_STATE_DIR", str(tmp_path / "file" / "state"))
