@@ -14,7 +14,7 @@ from engines.weights.base import fingerprint
 from gateway.config.schema import VariantConfig
 from gateway.memory import corrections
 from gateway.memory.budgets import chosen_budget, default_budgets, host_of, spanning_budgets
-from gateway.memory.devices import HOST, UnifiedDevice, usual_reserve_bytes
+from gateway.memory.devices import HOST, UnifiedDevice, node_of, usual_reserve_bytes
 
 _NOWHERE = Budget((), Room(Device(HOST, DeviceKind.CPU, 0), 0))
 
@@ -59,7 +59,7 @@ class Blueprint:
         # larger settings: those would be a guess, and vLLM checks that its whole share is free.
         room = {name: size - max(0, self.error_bytes.get(name, 0)) for name, size in room.items()}
         if self.shunned:
-            elsewhere = {n: s for n, s in room.items() if n.rpartition("/")[0] not in self.shunned}
+            elsewhere = {n: s for n, s in room.items() if node_of(n) not in self.shunned}
             if isinstance(fit := self._place(elsewhere), Fit) and not fit.spilled_bytes:
                 return fit
         return self._place(room)
@@ -68,7 +68,7 @@ class Blueprint:
         """These nodes have had their say in `obstacles`. It is available if one that counts is."""
         if self.missing_engine:
             self.obstacles[""] = self.missing_engine
-        chosen = {name.rpartition("/")[0] for name in self.chosen_devices}
+        chosen = set(map(node_of, self.chosen_devices))
         counted = chosen or {"", *nodes}
         blocked = sorted(counted & self.obstacles.keys())
         nowhere = blocked and (chosen or len(blocked) == len(counted))

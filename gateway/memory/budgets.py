@@ -20,7 +20,8 @@ def chosen_budget(
         if name not in devices:
             return NoFit(
                 f"There is no device `{name}`; the devices are {', '.join(devices)}. "
-                "One that cannot be read can be declared under `devices`."
+                "One that cannot be read can be declared under `devices`.",
+                no_device=True,
             )
         if name not in room:
             return NoFit(f"It runs on {name}, which is not on offer.")

@@ -25,6 +25,11 @@ class UnifiedDevice(Device):
     """A GPU that has no memory of its own: what it holds is taken from its host too."""
 
 
+def node_of(name: str) -> str:
+    """As `Device.node`, for a name that may belong to no known device."""
+    return name.rpartition("/")[0]
+
+
 def usual_reserve_bytes(device: Device) -> int:
     most = _HOST_RESERVE_BYTES if device.kind is DeviceKind.CPU else _GPU_RESERVE_BYTES
     return min(most, device.total_bytes // 10)
@@ -38,7 +43,7 @@ class Devices:
 
     def __init__(self, declared: Mapping[str, int], root: Path = Path("/"), node: str = "") -> None:
         # Those of other nodes are theirs to apply.
-        self._declared = {n: size for n, size in declared.items() if n.rpartition("/")[0] == node}
+        self._declared = {n: size for n, size in declared.items() if node_of(n) == node}
         prefix = f"{node}/" if node else ""
         self._stack = ExitStack()
         self._found_problems: list[str] = []

@@ -57,8 +57,9 @@ def test_a_chosen_device_is_kept_even_if_weights_spill(llamacpp):
 
 
 def test_an_unknown_device_is_explained(llamacpp):
-    reason = drawn(llamacpp, device="gpu2").fit(room(gpu0=20)).reason
-    assert "no device `gpu2`; the devices are gpu0, gpu1, host" in reason
+    refusal = drawn(llamacpp, device="gpu2").fit(room(gpu0=20))
+    assert "no device `gpu2`; the devices are gpu0, gpu1, host" in refusal.reason
+    assert refusal.no_device
 
 
 def test_the_cpu_serves_unasked_only_where_there_is_no_gpu(llamacpp):
