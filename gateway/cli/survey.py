@@ -34,8 +34,9 @@ def survey_of(
         problems = found.problems if vram_bytes is None else []
     devices = {name: offer.device for name, offer in offers.items()}
     with ThreadPoolExecutor() as readers:
-        drawn = readers.map(lambda pair: draw(*pair, devices), specs_of(config) if config else ())
-        return Survey(offers, problems, list(drawn))
+        pairs = specs_of(config) if config else ()
+        drawing = [readers.submit(draw, spec, variant, devices) for spec, variant in pairs]
+        return Survey(offers, problems, [each.result() for each in drawing])
 
 
 async def _of_cluster(config: Config, ray_address: str) -> Survey:
