@@ -98,7 +98,10 @@ class Roster:
 
 async def _check_version(agent: Any) -> None:
     ours = version("gearshift")
-    step = f"Install gearshift[ray]=={ours} in the environment that runs `ray start` there."
+    step = (
+        f"Run `pip install '.[ray]'` in the source folder of Gearshift {ours}, in the environment "
+        "that runs `ray start` there."
+    )
     try:
         theirs = await driver.call(agent.version)
     except Fault as error:

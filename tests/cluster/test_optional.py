@@ -25,7 +25,7 @@ def test_one_machine_imports_neither_ray_nor_the_cluster(serve):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ConfigError, match=r"pip install 'gearshift\[ray\]'"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[ray\]'"):
         machines_for(clustered("auto"), Progress())
 
 
