@@ -11,6 +11,7 @@ from sse_starlette.sse import AppStatus
 
 from engines.progress import Progress
 from gateway import systemd
+from gateway.api import collector
 from gateway.api.app import create_app
 from gateway.api.connection import protocol
 from gateway.api.guards import check_bind
@@ -72,6 +73,7 @@ class Server:
         settings = self._at_start.server
         with closing(listen(settings.host, settings.port)) as listener:
             async with self._runtime:
+                collector.settle()
                 log.info("Listening on %s", url_of(listener))
                 systemd.notify("READY=1")
                 if seconds := systemd.watchdog_seconds():
