@@ -12,7 +12,7 @@ def cache_dir() -> Path:
 
 
 def state_dir() -> Path:
-    """Profiles, logs and process records."""
+    """Engine logs, and what has been measured."""
     return _folder("GEARSHIFT_STATE_DIR", platformdirs.user_state_dir("gearshift"))
 
 

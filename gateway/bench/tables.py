@@ -9,13 +9,14 @@ from rich.text import Text
 
 from engines.sizing import format_bytes
 from gateway.bench.results import Measured, Results, verdicts
+from gateway.telemetry.wording import printable
 
 
 def report(results: Results) -> Iterator[RenderableType]:
     for measured in results.variants:
         yield _heading(measured)
         for note in measured.notes:
-            yield Text(f"  {note}", "yellow")
+            yield Text(f"  {printable(note)}", "yellow")
         yield _points(measured) if measured.points else ""
     for verdict in verdicts(results):
         yield Text(verdict, "bold")
