@@ -3,9 +3,12 @@
 These are msgspec structs, not dataclasses, because one is made for every token.
 """
 
+import secrets
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
+
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for the logarithm of 0, which JSON cannot hold.
 
 
 class Generation(Struct, frozen=True):
@@ -33,6 +36,10 @@ class ToolCallDelta(Struct, frozen=True):
     id: str | None = None
     name: str | None = None
     arguments: str = ""
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 class Logprob(Struct, frozen=True):

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import msgspec
 
 from engines.errors import Fault
-from engines.messages import Delta, Finish, FinishReason, Logprob, Usage
+from engines.messages import LEAST_LOGPROB, Delta, Finish, FinishReason, Logprob, Usage
 from engines.server import wire
 from engines.server.failures import failure
 from engines.server.tool_calls import ToolCalls
 
 _decode = msgspec.json.Decoder(wire.Chunk).decode
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for the logarithm of 0, which JSON cannot hold.
 _BROKEN_OFF = {"abort", "aborted", "error", "cancelled"}
 _REASONS: dict[str, FinishReason] = {
     "length": "length",
@@ -89,7 +88,7 @@ class Answer:
 
 
 def _logprob(token: wire.TokenLogprob) -> Logprob:
-    logprob = _IMPOSSIBLE if token.logprob is None else max(token.logprob, _IMPOSSIBLE)
+    logprob = LEAST_LOGPROB if token.logprob is None else max(token.logprob, LEAST_LOGPROB)
     return Logprob(token.token, logprob, token.bytes or list(token.token.encode()))
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from engines.errors import Refused
-from engines.messages import Delta, Finish, Generation, ToolCallDelta
+from engines.messages import Delta, Finish, Generation, ToolCallDelta, new_call_id
 from engines.server.request import plain
-from engines.server.tool_calls import new_call_id
 
 Events = AsyncGenerator[Delta | Finish, None]
 

@@ -1,16 +1,11 @@
 """Tool calls with stable indexes and ids, from servers that omit, repeat or reuse theirs."""
 
-import secrets
 from dataclasses import dataclass
 
 import msgspec
 
-from engines.messages import ToolCallDelta
+from engines.messages import ToolCallDelta, new_call_id
 from engines.server import wire
-
-
-def new_call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"
 
 
 @dataclass

@@ -6,14 +6,11 @@ from collections.abc import Iterator
 import msgspec
 
 from engines.errors import Fault, Refused
-from engines.messages import Delta, Finish, FinishReason, Logprob, Usage
+from engines.messages import LEAST_LOGPROB, Delta, Finish, FinishReason, Logprob, Usage
 from engines.worker.driver import Job, Step, Token
 from engines.worker.parser import Parser
 from engines.worker.stops import Stops
 from engines.worker.vocabulary import Vocabulary
-
-# JSON has no infinity; this is what OpenAI's API gives for a token that cannot occur.
-_LEAST_LOGPROB = -9999.0
 
 
 class Answer:
@@ -62,7 +59,7 @@ class Answer:
 
     def _logprob(self, token: int, logprob: float, others: list[Logprob] | None = None) -> Logprob:
         piece = self._vocabulary.bytes_of(token)
-        logprob = max(_LEAST_LOGPROB, logprob)
+        logprob = max(LEAST_LOGPROB, logprob)
         return Logprob(piece.decode(errors="replace"), logprob, list(piece), others or [])
 
     def _write(self, text: str, *, last: bool = False) -> Iterator[Delta]:

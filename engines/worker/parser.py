@@ -1,13 +1,12 @@
 """Splits what a model writes into reasoning, content and tool calls, as it writes."""
 
 import re
-import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import msgspec
 
-from engines.messages import Delta, ToolCallDelta
+from engines.messages import Delta, ToolCallDelta, new_call_id
 from engines.worker.markup import (
     HERMES_CLOSER,
     MISTRAL_ARGUMENTS,
@@ -171,7 +170,7 @@ class Parser:
             self._add_arguments(_as_object((yield from self._scan.json_value())))
 
     def _begin_call(self, name: str) -> None:
-        self._pieces.append(ToolCallDelta(self.calls, f"call_{secrets.token_hex(12)}", name))
+        self._pieces.append(ToolCallDelta(self.calls, new_call_id(), name))
         self.calls += 1
 
     def _add_arguments(self, text: str) -> None:
