@@ -19,8 +19,8 @@ from benchmarks.simulator.traces import (
 )
 from benchmarks.targets import Targets
 
-# The scheduler was tuned and debugged on seeds up to 101.
-REPORT_SEEDS = [102, 103]
+# The scheduler was tuned and debugged on seeds below 200.
+REPORT_SEEDS = [201, 202]
 SPILL_AT = (1, 2, 4)
 
 # A minute of mixed traffic to learn from, and then what is measured.

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from gateway.scheduling.formula import Work
+from gateway.scheduling.formula import FIRST_GUESS, Work
 from gateway.scheduling.inputs import Request, Sample
 
 # Longer than the gaps in a crowd's requests, and well inside the 4 s in which a fall is followed.
@@ -14,8 +14,6 @@ RUSH_SECONDS = 0.05
 TYPICAL_OF = 16
 # The longest pause is remembered for about 50 requests.
 PAUSE_FADING = 0.98
-# A chat turn, until real ones have been seen.
-FIRST_GUESS = Work(prompt=256, output=256)
 
 
 class Demand:

@@ -36,6 +36,10 @@ class Work(NamedTuple):
         return 1.0, fresh, fresh * (cached + fresh / 2), output, output * (prompt + output / 2)
 
 
+# The typical request is a chat turn, until real ones have been seen.
+FIRST_GUESS = Work(prompt=256, output=256)
+
+
 def guess_terms(prior: Prior, concurrency: float) -> tuple[float, ...]:
     speed = prior.speed or UNKNOWN_SPEED
     prompt = 1 / (prior.prompt_speed or PROMPT_SPEEDUP * total_speed(speed, 1))

@@ -152,6 +152,7 @@ class Pool:
             alone = max(0.0, 2 * device_share - 1)
             runner.speed.learn(sample, concurrency, max(0.05, alone**2), pace * device_share)
         for runner in self.runners:
+            runner.speed.typical = self.demand.typical
             runner.speed.refresh()
             if settings := runner.settings:
                 runner.forecast = runner.forecast_with(settings, self.demand.typical)

@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
-from gateway.scheduling.formula import Work, guess_terms
+from gateway.scheduling.formula import FIRST_GUESS, Work, guess_terms
 from gateway.scheduling.inputs import Prior, Sample
 from gateway.scheduling.regression import TERMS, Regression
 
@@ -25,7 +25,7 @@ def band_of(concurrency: float) -> int:
 
 
 class Correction(NamedTuple):
-    """How many times slower than its prior a variant is: overall, and term by term."""
+    """How many times slower than its prior a variant is: for a typical request, and by term."""
 
     overall: float
     factors: Sequence[float]
@@ -39,6 +39,8 @@ class Speed:
         """The share of an unstated prior's speed to expect on this variant's devices."""
         self.peers: Sequence[Speed] = ()
         """The model's other variants. They show how this hardware compares with the priors'."""
+        self.typical = FIRST_GUESS
+        """The request by which it is compared with its prior."""
         self._bands: dict[int, Regression] = {}
         self._corrections: dict[int, Correction] = {}
         self._last_samples: dict[int, int] = {}
@@ -102,7 +104,7 @@ class Speed:
         """Take in what it has learned. Refresh its peers too, as their predictions rest on it."""
         while self._unsolved:
             band = self._unsolved.pop()
-            self._corrections[band] = Correction(*self._bands[band].solve(self._guess(band)))
+            self._corrections[band] = self._solve(band, self._bands[band])
         self._terms.clear()
 
     def expect(self, handicap: float) -> None:
@@ -118,8 +120,18 @@ class Speed:
 
     def restore(self, stored: Mapping[str, Any]) -> None:
         bands = {band_of(int(n)): Regression.restore(fit) for n, fit in stored["bands"].items()}
-        corrections = {n: Correction(*fit.solve(self._guess(n))) for n, fit in bands.items()}
+        corrections = {n: self._solve(n, fit) for n, fit in bands.items()}
         self.samples, self._bands, self._corrections = int(stored["samples"]), bands, corrections
+
+    def _solve(self, band: int, fit: Regression) -> Correction:
+        """The one factor that fits all samples best is no stand-in for a typical request's.
+
+        It leans towards those that beat the guess, and would flatter every unmeasured peer.
+        """
+        guess = self._guess(band)
+        common, factors = fit.solve(guess)
+        parts = list(map(mul, guess, self.typical.amounts()))
+        return Correction(sum(map(mul, parts, factors)) / sum(parts) or common, factors)
 
     def _guess(self, concurrency: float) -> list[float]:
         return [term / self.handicap for term in guess_terms(self.prior, concurrency)]

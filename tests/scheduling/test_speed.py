@@ -37,6 +37,16 @@ def test_a_prior_is_exact_at_its_points_and_flat_beyond():
     assert 128.7 < total_speed(points, 2) < total_speed(points, 4) < 312.4
 
 
+def test_an_error_in_a_priors_proportions_does_not_flatter_an_unmeasured_peer():
+    prior = Prior(speed={1: 100}, prompt_speed=2000)
+    measured, peer = Speed(prior), Speed(prior)
+    measured.peers = peer.peers = [measured, peer]
+    measured.typical = typical = Work(4000, 280)
+    for output in (40, 280, 520) * 10:
+        teach(measured, 4000, output, 0, 8 * output / 55, concurrency=8)
+    assert peer.seconds(typical, 8) == pytest.approx(8 * 280 / 55, rel=0.05)
+
+
 def test_the_first_token_tells_reading_from_writing():
     speed = Speed(Prior(speed={1: 100}, prompt_speed=2000))
     for _ in range(10):
