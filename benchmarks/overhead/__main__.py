@@ -40,9 +40,12 @@ def compare(folder, upstream, names, rounds):
     runs = {(name, work): [] for name in names for work in WORKLOADS}
     with ExitStack() as stack:
         proxies = {name: stack.enter_context(PROXIES[name](folder, upstream)) for name in names}
+        # The mock answers in no time, or else in a second: two engines, as far as a scheduler can
+        # tell. What Gearshift learns from the first would have it queue most of the streams.
+        for_streams = proxies | {"Gearshift": stack.enter_context(gearshift(folder, upstream))}
         for number in range(rounds):
             for title, work in WORKLOADS.items():
-                for name, (url, pid) in proxies.items():
+                for name, (url, pid) in (for_streams if work.stream else proxies).items():
                     if number and name in ONE_ROUND:
                         continue
                     print(f"{name}: {title}", file=sys.stderr)
@@ -55,6 +58,8 @@ def compare(folder, upstream, names, rounds):
     streams = [runs[name, CHUNKS] for name in names]
     batching = (median(run.chunks_per_read for run in found) for found in streams)
     delays = (quantiles([d for run in found for d in run.chunk_delays_us])[1] for found in streams)
+    at_once = (min(run.most_at_once for run in found) for found in streams)
+    print(f"{'streams at once':24}", *(f"{each:12}" for each in at_once))
     print(f"{'chunks in one read':24}", *(f"{each:12.2f}" for each in batching))
     print(f"{'median chunk delay, ms':24}", *(f"{each / 1000:12.2f}" for each in delays))
     print(f"load average {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores")
@@ -79,7 +84,10 @@ def check_footprint(targets, folder, upstream):
         targets.at_most("idle CPU", (cpu_seconds(pid) - before) / IDLE_SECONDS, 0.01, ".2%")
         targets.at_most("idle memory, MB", rss_mb(pid), 100, ".0f")
         run = uvloop.run(measure(url, pid, Workload(1000, 1000, stream=True), seconds=60))
-        targets.check("whole streams", str(run.answered), "1000 at once", met=run.answered == 1000)
+        targets.check("whole streams", str(run.answered), "1000", met=run.answered == 1000)
+        targets.check(
+            "flowing at once", str(run.most_at_once), "1000", met=run.most_at_once == 1000
+        )
         targets.at_most("peak memory with them, MB", run.peak_mb, 200, ".0f")
 
 

@@ -34,6 +34,9 @@ class Workload:
 class Run:
     answered: int = 0
     reads: int = 0
+    streaming: int = 0
+    most_at_once: int = 0
+    """Streams whose tokens were flowing. Those that a proxy holds in a queue do not count."""
     chunk_delays_us: list[int] = field(default_factory=list)
     cpu_us: float = 0
     peak_mb: float = 0
@@ -89,6 +92,8 @@ async def _load(session, work: Workload, requests: int, seconds: float) -> Run:
 async def _read_stream(reply, run: Run) -> None:
     """Every token must arrive once and in order, and then [DONE]."""
     expected, pending, done = 0, b"", False
+    run.streaming += 1
+    run.most_at_once = max(run.most_at_once, run.streaming)
     async for data in reply.content.iter_any():
         arrived = mock.now_us()
         lines, _, pending = (pending + data).rpartition(b"\n")
@@ -99,4 +104,5 @@ async def _read_stream(reply, run: Run) -> None:
             run.chunk_delays_us.append(arrived - int(sent))
             expected += 1
         done = done or b"[DONE]" in lines
+    run.streaming -= 1
     assert expected == mock.CHUNKS and done, f"a stream ended after {expected} chunks"

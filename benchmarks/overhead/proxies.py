@@ -1,6 +1,7 @@
 """Each proxy, as one process in front of the mock. Each gives its URL and its process id."""
 
 import os
+import tempfile
 from contextlib import contextmanager
 
 import yaml
@@ -28,6 +29,8 @@ def gearshift_config(upstream):
 
 @contextmanager
 def gearshift(folder, upstream):
+    """Each starts with nothing learnt about the mock's speed."""
+    folder = tempfile.mkdtemp(dir=folder)
     with running_gateway(folder, gearshift_config(upstream), key=mock.KEY) as gateway:
         gateway.wait_until_ready("solo", "batch")
         yield gateway.url, gateway.process.pid
