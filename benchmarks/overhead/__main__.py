@@ -40,12 +40,9 @@ def compare(folder, upstream, names, rounds):
     runs = {(name, work): [] for name in names for work in WORKLOADS}
     with ExitStack() as stack:
         proxies = {name: stack.enter_context(PROXIES[name](folder, upstream)) for name in names}
-        # The mock answers in no time, or else in a second: two engines, as far as a scheduler can
-        # tell. What Gearshift learns from the first would have it queue most of the streams.
-        for_streams = proxies | {"Gearshift": stack.enter_context(gearshift(folder, upstream))}
         for number in range(rounds):
             for title, work in WORKLOADS.items():
-                for name, (url, pid) in (for_streams if work.stream else proxies).items():
+                for name, (url, pid) in proxies.items():
                     if number and name in ONE_ROUND:
                         continue
                     print(f"{name}: {title}", file=sys.stderr)

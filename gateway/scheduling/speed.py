@@ -18,6 +18,9 @@ _EDGES = [math.sqrt(low * high) for low, high in pairwise(BANDS)]
 # Stated speeds leave out the same things, such as long contexts and the relay, up to about this
 # factor. A larger error in one says nothing of the others.
 SHARED_ERROR = 1.25
+# An answer this many times off its prediction shows that the engine or its work has changed, so
+# that bands measured before it cannot be compared with those measured after.
+SURPRISE = 3.0
 
 
 def band_of(concurrency: float) -> int:
@@ -44,6 +47,7 @@ class Speed:
         self._bands: dict[int, Regression] = {}
         self._corrections: dict[int, Correction] = {}
         self._last_samples: dict[int, int] = {}
+        self._last_surprise = 0
         self._unsolved: set[int] = set()
         self._terms: dict[int, tuple[float, ...]] = {}
 
@@ -73,9 +77,10 @@ class Speed:
         low, high = band / within, band * within
         return sum(fit.weight for other, fit in self._bands.items() if low <= other <= high)
 
-    def samples_since(self, concurrency: int) -> int:
-        """How many have been taken elsewhere since the last in this band."""
-        return self.samples - self._last_samples.get(band_of(concurrency), 0)
+    def samples_since(self, concurrency: int) -> float:
+        """How many have been taken since the last in this band; endless, if a surprise has."""
+        last = self._last_samples.get(band_of(concurrency), 0)
+        return self.samples - last if last >= self._last_surprise else math.inf
 
     @property
     def unknown(self) -> bool:
@@ -99,6 +104,9 @@ class Speed:
         self._bands.setdefault(band, Regression()).observe(rows, weight)
         self._unsolved.add(band)
         self.samples = self._last_samples[band] = self.samples + 1
+        expected = sum(map(mul, self.terms(band), amounts))
+        if self._corrections and not expected / SURPRISE < seconds < expected * SURPRISE:
+            self._last_surprise = self.samples
 
     def refresh(self) -> None:
         """Take in what it has learned. Refresh its peers too, as their predictions rest on it."""

@@ -8,6 +8,7 @@ from benchmarks.simulator.scenarios import together
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from benchmarks.speed_model import COLUMNS, errors
+from gateway.scheduling.forecast import Forecast
 from gateway.scheduling.formula import Work, total_speed
 from gateway.scheduling.inputs import Prior, Sample
 from gateway.scheduling.occupancy import Occupancy, Shared
@@ -108,3 +109,14 @@ def test_a_profile_that_makes_no_sense_is_ignored(profile):
     world.add(VLLM, prior=shipped_prior(VLLM), profile=profile)
     view = world.scheduler.view(0)
     assert view.samples == 0 and view.speed[1] == pytest.approx(128.7, rel=0.01)
+
+
+def test_an_engine_that_has_become_slower_is_not_limited_by_its_old_figures():
+    speed = Speed(Prior())
+    for concurrency in (4, 16):
+        for _ in range(8):
+            teach(speed, 10, 100, 0.001, 0.01, concurrency)
+    for _ in range(16):
+        teach(speed, 10, 100, 0.001, 1.0, 16)
+
+    assert Forecast(speed, Work(10, 100), slots=64, pace=1).admitted(64) == 64
