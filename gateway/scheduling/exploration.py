@@ -16,9 +16,11 @@ BUDGET_SHARE = 0.03
 LEAST_BUDGET_SECONDS = 1.0
 # A crowd needs one round of requests to leave the old engine, and one to be measured.
 CROWD_ROUNDS = 2
-# Moving a crowd there and back loses about three rounds in simulation, since the longest answer
-# on the engine being left takes half of the device until it ends. Whatever earned the budget, it
-# is this crowd that pays, so it must have lasted long enough to lose only about 6%.
+# Moving a crowd there and back loses about this many more in simulation, since the longest answer
+# on the engine being left takes half of the device until it ends.
+HANDOVER_ROUNDS = 3
+# Whatever earned the budget, it is this crowd that pays: so it must have lasted long enough for
+# those rounds to be only 6% of it.
 AFFORDABLE_AFTER_ROUNDS = 50
 # A load must have lasted this long to be worth measuring.
 STEADY_SECONDS = 0.75
@@ -105,7 +107,8 @@ class Explorer:
             return Trial(rival, level, max(2, rounds * level), evidence + 2, calibrating=True)
 
         delay, usual = rival.forecast.delay(level), gear.forecast.delay(level)
-        earned = self._budget_seconds >= max(LEAST_BUDGET_SECONDS, rounds * delay)
+        cost_seconds = (rounds + (HANDOVER_ROUNDS if level > 1 else 0)) * delay
+        earned = self._budget_seconds >= max(LEAST_BUDGET_SECONDS, cost_seconds)
         affordable = level == 1 or self._crowded_seconds >= AFFORDABLE_AFTER_ROUNDS * delay
         due = now - tried_at >= STALE_SECONDS * (delay / usual) ** 2
         lasting = now - self._steady_since >= max(LASTING_SECONDS, LASTING_ROUNDS * usual)
@@ -113,7 +116,7 @@ class Explorer:
         on_credit = close_call and lasting and self._budget_seconds > 0
         if not (earned and affordable and due) and not on_credit:
             return None
-        self._budget_seconds -= rounds * delay
+        self._budget_seconds -= cost_seconds
         return Trial(rival, level, rounds * level, evidence + 2 + level / 4, calibrating=False)
 
 
