@@ -19,6 +19,7 @@ _REQUEST_HEADERS = {
     headers.CONVERSATION: "Names a conversation, so that its turns find their cached prompt.",
     headers.TASK: "Any value marks a side task, such as a chat's title.",
 }
+_DONE = {"const": "[DONE]"}
 _PRIORITY = {
     "name": headers.PRIORITY.decode(),
     "in": "header",
@@ -70,10 +71,20 @@ def with_examples(document: Json, models: Mapping[Task, str]) -> Json:
     return document
 
 
+def _event(data: Json) -> Json:
+    """One event of a stream. Its JSON is the text of its `data` line."""
+    as_json = {"type": "string", "contentMediaType": "application/json", "contentSchema": data}
+    return {
+        "type": "object",
+        "required": ["data"],
+        "properties": {"event": {"type": "string"}, "data": {"anyOf": [as_json, _DONE]}},
+    }
+
+
 def _describe(operation: Operation, schema: dict[type, Json]) -> Json:
     content = _json(schema[operation.reply])
     if operation.event:
-        content["text/event-stream"] = {"schema": schema[operation.event]}
+        content["text/event-stream"] = {"schema": _event(schema[operation.event])}
     error = _json(schema[operation.error])
     return {
         "tags": ["inference"],
