@@ -13,13 +13,13 @@ from gateway.errors import Code, GatewayError
 from gateway.runtime.background import Tasks, in_thread
 from gateway.runtime.catalog import Catalog
 from gateway.runtime.controls import Controls
+from gateway.runtime.desk import Desk
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.gauge import Gauge
 from gateway.runtime.health import Health
 from gateway.runtime.journal import Journal, Notice
 from gateway.runtime.lifecycle import Lifecycle
 from gateway.runtime.machines import Machines
-from gateway.runtime.passage import Desk
 from gateway.runtime.quarantine import Quarantine
 from gateway.runtime.relay import Relay
 from gateway.runtime.report import device_statuses, model_status

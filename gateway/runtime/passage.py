@@ -1,54 +1,21 @@
-"""One request's way through the gateway: its turns on engines, and what follows a bad one."""
+"""One request's way through the gateway: its turns on engines, and its line in the journal."""
 
 import asyncio
 import itertools
-from contextlib import suppress
-from dataclasses import dataclass
 from time import monotonic
 from typing import Self
 
-from engines.errors import ContextOverflow, EngineError, Refused
+from engines.errors import EngineError
 from engines.messages import Usage
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
-from gateway.runtime.catalog import Catalog
-from gateway.runtime.dispatcher import Dispatcher
-from gateway.runtime.health import Health
+from gateway.runtime.desk import Desk, Turn
 from gateway.runtime.job import Job, Route
-from gateway.runtime.journal import FailedOver, Journal, Served
-from gateway.runtime.quarantine import Quarantine
-from gateway.runtime.stalls import Attempt
-from gateway.runtime.unit import Run, Unit
-from gateway.scheduling.effects import Dispatch
-from gateway.scheduling.inputs import Request, RequestId, Sample, VariantId
-
-MAX_FAULTS = 3
-DEATH_NOTICE_SECONDS = 0.5  # a dying engine's socket closes a moment before its exit is seen
+from gateway.runtime.journal import Served
+from gateway.runtime.recovery import Recovery
+from gateway.scheduling.inputs import Request, RequestId, Sample
 
 _request_ids = itertools.count()
-
-
-@dataclass(frozen=True)
-class Desk:
-    """What every passage shares."""
-
-    catalog: Catalog
-    dispatcher: Dispatcher
-    health: Health
-    journal: Journal
-    quarantine: Quarantine
-
-
-@dataclass(slots=True)
-class Turn:
-    """A slot on an engine."""
-
-    unit: Unit
-    run: Run
-    dispatch: Dispatch
-    attempt: Attempt
-    began: float
-    first_event: float | None = None
 
 
 class Passage:
@@ -58,25 +25,19 @@ class Passage:
         self.usage = Usage(0)
         self._desk = desk
         self._job = job
-        self._content = content
         self._max_tokens = max_tokens
-        self._needs = job.needs
+        self._recovery = recovery = Recovery(desk, job, content)
         self._arrived = monotonic()
         self._wait_seconds = 0.0
         self._first_token_seconds: float | None = None
         self._request: RequestId | None = None
         self._turn: Turn | None = None
         self._turnstile: asyncio.Lock | None = None
-        self._avoid: frozenset[VariantId] = frozenset()
-        self._faults = 0
-        self._deaths = 0
-        self._overflows: dict[VariantId, ContextOverflow] = {}
-        self._min_context = 0
         self.tools_dropped = False
         if job.tools_optional:
-            self._needs |= {Feature.TOOLS}
-            if not self._able():
-                self._needs -= {Feature.TOOLS}
+            recovery.needs |= {Feature.TOOLS}
+            if not recovery.able():
+                recovery.needs -= {Feature.TOOLS}
                 self.tools_dropped = True
 
     def __enter__(self) -> Self:
@@ -87,9 +48,9 @@ class Passage:
         job, quarantine = self._job, self._desk.quarantine
         prompt_tokens = job.prompt_tokens + sent_tokens
         dispatcher, queued = self._desk.dispatcher, monotonic()
-        self._deaths = max(self._deaths, quarantine.check(job.model.name, self._content))
+        self._recovery.check_record()
         try:
-            if self._deaths:
+            if self._recovery.deaths:
                 patience = dispatcher.scheduler.limits.max_wait_seconds
                 line = (job.model.name, job.pin)  # a pinned one may have a restart to wait for
                 self._turnstile = await quarantine.line_up(line, patience)
@@ -102,8 +63,7 @@ class Passage:
                 await asyncio.sleep(0)
         finally:
             self._wait_seconds += monotonic() - queued
-        if overflow := self._overflows.get(unit.id):
-            raise _too_long(overflow)
+        self._recovery.check_length(unit)
         attempt = unit.run.pulse.begin(prompt_tokens)
         self._turn = Turn(unit, unit.run, dispatch, attempt, monotonic())
         return self._turn
@@ -141,82 +101,23 @@ class Passage:
         `begun` says that part of the answer has been sent, and `obstacle` why no engine could
         carry on from it.
         """
-        self._avoid |= {turn.unit.id}
-        if isinstance(error, ContextOverflow):
-            self._overflowed(turn, error)
-        elif isinstance(error, Refused):
-            raise GatewayError(Code.INVALID_REQUEST, str(error))
-        else:
-            await self._faulted(turn, error, begun, obstacle)
+        await self._recovery.after(turn, error, begun, obstacle)
         self._release()
 
-    def _overflowed(self, turn: Turn, error: ContextOverflow) -> None:
-        error.context = error.context or turn.unit.context
-        self._overflows[turn.unit.id] = error
-        self._min_context = max(error.prompt_tokens or 0, error.context or 0) + 1
-        untried = (unit.context for unit in self._able() if unit.id not in self._overflows)
-        if not any(context is None or context >= self._min_context for context in untried):
-            raise _too_long(error)
-
-    async def _faulted(
-        self, turn: Turn, error: EngineError, begun: bool, obstacle: str | None
-    ) -> None:
-        run, spec = turn.run, turn.unit.spec
-        # The slot is kept meanwhile, so that nothing more is sent to an engine that may be dead.
-        with suppress(TimeoutError):
-            await asyncio.wait_for(run.lost.wait(), DEATH_NOTICE_SECONDS)
-        self._faults += 1
-        self._deaths += run.lost.is_set()
-        cause = run.cause or str(error)
-        if not run.lost.is_set():
-            self._desk.health.note_fault(turn.unit, run)
-        elif self._deaths >= MAX_FAULTS or (
-            self._deaths > 1 and (run.aboard == 1 or not turn.first_event)
-        ):
-            self._desk.quarantine.remember(spec.model, self._content, self._deaths, guilty=True)
-            raise _failed(turn, cause, f"engines have died {self._deaths} times on it", None)
-
-        if begun:
-            self._needs |= {Feature.CONTINUATION}
-            obstacle = obstacle or (None if self._able() else "no variant can continue an answer")
-        if self._faults >= MAX_FAULTS:
-            obstacle = f"it has failed {self._faults} times"
-        if obstacle:
-            if self._deaths:
-                self._desk.quarantine.remember(
-                    spec.model, self._content, self._deaths, guilty=False
-                )
-            raise _failed(turn, cause, obstacle, retry_seconds=1.0)
-        self._desk.journal.write(
-            FailedOver(
-                id=self._job.id,
-                model=spec.model,
-                variant=spec.variant,
-                engine=spec.engine,
-                continued=begun,
-                cause=cause,
-            )
-        )
-
-    def _able(self) -> list[Unit]:
-        lineup = self._desk.catalog.lineups.get(self._job.model.name)
-        candidates = lineup.candidates(self._job.pin) if lineup else []
-        return [unit for unit in candidates if self._needs <= unit.blueprint.features]
-
     def _next_request(self, prompt_tokens: int) -> Request:
-        job = self._job
+        job, recovery = self._job, self._recovery
         self._request = next(_request_ids)
         return Request(
             id=self._request,
             model=job.model.name,
             prompt_tokens=prompt_tokens,
             max_tokens=self._max_tokens,
-            min_context=self._min_context,
-            needs=self._needs,
+            min_context=recovery.min_context,
+            needs=recovery.needs,
             adapter=job.model.adapter,
             pin=job.pin,
-            avoid=self._avoid,
-            retry=bool(self._avoid),
+            avoid=recovery.avoid,
+            retry=bool(recovery.avoid),
             conversation=job.conversation,
             side_task=job.side_task,
             priority=job.priority,
@@ -273,22 +174,3 @@ def _outcome(error: BaseException | None) -> str:
 def _cause(error: BaseException | None) -> str:
     theirs = (Code.INVALID_REQUEST, Code.CONTEXT_LENGTH_EXCEEDED)
     return error.message if isinstance(error, GatewayError) and error.code not in theirs else ""
-
-
-def _failed(turn: Turn, cause: str, obstacle: str, retry_seconds: float | None) -> GatewayError:
-    message = (
-        f"The variant `{turn.unit.spec.variant}` failed, and the request could not be moved to "
-        f"another because {obstacle}. {cause}"
-    )
-    return GatewayError(Code.ENGINE_UNAVAILABLE, message, retry_seconds=retry_seconds)
-
-
-def _too_long(error: ContextOverflow) -> GatewayError:
-    if error.context is None:
-        return GatewayError(Code.CONTEXT_LENGTH_EXCEEDED, str(error))
-    length = f"has {error.prompt_tokens}" if error.prompt_tokens else "has more"
-    return GatewayError(
-        Code.CONTEXT_LENGTH_EXCEEDED,
-        f"This model's maximum context length is {error.context} tokens, and the prompt {length}. "
-        "Shorten the prompt, or raise `context` for one of the model's variants.",
-    )

@@ -10,8 +10,9 @@ from engines.base import Instance
 from engines.errors import EngineError
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking
 from gateway.config.schema import Config
+from gateway.runtime.desk import Desk, Turn
 from gateway.runtime.job import Job, Route
-from gateway.runtime.passage import Desk, Passage, Turn
+from gateway.runtime.passage import Passage
 from gateway.runtime.transcript import Transcript
 
 T = TypeVar("T")
