@@ -91,7 +91,7 @@ KeyOrString = Annotated[ApiKey, BeforeValidator(_as_key, json_schema_input_type=
 
 class Server(Section):
     host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
+    port: int = Field(default=8000, ge=0, le=65535)
     api_keys: tuple[KeyOrString, ...] = ()
     allow_unauthenticated: bool = False
     """Serve on a non-loopback address although there is no API key."""
@@ -110,7 +110,7 @@ class Server(Section):
 
 
 class Limits(Section):
-    max_queued: int = Field(1024, ge=0)
+    max_queued: int = Field(default=1024, ge=0)
     """Requests that may wait."""
     max_queued_bytes: Size = 256 * 2**20
     """Total size of the requests that wait."""
@@ -133,9 +133,9 @@ class DeviceConfig(Section):
 
 
 class Replicas(Section):
-    min: int = Field(0, ge=0)
+    min: int = Field(default=0, ge=0)
     """Copies kept running whatever the load."""
-    max: int = Field(1, ge=1, le=256)
+    max: int = Field(default=1, ge=1, le=256)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -185,7 +185,7 @@ class VariantConfig(Section):
     """Your own install of the engine: its program, or its Python for ExLlama."""
     args: tuple[str, ...] = ()
     """Extra flags for the engine."""
-    env: dict[str, str] = Field({}, repr=False)
+    env: dict[str, str] = Field(default={}, repr=False)
     """Extra environment for the engine."""
     command: tuple[str, ...] = ()
     """For `command`: the program and its arguments, with {port} or {socket} filled in."""
@@ -193,7 +193,7 @@ class VariantConfig(Section):
     """For `openai`: the server's base URL, such as http://127.0.0.1:11434/v1."""
     remote_model: str | None = None
     """For `command` and `openai`: the model's name on that server."""
-    api_key: str | None = Field(None, repr=False)
+    api_key: str | None = Field(default=None, repr=False)
     """For `command` and `openai`: the key that the server wants."""
 
     @field_validator("engine")
@@ -225,7 +225,7 @@ class ModelConfig(Section):
 class Cluster(Section):
     ray_address: Annotated[str, AnyCase]
     """The Ray cluster to join: its head as host:port, or auto."""
-    node_port: int = Field(0, ge=0, le=65535)
+    node_port: int = Field(default=0, ge=0, le=65535)
     """The port on which each node passes tokens to the gateway. Default: any free one."""
 
     @field_validator("ray_address")
@@ -239,7 +239,7 @@ class Cluster(Section):
 
 
 class Config(Section):
-    version: int = Field(1, ge=1)
+    version: int = Field(default=1, ge=1)
     """The format of this file."""
     server: Server = Server()
     limits: Limits = Limits()
