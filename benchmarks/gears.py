@@ -19,8 +19,8 @@ from benchmarks.simulator.traces import (
 )
 from benchmarks.targets import Targets
 
-# The scheduler was tuned and debugged on seeds below 300.
-REPORT_SEEDS = [301, 302]
+# The scheduler was tuned and debugged on seeds up to 320.
+REPORT_SEEDS = [401, 402]
 SPILL_AT = (1, 2, 4)
 
 # A minute of mixed traffic to learn from, and then what is measured.

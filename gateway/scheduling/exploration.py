@@ -34,6 +34,9 @@ STALE_SECONDS = 120.0
 CLOSE_CALL = 1.35
 LASTING_ROUNDS = 8
 LASTING_SECONDS = 30.0
+# An engine measured this far behind in one crowd waits for the budget to be tried in a larger one.
+# Chosen in simulation.
+FAR_BEHIND = 1.15
 
 
 @dataclass
@@ -102,7 +105,7 @@ class Explorer:
         evidence, prior = _evidence(rival, level), rival.speed.prior
         untried = evidence < MEASURED and tried_at == -math.inf
         rounds = 1 if level == 1 else CROWD_ROUNDS
-        if untried and not prior.speed:
+        if untried and not prior.speed and not _outclassed(rival, gear, level):
             # An engine's first answer is often its slowest, so it gets a second.
             return Trial(rival, level, max(2, rounds * level), evidence + 2, calibrating=True)
 
@@ -112,7 +115,8 @@ class Explorer:
         affordable = level == 1 or self._crowded_seconds >= AFFORDABLE_AFTER_ROUNDS * delay
         due = now - tried_at >= STALE_SECONDS * (delay / usual) ** 2
         lasting = now - self._steady_since >= max(LASTING_SECONDS, LASTING_ROUNDS * usual)
-        close_call = untried and not prior.stated and level > 1 and delay <= CLOSE_CALL * usual
+        published = bool(prior.speed) and not prior.stated
+        close_call = untried and published and level > 1 and delay <= CLOSE_CALL * usual
         on_credit = close_call and lasting and self._budget_seconds > 0
         if not (earned and affordable and due) and not on_credit:
             return None
@@ -123,6 +127,17 @@ class Explorer:
 def _evidence(runner: Runner, level: int) -> float:
     """One user is what an engine is most often chosen for, so only that speaks for that."""
     return runner.speed.evidence(runner.forecast.admitted(level), NEAR if level > 1 else 1)
+
+
+def _outclassed(rival: Runner, gear: Runner, level: int) -> bool:
+    """Whether it was far behind in a crowd half this size, and its curve does not catch up."""
+    half = round(level / NEAR)
+    return (
+        half > NEAR
+        and _evidence(rival, half) >= MEASURED
+        and rival.forecast.delay(half) > FAR_BEHIND * gear.forecast.delay(half)
+        and rival.forecast.delay(level) > gear.forecast.delay(level)
+    )
 
 
 def _near(level: int, other: int) -> bool:

@@ -21,6 +21,9 @@ SHARED_ERROR = 1.25
 # An answer this many times off its prediction shows that the engine or its work has changed, so
 # that bands measured before it cannot be compared with those measured after.
 SURPRISE = 3.0
+# A band with this much trust is a better point on an engine's curve than a guess is. Chosen in
+# simulation.
+CURVE_TRUST = 0.25
 
 
 def band_of(concurrency: float) -> int:
@@ -162,6 +165,8 @@ class Speed:
 
     def _infer(self, band: int) -> Sequence[float]:
         """For a band with too few samples of its own."""
+        if not self.prior.speed and (factors := self._extrapolate(band)):
+            return factors
         hardware = self._hardware(band)
         if not self._corrections:
             return [hardware or 1.0] * TERMS
@@ -177,6 +182,20 @@ class Speed:
             for b in self._corrections
         )
         return [factor * (hardware / own.overall) ** max(0.0, 1 - belief) for factor in own.factors]
+
+    def _extrapolate(self, band: int) -> Sequence[float] | None:
+        """Above its measured loads, each further request adds to an answer what the others did.
+
+        With no prior the guessed curve is nobody's, and would hide how well this engine batches.
+        """
+        below = [b for b in self._corrections if b < band and self._trust(b) >= CURVE_TRUST]
+        if len(below) < 2 or any(b > band and self._trust(b) == 1 for b in self._corrections):
+            return None
+        low, high, amounts = min(below), max(below), self.typical.amounts()
+        guessed = {n: n * sum(map(mul, self._guess(n), amounts)) for n in (low, high, band)}
+        few, many = (guessed[n] * self._corrections[n].overall for n in (low, high))
+        seconds = many + max(0.0, many - few) * (band - high) / (high - low)
+        return [seconds / guessed[band]] * TERMS
 
     def _nearby(self, band: int) -> Correction:
         """The measured corrections, averaged by inverse distance.

@@ -194,6 +194,17 @@ def test_variants_with_no_prior_are_measured_and_then_ranked():
     assert share(serve(world, 1, 60), SOLO) > 0.9
 
 
+@pytest.mark.parametrize("speed, tried", [({1: 200, 16: 200}, False), ({1: 105, 16: 1500}, True)])
+def test_a_rival_with_no_prior_is_measured_in_a_larger_crowd_unless_it_was_far_behind(speed, tried):
+    rival = Engine("rival", speed, start_seconds=1)
+    world = together([BATCH, rival], prior=no_prior)
+    for pin in ("batch", "rival"):
+        for users in (1, 6):
+            add_users(world, Phase(0, 60, users), pin=pin)
+            world.run(90)
+    assert (share(serve(world, 16, 30)[16:], rival) > 0) == tried
+
+
 def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
     world = World({"gpu0": 24})
     truth = {"solo": {1: 100}, "batch": {1: 200}}

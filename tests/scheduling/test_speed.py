@@ -120,3 +120,22 @@ def test_an_engine_that_has_become_slower_is_not_limited_by_its_old_figures():
         teach(speed, 10, 100, 0.001, 1.0, 16)
 
     assert Forecast(speed, Work(10, 100), slots=64, pace=1).admitted(64) == 64
+
+
+def with_no_prior(seconds_by_concurrency):
+    speed = Speed(Prior())
+    for concurrency, seconds in [*seconds_by_concurrency.items()] * 8:
+        teach(speed, 256, 256, 0, seconds, concurrency)
+    return speed
+
+
+@pytest.mark.parametrize("at_8, at_16", [(2.7, 3.5), (16, 32), (1.5, 1.5)])
+def test_with_no_prior_a_larger_crowd_is_predicted_from_the_engines_own_curve(at_8, at_16):
+    speed = with_no_prior({1: 2, 8: at_8})
+    assert speed.seconds(Work(256, 256), 16) == pytest.approx(at_16, rel=0.02)
+
+
+def test_one_slow_answer_in_a_larger_crowd_does_not_discard_the_curve():
+    speed = with_no_prior({1: 2, 8: 2.7})
+    teach(speed, 256, 256, 0, 5.5, concurrency=16)
+    assert speed.seconds(Work(256, 256), 16) == pytest.approx(4, rel=0.02)
