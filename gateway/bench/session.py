@@ -81,7 +81,8 @@ async def _take_through(
             remaining -= 1
             advance(name, 1)
     finally:
-        advance(name, remaining)
+        if remaining:
+            advance(name, remaining)
 
 
 def _describe(runtime: Runtime, measured: Measured) -> None:
