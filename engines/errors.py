@@ -25,6 +25,10 @@ class OutOfMemory(StartFailed):
     """It may start with smaller settings."""
 
 
+class Unexplained(StartFailed):
+    """It exited with a failure, and printed no error."""
+
+
 class Refused(EngineError):
     """The request is at fault, and the engine is well."""
 

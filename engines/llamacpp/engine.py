@@ -2,12 +2,13 @@
 
 import secrets
 import sys
+from contextlib import suppress
 from dataclasses import replace
 
 from engines import headers
 from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import CommandLine, fingerprint, read_help, refuse_listening_flags
-from engines.errors import StartFailed
+from engines.errors import StartFailed, Unexplained
 from engines.fit import Budget, Fit, NoFit
 from engines.installs import llamacpp as installs
 from engines.installs.gpu import cuda_version
@@ -24,6 +25,10 @@ from engines.spec import Feature, Spec, Task
 from engines.templates import shows_tools, with_template
 from engines.weights import locate
 from engines.weights.convert import as_gguf, lora_as_gguf
+
+# llama-server logs from a thread that it does not wait for, so on a busy machine about one failed
+# start in fifty loses its last lines. Without them, even running out of memory goes unrecognised.
+_TRIES_FOR_A_CAUSE = 2
 
 
 class LlamaCpp(Engine):
@@ -98,6 +103,12 @@ class LlamaCpp(Engine):
         )
 
     async def start(self, launch: Launch) -> Instance:
+        for _ in range(_TRIES_FOR_A_CAUSE):
+            with suppress(Unexplained):
+                return await self._start(launch)
+        return await self._start(launch)
+
+    async def _start(self, launch: Launch) -> Instance:
         spec, shape, fit = launch.spec, launch.shape, launch.fit
         assert shape is not None
         program = installs.find(spec.executable)

@@ -70,12 +70,17 @@ class Output:
 
     def cause(self) -> str:
         """The few lines that most likely say why it failed."""
-        lines = [_PREAMBLE.sub("", line).rstrip() for line in self.text().splitlines()]
-        lines = [line for line in lines if line and not line[0].isspace()][-_CAUSE_LINES:]
-        errors = [line for line in lines if _ERROR.search(line) and not _GENERIC.search(line)]
         # The first error is the root of those that follow.
-        chosen = list(dict.fromkeys(errors))[:3] or lines[-2:]
+        chosen = self.errors()[:3] or self._last_lines()[-2:]
         return " | ".join(line.removeprefix("E ")[:400] for line in chosen)
+
+    def errors(self) -> list[str]:
+        lines = dict.fromkeys(self._last_lines())
+        return [line for line in lines if _ERROR.search(line) and not _GENERIC.search(line)]
+
+    def _last_lines(self) -> list[str]:
+        lines = [_PREAMBLE.sub("", line).rstrip() for line in self.text().splitlines()]
+        return [line for line in lines if line and not line[0].isspace()][-_CAUSE_LINES:]
 
     def _append(self, data: bytes) -> None:
         # Opening it each time survives the file's deletion, and another writer's rotation.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engines.base import Launch
-from engines.errors import Fault, OutOfMemory, Refused, StartFailed
+from engines.errors import Fault, OutOfMemory, Refused, StartFailed, Unexplained
 from engines.process import Process, device_variables, inherited_variables
 from engines.server.connection import Connection
 from engines.server.dialer import Endpoint
@@ -112,7 +112,8 @@ async def _until_ready(server: ManagedServer, launch: Launch, path: str) -> None
     # A SIGKILL that we did not send is how the kernel ends a process when RAM runs out.
     if process.status == -signal.SIGKILL or process.output.ran_out_of_memory():
         raise OutOfMemory(message)
-    raise StartFailed(message)
+    silent = (process.status or 0) > 0 and not process.output.errors()
+    raise (Unexplained if silent else StartFailed)(message)
 
 
 def _private_folder() -> Path:

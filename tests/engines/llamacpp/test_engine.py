@@ -104,6 +104,20 @@ async def test_a_real_failure_gives_llama_cpps_own_reason(tmp_path):
             pass
 
 
+async def test_a_start_that_fails_without_a_word_is_tried_again_for_its_cause(tmp_path):
+    (program := tmp_path / "llama-server").write_text(
+        f"""#!/bin/sh
+[ "$1" != --help ] || exit 0
+mkdir '{tmp_path}/tried' 2>/dev/null || echo 'E the real cause'
+exit 1
+"""
+    )
+    program.chmod(0o755)
+    with pytest.raises(StartFailed, match="the real cause"):
+        async with started(launch_of(real.llamacpp_variant(executable=str(program)), tmp_path)):
+            pass
+
+
 async def test_a_build_without_sockets_gets_a_port_and_a_key_that_is_not_in_its_argv(tmp_path):
     (program := tmp_path / "llama-server").write_text(
         f"""#!/bin/sh
