@@ -33,9 +33,9 @@ class Admission:
 
         ticket = self._tickets[request.id] = Ticket(request, need, now)
         pool.needed_at[need] = now
-        level = pool.demand.level
         pool.demand.arrive(request, now, fleet.last_start_at)
-        same_gears = pool.demand.level == level
+        gearbox = pool.gearbox
+        same_gears = not gearbox.has_choice or gearbox.level == (pool.demand.level or 1)
         if same_gears and not pool.queue.length and pool.dispatch(ticket, options, now):
             return False
         first_in_line = need not in pool.queue.lines

@@ -1,7 +1,8 @@
 """Should a conversation stay where its prompt is cached? While that saves more than it loses."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gateway.scheduling.formula import Work
 from gateway.scheduling.runner import Runner
@@ -10,8 +11,7 @@ from gateway.scheduling.runner import Runner
 REMEMBERED = 4096
 
 
-@dataclass(slots=True)
-class Home:
+class Home(Struct):
     runner: Runner
     ready_at: float
     """Tells this run of the engine from a later one, whose cache is empty."""

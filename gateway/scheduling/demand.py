@@ -72,7 +72,7 @@ class Demand:
     def learn(self, sample: Sample) -> None:
         self._samples += 1
         step = 1 / min(self._samples, TYPICAL_OF)
-        prompt, output, cached = self.typical
+        prompt, output, cached = self.typical.prompt, self.typical.output, self.typical.cached
         self.typical = Work(
             prompt + (sample.prompt_tokens - prompt) * step,
             output + (sample.output_tokens - output) * step,

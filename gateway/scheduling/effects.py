@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from engines.fit import Fit
 from gateway.errors import GatewayError
 from gateway.scheduling.inputs import RequestId, VariantId
@@ -36,15 +38,13 @@ class Why(StrEnum):
     RETIRED = "retired"
 
 
-@dataclass(frozen=True, slots=True)
-class Reason:
+class Reason(Struct, frozen=True):
     why: Why
     text: str
     """For people, such as "fastest for 8 requests at once"."""
 
 
-@dataclass(frozen=True, slots=True)
-class Dispatch:
+class Dispatch(Struct, frozen=True):
     """The request holds a slot on this variant, until `release`."""
 
     request: RequestId
@@ -53,8 +53,7 @@ class Dispatch:
     predicted_seconds: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Reject:
+class Reject(Struct, frozen=True):
     """The request is forgotten."""
 
     request: RequestId

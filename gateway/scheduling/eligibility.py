@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+from msgspec import Struct
 
 from engines.fit import Fit, NoFit
 from engines.spec import Feature
@@ -19,7 +21,7 @@ Prospect: TypeAlias = Callable[[Runner], Fit | NoFit]
 MEMORY_RETRY_SECONDS = 30.0
 
 
-class Need(NamedTuple):
+class Need(Struct, frozen=True):
     """The part of a request that decides who can serve it. Equal needs wait in one line."""
 
     features: frozenset[Feature]

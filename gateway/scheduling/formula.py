@@ -9,7 +9,8 @@ grows with the tokens before it. With `n` requests at once, each lasts `n` times
 import math
 from bisect import bisect_left
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from gateway.scheduling.inputs import Prior
 
@@ -22,7 +23,7 @@ PROMPT_DOUBLING_TOKENS = 16_384
 OUTPUT_DOUBLING_TOKENS = 65_536
 
 
-class Work(NamedTuple):
+class Work(Struct, frozen=True):
     """The size of a request, in tokens."""
 
     prompt: float
@@ -31,7 +32,7 @@ class Work(NamedTuple):
 
     def amounts(self) -> tuple[float, ...]:
         """What multiplies each of C, p0, pc, g0 and gc."""
-        prompt, output, cached = self
+        prompt, output, cached = self.prompt, self.output, self.cached
         fresh = prompt - cached
         return 1.0, fresh, fresh * (cached + fresh / 2), output, output * (prompt + output / 2)
 

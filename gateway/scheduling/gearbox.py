@@ -28,6 +28,8 @@ class Gearbox:
     def __init__(self) -> None:
         self.lanes: list[list[Runner]] = []
         """Ready engines, grouped by the devices that they share, best first."""
+        self.has_choice = False
+        """More than one is ready, so the load may change where a request goes."""
         self.level = 1
         """The load for which they were ranked."""
         self._engaged: dict[str, Runner] = {}
@@ -45,6 +47,7 @@ class Gearbox:
                 members = [member for group in joined for member in group[1]]
                 groups.append((devices.union(*(g[0] for g in joined)), [*members, runner]))
         self.lanes = [members for _, members in groups]
+        self.has_choice = sum(map(len, self.lanes)) > 1
 
     def rank(self, level: int) -> list[Shift]:
         rose, self.level = level > self.level, max(1, level)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import Any, TypeAlias
 
+from msgspec import Struct
+
 from engines.fit import Fit, NoFit
 from engines.spec import Feature
 
@@ -72,8 +74,7 @@ class Variant:
     """Why it cannot run, and how to mend that."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
+class Request(Struct, frozen=True, kw_only=True):
     id: RequestId
     model: str
     prompt_tokens: int
@@ -95,8 +96,7 @@ class Request:
     size_bytes: int = 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Sample:
+class Sample(Struct, frozen=True, kw_only=True):
     """How an answer went. Times count from its dispatch."""
 
     prompt_tokens: int

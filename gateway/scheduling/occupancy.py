@@ -1,6 +1,6 @@
 """How busy is an engine, and with how many did a request share it?"""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from engines.messages import Signals
 
@@ -30,13 +30,13 @@ class Shared:
         return self._clock
 
 
-class Mark(NamedTuple):
+class Mark(Struct, frozen=True):
     now: float
     engine_clock: float
     device_clock: float
 
 
-class Company(NamedTuple):
+class Company(Struct, frozen=True):
     """What a request had around it, on average."""
 
     concurrency: float

@@ -65,8 +65,11 @@ class Pool:
             self.count_foreign()
             self.gearbox.regroup(self.runners)
             self._rank()
-        elif self.gearbox.level != (self.demand.level or 1):
-            self._rank()
+        elif self.gearbox.level != (level := self.demand.level or 1):
+            if self.gearbox.has_choice:
+                self._rank()
+            else:
+                self.gearbox.level = level
 
     def need_of(self, request: Request) -> Need:
         """Its length is rounded up to a variant's, so that there are few distinct needs."""
@@ -147,7 +150,8 @@ class Pool:
         if not self._lessons:
             return
         while self._lessons:
-            runner, sample, (concurrency, device_share), pace = self._lessons.popleft()
+            runner, sample, company, pace = self._lessons.popleft()
+            concurrency, device_share = company.concurrency, company.device_share
             # Equal time slices are only a guess, so a shared device makes a sample worth little.
             alone = max(0.0, 2 * device_share - 1)
             runner.speed.learn(sample, concurrency, max(0.05, alone**2), pace * device_share)

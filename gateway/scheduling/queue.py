@@ -1,9 +1,10 @@
 """Who goes next? Clients take turns, priority is a head start, and waiting wears it down."""
 
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from itertools import count
+
+from msgspec import Struct
 
 from gateway.scheduling.eligibility import Need
 from gateway.scheduling.inputs import Priority, Request, RequestId
@@ -15,8 +16,7 @@ from gateway.scheduling.runner import Runner
 HEAD_START_TURNS = 16
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     """A request that is waiting, or that holds a slot."""
 
     request: Request

@@ -11,7 +11,7 @@ from benchmarks.speed_model import COLUMNS, errors
 from gateway.scheduling.forecast import Forecast
 from gateway.scheduling.formula import Work, total_speed
 from gateway.scheduling.inputs import Prior, Sample
-from gateway.scheduling.occupancy import Occupancy, Shared
+from gateway.scheduling.occupancy import Company, Occupancy, Shared
 from gateway.scheduling.speed import Speed
 
 
@@ -75,7 +75,7 @@ def test_a_request_knows_its_concurrency_and_its_share_of_the_device():
     theirs.move_to(card, 0)
     first, _ = ours.enter(0), ours.enter(0)
     theirs.enter(5)
-    assert ours.leave(first, 10) == (2, 0.75)
+    assert ours.leave(first, 10) == Company(concurrency=2, device_share=0.75)
 
 
 def test_a_profile_carries_speed_and_start_time_into_another_run():
