@@ -4,7 +4,7 @@ Every failure here is an `OSError`.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import httptools
@@ -23,35 +23,24 @@ class Response:
     def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
         self.status = 0
         self.content_type = b""
+        self.head: asyncio.Future[None] = loop.create_future()
+        """Done once the status and the headers are in."""
+        self.unread = b""
         self.ended = False
         """Nothing more will arrive, and the socket is no longer this reply's."""
         self._transport = transport
         self._loop = loop
-        self._unread = b""
         self._error: OSError | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._reader: asyncio.Future[bytes] | None = None
 
-    async def head(self) -> None:
-        """Wait for the status and the headers."""
-        while not self.status:
-            if self._error:
-                raise self._error
-            self._waiter = self._loop.create_future()
-            await self._waiter
-
-    async def readany(self) -> bytes:
+    def readany(self) -> Awaitable[bytes]:
         """What has arrived of the body, as soon as anything has. Empty at its end."""
-        while not (data := self._unread):
-            if self._error:
-                raise self._error
-            if self.ended:
-                return b""
-            self._waiter = self._loop.create_future()
-            await self._waiter
-        self._unread = b""
-        if len(data) > MAX_UNREAD_BYTES and not self.ended:
-            self._transport.resume_reading()
-        return data
+        self._reader = reader = self._loop.create_future()
+        if self.unread or self.ended:
+            if len(self.unread) > MAX_UNREAD_BYTES and not self.ended:
+                self._transport.resume_reading()
+            self.announce()
+        return reader
 
     async def read(self) -> bytes:
         """The rest of the body."""
@@ -66,20 +55,26 @@ class Response:
             self.end(ConnectionAbortedError())
             self._transport.abort()
 
-    def feed(self, data: bytes) -> None:
-        self._unread += data
-
     def end(self, error: OSError | None = None) -> None:
         if not self.ended:
             self.ended, self._error = True, error
+            if error and not self.head.done():
+                self.head.set_exception(error)
             self.announce()
 
     def announce(self) -> None:
-        """Wake the reader, or hold the server back if the reader has fallen behind."""
-        if len(self._unread) > MAX_UNREAD_BYTES and not self.ended:
-            self._transport.pause_reading()
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        """Give the reader what there is, or hold the server back if nobody is reading."""
+        reader = self._reader
+        if reader is None or reader.done():
+            if len(self.unread) > MAX_UNREAD_BYTES and not self.ended:
+                self._transport.pause_reading()
+        elif self.unread:
+            reader.set_result(self.unread)
+            self.unread = b""
+        elif self._error:
+            reader.set_exception(self._error)
+        elif self.ended:
+            reader.set_result(b"")
 
 
 class Channel(asyncio.Protocol):
@@ -154,10 +149,12 @@ class Channel(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:  # The real reply follows a 1xx.
             self._response.status = status
+            if not self._response.head.done():
+                self._response.head.set_result(None)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        self._response.feed(body)
+        self._response.unread += body
 
     def on_message_complete(self) -> None:
         if not self._response.status:

@@ -123,7 +123,7 @@ class Connection:
 async def _exchange(channel: Channel, head: bytes, body: bytes) -> Response:
     response = channel.ask(head, body)
     try:
-        await response.head()
+        await response.head
     except BaseException:
         response.close()
         raise

@@ -73,7 +73,7 @@ class Dialer:
             reply = outer.ask(
                 _lines(f"CONNECT {place} HTTP/1.1", f"Host: {place}", *credentials, "")
             )
-            await reply.head()
+            await reply.head
             if reply.status != 200:
                 raise OSError(f"The proxy {proxy.origin()} answers {reply.status}.")
             secured = await asyncio.get_running_loop().start_tls(

@@ -3,7 +3,7 @@
 from engines.errors import Fault
 
 MAX_EVENT_BYTES = 16 * 2**20  # Far above any chunk; it bounds memory if a server goes astray.
-_LF = ord("\n")
+_LF, _CR = b"\n\r"  # As numbers, since `in` finds a number several times sooner than bytes.
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -14,7 +14,7 @@ class EventFramer:
 
     def feed(self, data: bytes) -> list[bytes]:
         """The data of each event that these bytes complete."""
-        if self._after_cr or b"\r" in data:
+        if self._after_cr or _CR in data:
             data = self._with_plain_newlines(data)
         if unfinished := self._unfinished:
             # Looking only at what is new keeps the cost linear, however small the pieces.
@@ -26,8 +26,8 @@ class EventFramer:
                 return []
             data = bytes(unfinished)
             unfinished.clear()
-        elif data.startswith(b"data: {") and data.find(b"\n") == len(data) - 2 and data[-1] == _LF:
-            return [data[6:-2]]  # Exactly one event, as for nearly every token.
+        elif data[:7] == b"data: {" and data[-2:] == b"\n\n" and _LF not in (event := data[6:-2]):
+            return [event]  # Exactly one event, as for nearly every token.
         *events, rest = data.split(b"\n\n")
         unfinished += rest
         return [payload for event in events if (payload := _data_of(event))]
@@ -42,7 +42,7 @@ class EventFramer:
 
 
 def _data_of(event: bytes) -> bytes:
-    if event.startswith(b"data: ") and b"\n" not in event:
+    if event.startswith(b"data: ") and _LF not in event:
         return event[6:]
     lines = []
     for line in event.removeprefix(_BOM).split(b"\n"):
