@@ -39,19 +39,23 @@ class Relay:
                 while True:
                     turn = await passage.board(transcript.tokens)
                     try:
-                        rest = await _rest_of(transcript, turn)
+                        rest = await _rest_of(transcript, turn) if transcript.tokens else request
                         if rest is None:
                             event: Delta | Finish = Finish("length")
                             break
                         attempt, unit = turn.attempt, turn.unit
                         async with aclosing(turn.run.instance.generate(rest)) as events:
-                            event = await attempt.wait(anext(events))
-                            yield passage.answering(turn)
-                            while isinstance(event, Delta):
-                                transcript.add(event)
-                                unit.output_tokens += 1
-                                yield event
-                                event = await attempt.wait(anext(events))
+                            with attempt:
+                                async for event in events:
+                                    attempt.heard()
+                                    if turn.first_event is None:
+                                        yield passage.answering(turn)
+                                    if not isinstance(event, Delta):
+                                        break
+                                    transcript.add(event)
+                                    unit.output_tokens += 1
+                                    yield event
+                                    attempt.listen()
                         break
                     except EngineError as error:
                         if restartable:
@@ -118,8 +122,6 @@ async def _call(passage: Passage, ask: Callable[[Instance], Awaitable[T]]) -> tu
 
 
 async def _rest_of(transcript: Transcript, turn: Turn) -> Generation | None:
-    if not transcript.tokens:
-        return transcript.request
     count = turn.run.instance.count_tokens
     before = await turn.attempt.wait(count(transcript.request))
     after = await turn.attempt.wait(count(transcript.with_prefix))

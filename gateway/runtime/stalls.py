@@ -7,7 +7,7 @@ interrupts those that have waited too long.
 import asyncio
 from collections.abc import Awaitable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from engines.errors import Refused
 
@@ -19,41 +19,48 @@ PROMPT_SPEED_MARGIN = 4  # attention slows as a prompt grows, and lengths are on
 
 
 class Attempt:
-    """One request on one engine."""
+    """One request on one engine. Inside `with`, a wait for the engine can be interrupted."""
 
     def __init__(self, pulse: "Pulse", prompt_tokens: int) -> None:
         self._pulse = pulse
-        self._loop = asyncio.get_running_loop()  # looking it up is a system call
         self.prompt_tokens = prompt_tokens
         self.reading_prompt = True
         self.began = monotonic()
         self.waiting_since: float | None = None
         """`None` while it is the client, not the engine, that has to move next."""
-        self._task: asyncio.Task[Any] | None = None
         self._error: Exception | None = None
 
-    async def wait(self, engine: Awaitable[T]) -> T:
-        """Await the engine's next move, unless interrupted."""
-        task = self._task = asyncio.current_task(self._loop)
+    def __enter__(self) -> None:
+        task = asyncio.current_task()
         assert task is not None
+        self._task = task
+        self.listen()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.waiting_since = None
+        if isinstance(error, Refused):
+            self.heard()
+        elif self._error and kind is asyncio.CancelledError and self._task.uncancel() == 0:
+            raise self._error from None
+
+    def listen(self) -> None:
+        """The engine has to move next."""
         self.waiting_since = monotonic()
-        try:
-            answer = await engine
-        except Refused:
-            self._pulse.last_event = monotonic()
-            raise
-        except asyncio.CancelledError:
-            if self._error is not None and task.uncancel() == 0:
-                raise self._error from None
-            raise
-        finally:
-            self.waiting_since = None
+
+    def heard(self) -> None:
+        self.waiting_since = None
         self._pulse.last_event = monotonic()
+
+    async def wait(self, engine: Awaitable[T]) -> T:
+        """Await one move of the engine."""
+        with self:
+            answer = await engine
+        self.heard()
         return answer
 
     def interrupt(self, error: Exception) -> None:
-        """Raise `error` from the `wait` in progress, if there is one."""
-        if self._task is not None and self.waiting_since is not None and self._error is None:
+        """Raise `error` from the wait in progress, if there is one."""
+        if self.waiting_since is not None and self._error is None:
             self._error = error
             self._task.cancel()
 
