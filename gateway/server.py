@@ -53,6 +53,7 @@ class Server:
             uvicorn.Config(
                 create_app(self._runtime),
                 http=protocol(lambda: self._runtime.config),
+                interface="asgi3",
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -9,6 +9,7 @@ import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from gateway.api.line import LINE, Line
 from gateway.config.schema import Config
 from gateway.errors import Code
 
@@ -22,9 +23,10 @@ def protocol(settings: Callable[[], Config]) -> type[asyncio.Protocol]:
 
 
 class Connection(HttpToolsProtocol):
-    """Drops a client that is slow to send a head or to read a reply. Bodies are `read_json`'s.
+    """Drops a client that is idle, or slow to send a head or to read a reply.
 
     One slow timer looks the connection over, so no request or chunk pays for a timer of its own.
+    Slow bodies are `read_json`'s to refuse.
     """
 
     settings: ClassVar["staticmethod[[], Config]"]
@@ -32,23 +34,26 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._awaited_since: float | None = self.loop.time()  # None while answering or idle
+        self._idle_since: float | None = None
         self._head_bytes = 0  # received since the last of a body, so trailers count too
         self._read_at = self.loop.time()
         self._unread_bytes = 0
         self._pipelined = False
+        self._line = Line()
         self._check()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
+        if self._line.on_hangup:
+            self._line.on_hangup()
 
     def data_received(self, data: bytes) -> None:
         if self._pipelined:
             return
-        if self._awaited_since is None and not self._answering:
-            self._awaited_since = self.loop.time()
+        if self._idle_since is not None:
+            self._idle_since, self._awaited_since = None, self.loop.time()
         self._head_bytes += len(data)
-        self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -74,11 +79,17 @@ class Connection(HttpToolsProtocol):
             self._refuse_head()
             raise ConnectionAbortedError
         self._awaited_since, self._head_bytes = None, 0
+        self.scope[LINE] = self._line  # type: ignore[literal-required]
         super().on_headers_complete()
+        self._line.cycle = self.cycle
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self._idle_since = self.loop.time()
+        self.flow.resume_reading()
 
     def resume_writing(self) -> None:
         self._read_at = self.loop.time()
@@ -108,7 +119,7 @@ class Connection(HttpToolsProtocol):
     def _check(self) -> None:
         now, timeout = self.loop.time(), self.settings().limits.client_timeout
         self._timer: asyncio.TimerHandle = self.loop.call_later(
-            timeout / _CHECKS_PER_TIMEOUT, self._check
+            min(timeout, self.timeout_keep_alive) / _CHECKS_PER_TIMEOUT, self._check
         )
         unread = self.transport.get_write_buffer_size()
         if unread < self._unread_bytes or not self._unread_bytes:
@@ -116,7 +127,10 @@ class Connection(HttpToolsProtocol):
         self._unread_bytes = unread
         if now - self._read_at >= timeout:
             self.transport.abort()  # close() would wait for the very buffer that is stuck
-        elif self._awaited_since is not None and now - self._awaited_since >= timeout:
+        elif (
+            now - (self._awaited_since or now) >= timeout
+            or now - (self._idle_since or now) >= self.timeout_keep_alive
+        ):
             self.transport.close()
 
     def _refuse_malformed(self) -> None:

@@ -11,6 +11,7 @@ from gateway.api.call import Call
 from gateway.api.errors import error_response, for_client
 from gateway.api.guards.body import read_json
 from gateway.api.headers import request_id
+from gateway.api.line import LINE
 from gateway.api.outlet import Outlet
 from gateway.errors import GatewayError
 from gateway.runtime.core import Runtime
@@ -33,7 +34,7 @@ class Endpoint:
         call = answering = None
         try:
             body, size_bytes = await read_json(scope, receive, self.runtime.config.limits)
-            async with Outlet(receive, send) as outlet:
+            with Outlet(scope[LINE], send) as outlet:
                 call = await Call.of(scope, body, size_bytes, self.runtime, self.task)
                 answering = self.handle(self.runtime, call, outlet)
                 await answering

@@ -57,9 +57,9 @@ def request_id(scope: Scope) -> str:
 def with_request_id(app: ASGIApp) -> ASGIApp:
     """Put `x-request-id` on every reply."""
 
-    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
+    def identified(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] != "http":
-            return await app(scope, receive, send)
+            return app(scope, receive, send)
         header = (REQUEST_ID, request_id(scope).encode())
 
         def send_with_id(message: Message) -> Awaitable[None]:
@@ -67,6 +67,6 @@ def with_request_id(app: ASGIApp) -> ASGIApp:
                 message["headers"] = [*message.get("headers", ()), header]
             return send(message)
 
-        return await app(scope, receive, send_with_id)
+        return app(scope, receive, send_with_id)
 
     return identified

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable
-from types import TracebackType
 from typing import Self
 
 import msgspec
-from starlette.types import Receive, Send
+from starlette.types import Message, Send
 
 from gateway.api.headers import Header
+from gateway.api.line import Line
 
 KEEP_ALIVE_SECONDS = 10.0  # Well under the 60 s after which nginx and most proxies hang up.
 
@@ -20,76 +20,71 @@ _STREAM_HEADERS = [
 
 
 class Outlet:
-    """Inside `async with`, a disconnect cancels the block and ends it quietly.
+    """Inside `with`, a disconnect cancels the block and ends it quietly."""
 
-    It costs one task a request, one more a stream, and nothing a chunk.
-    """
-
-    def __init__(self, receive: Receive, send: Send) -> None:
+    def __init__(self, line: Line, send: Send) -> None:
         self.headers: list[Header] = []
         """Those known so far. Once the reply has started, changing them does nothing."""
         self.started = False
-        self._receive = receive
+        self._line = line
         self._send = send
+        self._filler: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._silent = True
         self._left = False
 
-    async def __aenter__(self) -> Self:
+    def __enter__(self) -> Self:
         task = asyncio.current_task()
         assert task is not None
         self._task = task
-        self._background = [asyncio.create_task(self._watch())]
+        self._line.on_hangup = self._leave
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> bool:
-        self._stop_background()
-        # Only the watcher's own cancellation is swallowed, not that of a server shutting down.
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> bool:
+        self._line.on_hangup = None
+        if self._filler:
+            self._filler.cancel()
+        # Only the client's leaving is swallowed, not the cancellation of a server shutting down.
         return self._left and self._task.uncancel() == 0 and kind is asyncio.CancelledError
 
-    async def json(self, reply: msgspec.Struct) -> None:
+    def json(self, reply: msgspec.Struct) -> Awaitable[None]:
         body = msgspec.json.encode(reply)
-        await self._start(
-            [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        )
-        await self.end(body)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        return self._start(headers, {"type": "http.response.body", "body": body})
 
     def keep_alive(self) -> None:
         """The reply will be an event stream, so from now on fill a silence with comments."""
-        self._background.append(asyncio.create_task(self._fill_silences()))
+        self._filler = self._task.get_loop().call_later(KEEP_ALIVE_SECONDS, self._begin_filling)
 
-    async def write(self, events: bytes) -> None:
+    def push(self, events: bytes) -> bool:
+        """`write`, if that needs no waiting."""
         self._silent = False
-        if not self.started:
-            await self._start(_STREAM_HEADERS)
-        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+        return self._line.push(events)
 
-    async def end(self, body: bytes) -> None:
-        # A server reports a finished reply as a disconnect, so the watch must end first.
-        self._stop_background()
-        if not self.started:
-            await self._start(_STREAM_HEADERS)
-        await self._send({"type": "http.response.body", "body": body})
+    def write(self, events: bytes, *, last: bool = False) -> Awaitable[None]:
+        self._silent = False
+        if last and self._filler:
+            self._filler.cancel()
+        message = {"type": "http.response.body", "body": events, "more_body": not last}
+        return self._send(message) if self.started else self._start(_STREAM_HEADERS, message)
 
-    def _start(self, headers: list[Header]) -> Awaitable[None]:
+    async def _start(self, headers: list[Header], first: Message) -> None:
         self.started = True
-        return self._send(
+        self._line.hold_head()
+        await self._send(
             {"type": "http.response.start", "status": 200, "headers": headers + self.headers}
         )
+        await self._send(first)
 
-    def _stop_background(self) -> None:
-        while self._background:
-            self._background.pop().cancel()
-
-    async def _watch(self) -> None:
-        while not self._left:
-            self._left = (await self._receive())["type"] == "http.disconnect"
+    def _leave(self) -> None:
+        self._left = True
         self._task.cancel()
+
+    def _begin_filling(self) -> None:
+        self._filler = asyncio.create_task(self._fill_silences())
 
     async def _fill_silences(self) -> None:
         while True:
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._silent:
                 await self.write(b": keep-alive\n\n")
             self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Coroutine, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engines.messages import Delta, Generation
 from engines.spec import Feature
@@ -52,21 +52,22 @@ async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Out
         variant = ""
         async with aclosing(runtime.stream(job, generation)) as events:
             async for event in events:
-                if isinstance(event, Route):  # Its variant's first event is ready too.
+                if isinstance(event, Delta):
+                    reply.variant = variant
+                    unsent += reply.delta(index, event)
+                elif isinstance(event, Route):  # Its variant's first event is ready too.
                     variant = event.variant
                     if not reply.variant:
                         reply.variant, outlet.headers = variant, _headers(order, event)
                         unsent = reply.begin()
                     continue
-                reply.variant = variant
-                if isinstance(event, Delta):
-                    unsent += reply.delta(index, event)
                 else:
+                    reply.variant = variant
                     unsent += reply.finish(index, event)
                     if len(order.work) == 1:
                         continue
-                if unsent:
-                    ready, unsent = unsent, b""
+                ready, unsent = unsent, b""
+                if ready and not outlet.push(ready):
                     await outlet.write(ready)
 
     outlet.keep_alive()
@@ -79,7 +80,7 @@ async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Out
         if not outlet.started:
             raise
         ending = reply.fail(for_client(error, order.work[0][0].id))
-    await outlet.end(unsent + ending)
+    await outlet.write(unsent + ending, last=True)
 
 
 def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Generation]]:
@@ -94,6 +95,8 @@ def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Gen
 
 async def _together(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     """Run all at once. The first to fail cancels the others, and its error is the result."""
+    if len(calls) == 1:
+        return [await asyncio.create_task(calls[0])]
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(call) for call in calls]

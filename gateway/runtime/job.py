@@ -1,16 +1,16 @@
 """A client's request as the runtime takes it, and what the runtime says about its route."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from engines.spec import Feature, Task
 from gateway.scheduling.effects import Reason
 from gateway.scheduling.inputs import Priority
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Model:
+class Model(Struct, frozen=True, kw_only=True):
     """What a name that clients may ask for stands for."""
 
     name: str
@@ -23,8 +23,7 @@ class Model:
     """What at least one variant can do."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
+class Job(Struct, frozen=True, kw_only=True):
     """Who is asking and how to route it: all of a request but its content."""
 
     id: str
@@ -43,8 +42,7 @@ class Job:
     """The name of the API key."""
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(Struct, frozen=True):
     """Which variant answers, and why. It precedes that variant's first event."""
 
     variant: str

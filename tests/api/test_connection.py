@@ -175,6 +175,21 @@ def test_a_client_that_stops_reading_is_dropped_and_the_app_is_told(site):
         assert site.told_of_disconnect.wait(30)
 
 
+def test_an_idle_connection_is_kept_for_a_while_and_then_closed(site, monkeypatch):
+    monkeypatch.setattr(site.server.config, "timeout_keep_alive", TIMEOUT_SECONDS)
+    with site.connect(head()) as client:
+        assert b"connection: close" not in read(client, b".")
+        assert read(client) == b""
+
+
+def test_a_connection_is_not_idle_while_it_is_answered(site, monkeypatch):
+    monkeypatch.setattr(site.server.config, "timeout_keep_alive", 1)
+    with site.connect(head()) as client:
+        read(client, b".")
+        client.sendall(head("/wait"))
+        assert not site.told_of_disconnect.wait(1.5)
+
+
 def test_a_client_that_waits_for_a_slow_answer_is_not_slow(site):
     site.set_timeout(1)
     with site.connect(head("/wait")) as client:

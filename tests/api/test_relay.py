@@ -1,14 +1,15 @@
 import asyncio
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from engines.messages import Delta
 from engines.spec import Feature
 from gateway.api import outlet
+from gateway.api.line import LINE
 from gateway.errors import Code, GatewayError
-from tests.support.scripted_app import HELLO, ROUTE, STOP, events
+from tests.support.scripted_app import HELLO, ROUTE, STOP, PlainLine, events
 
 DIED = GatewayError(Code.ENGINE_UNAVAILABLE, "It died.")
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -19,16 +20,16 @@ class Client:
 
     def __init__(self, api, **fields):
         self.sent = asyncio.Queue()
-        self._incoming = asyncio.Queue()
+        self._incoming, self._line = asyncio.Queue(), PlainLine()
         body = json.dumps({"model": "m", "messages": HELLO, **fields}).encode()
         self._incoming.put_nowait({"type": "http.request", "body": body})
         scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions"}
         scope |= {"headers": [(b"host", b"127.0.0.1")], "client": ("127.0.0.1", 1)}
-        scope |= {"query_string": b"", "scheme": "http"}
+        scope |= {"query_string": b"", "scheme": "http", LINE: self._line}
         self.task = asyncio.create_task(api.app(scope, self._incoming.get, self.sent.put))
 
     def hang_up(self):
-        self._incoming.put_nowait({"type": "http.disconnect"})
+        self._line.on_hangup()
 
     async def rest(self):
         await self.task

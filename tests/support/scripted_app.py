@@ -11,6 +11,7 @@ import openai
 from engines.messages import Delta, Embeddings, Finish, Ranking, Usage
 from engines.spec import Feature, Task
 from gateway.api.app import create_app
+from gateway.api.line import LINE
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
 from gateway.runtime.job import Model, Route
@@ -117,18 +118,34 @@ class ScriptedRuntime:
         return ROUTE, self.token_count
 
 
+class PlainLine:
+    """Has no socket, so everything goes through ASGI."""
+
+    on_hangup = None
+    body_arrived = False
+
+    def hold_head(self):
+        pass
+
+    def push(self, data):
+        return False
+
+
 class Scripted:
     """The SDK clients check every reply against their own types."""
 
     def __init__(self):
         self.runtime = ScriptedRuntime()
-        self.app = create_app(self.runtime)
+        self._app = create_app(self.runtime)
         transport = httpx2.ASGITransport(self.app)
         self.http = httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1")
         strict = {"api_key": "-", "http_client": self.http, "max_retries": 0}
         strict["_strict_response_validation"] = True
         self.openai = openai.AsyncOpenAI(base_url="http://127.0.0.1/v1", **strict)
         self.anthropic = anthropic.AsyncAnthropic(base_url="http://127.0.0.1", **strict)
+
+    async def app(self, scope, receive, send):
+        await self._app({LINE: PlainLine(), **scope}, receive, send)
 
     async def post(self, path, headers=None, **fields):
         return await self.http.post(f"/v1/{path}", json={"model": "m", **fields}, headers=headers)

@@ -54,6 +54,8 @@ class Offer(Struct, frozen=True):
 
     @classmethod
     def of(cls, tools: list[Tool], choice: ToolChoice) -> Self:
+        if not tools and choice == "auto":
+            return cls([], "auto", [])
         functions = [
             _complete(tool.function, f"tools[{index}].function")
             for index, tool in enumerate(tools)

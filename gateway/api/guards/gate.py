@@ -1,7 +1,7 @@
 """The access rules, in the order in which they apply."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -25,9 +25,9 @@ class Gate:
         self._server: Server | None = None
         self._keyring = Keyring()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
+            return self._app(scope, receive, send)
         server = self._settings().server
         if server is not self._server:
             self._server = server
@@ -44,7 +44,7 @@ class Gate:
                 elif preflight or not server.api_keys:
                     raise cors.refusal(origin)
                 if preflight:
-                    return await cors.preflight(headers)(scope, receive, send)
+                    return cors.preflight(headers)(scope, receive, send)
             client = self._authorise(scope, headers, server)
             scope["gearshift.client"] = client.name if client else None
             # A key's limits are for the API: watching the status page must not use them up.
@@ -52,11 +52,11 @@ class Gate:
             if metered:
                 metered.enter(time.monotonic())
         except GatewayError as error:
-            return await error_response(error, scope)(scope, receive, send)
+            return error_response(error, scope)(scope, receive, send)
 
         if metered:
-            return await self._serve_metered(metered, scope, receive, send)
-        return await self._app(scope, receive, send)
+            return self._serve_metered(metered, scope, receive, send)
+        return self._app(scope, receive, send)
 
     def _authorise(
         self, scope: Scope, headers: Mapping[bytes, bytes], server: Server
