@@ -36,7 +36,7 @@ def create_app(runtime: Runtime) -> ASGIApp:
         direct = scope.get("method") == "POST" and endpoints.get(scope["path"])
         return (direct or app)(scope, receive, send)
 
-    return with_request_id(guard(dispatch, lambda: runtime.config))
+    return with_request_id(guard(dispatch, lambda: runtime.config, runtime.journal))
 
 
 def _framework(runtime: Runtime, endpoints: Mapping[str, Endpoint]) -> FastAPI:

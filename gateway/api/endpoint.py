@@ -13,9 +13,8 @@ from gateway.api.guards.body import read_json
 from gateway.api.headers import request_id
 from gateway.api.line import LINE
 from gateway.api.outlet import Outlet
-from gateway.errors import GatewayError
+from gateway.api.refusals import record_refusal
 from gateway.runtime.core import Runtime
-from gateway.runtime.journal import Served
 
 Handler: TypeAlias = Callable[[Runtime, Call, Outlet], Awaitable[None]]
 """Calling it validates the request; awaiting the result hands it to the runtime and replies.
@@ -40,13 +39,6 @@ class Endpoint:
                 await answering
         except Exception as raised:
             error = for_client(raised, request_id(scope))
-            if answering is None:  # The runtime records the requests that reach it.
-                self._record_refusal(scope, call, error)
+            if answering is None:
+                record_refusal(self.runtime.journal, scope, error, call.model.name if call else "")
             await error_response(error, scope)(scope, receive, send)
-
-    def _record_refusal(self, scope: Scope, call: Call | None, error: GatewayError) -> None:
-        model = call.model.name if call else ""  # Never the client's text: it labels a metric.
-        client = scope.get("gearshift.client") or ""
-        self.runtime.journal.write(
-            Served(id=request_id(scope), model=model, outcome=error.code, client=client)
-        )

@@ -8,8 +8,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gateway.api.errors import error_response
 from gateway.api.guards import cors, network
 from gateway.api.guards.keys import Client, Keyring
+from gateway.api.refusals import record_refusal
 from gateway.config.schema import Config, Server
 from gateway.errors import Code, GatewayError
+from gateway.runtime.journal import Journal
 
 # Whatever is not named here needs a key, so a new route is closed until somebody opens it.
 _OPEN_PATHS = frozenset({"/health", "/ready", "/", "/docs", "/openapi.json", "/favicon.ico"})
@@ -19,9 +21,10 @@ _OPEN_FOLDER = "/static/"
 class Gate:
     """ASGI middleware. It reads `settings` for each request, so a reload applies at once."""
 
-    def __init__(self, app: ASGIApp, settings: Callable[[], Config]) -> None:
+    def __init__(self, app: ASGIApp, settings: Callable[[], Config], journal: Journal) -> None:
         self._app = app
         self._settings = settings
+        self._journal = journal
         self._server: Server | None = None
         self._keyring = Keyring()
 
@@ -34,6 +37,8 @@ class Gate:
             self._keyring.update(server.api_keys)
 
         headers = dict(scope["headers"])
+        # Watching the status page neither uses up a key's limits nor counts as a request.
+        for_api = scope["path"].startswith("/v1/")
         try:
             if not server.api_keys:
                 network.check_host(headers, server)
@@ -47,11 +52,12 @@ class Gate:
                     return cors.preflight(headers)(scope, receive, send)
             client = self._authorise(scope, headers, server)
             scope["gearshift.client"] = client.name if client else None
-            # A key's limits are for the API: watching the status page must not use them up.
-            metered = client if scope["path"].startswith("/v1/") else None
+            metered = client if for_api else None
             if metered:
                 metered.enter(time.monotonic())
         except GatewayError as error:
+            if for_api:
+                record_refusal(self._journal, scope, error)
             return error_response(error, scope)(scope, receive, send)
 
         if metered:

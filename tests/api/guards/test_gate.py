@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 
 from gateway.api.guards import guard
 from gateway.config.schema import Config
+from gateway.runtime.journal import Journal
 from tests.support.gateway import sim_variant
 
 KEYS = ["plain-secret", {"key": "admin-secret", "name": "ops", "admin": True}]
@@ -24,7 +25,9 @@ class Site:
 
     def __init__(self, **server):
         self.reload(**server)
-        self.guarded = guard(self.app, lambda: self.config)
+        self.entries, journal = [], Journal()
+        journal.listen(self.entries.append)
+        self.guarded = guard(self.app, lambda: self.config, journal)
         self.waiting, self.go = asyncio.Event(), asyncio.Event()
 
     def reload(self, **server):
@@ -237,3 +240,15 @@ async def test_a_place_is_free_once_the_last_byte_is_sent():
     assert (await site.call(headers=PLAIN)).status_code == 200
     site.go.set()
     await tidying
+
+
+async def test_refused_api_requests_are_journalled_with_the_keys_name_and_nothing_sent():
+    site = Site(api_keys=[{"key": "plain-secret", "name": "team", "rate": "1/min"}])
+    for headers in ({"x-api-key": "wrong-secret"}, PLAIN, PLAIN):
+        await site.call(headers=headers)
+    await site.call("/admin/status")
+    assert [(entry.outcome, entry.client) for entry in site.entries] == [
+        ("invalid_api_key", ""),
+        ("rate_limit_exceeded", "team"),
+    ]
+    assert "secret" not in repr(site.entries)
