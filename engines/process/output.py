@@ -1,5 +1,6 @@
 """What an engine prints: kept in a rotating log, and recently in memory."""
 
+import logging
 import os
 import re
 from contextlib import suppress
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import IO
 
 from engines.process.redaction import Redactor
+
+log = logging.getLogger(__name__)
 
 LOG_BYTES = 10 * 2**20
 OLD_LOGS = 2
@@ -39,6 +42,7 @@ class Output:
     def __init__(self, log_file: Path) -> None:
         self.log_file = log_file
         self._recent = bytearray()
+        self._in_a_gap = False
 
     def drain(self, pipe: IO[bytes]) -> None:
         """Read to the end. Blocks. An engine stalls if its pipe fills, so nothing may stop this."""
@@ -52,11 +56,22 @@ class Output:
         self.write(redact(unfinished))
 
     def write(self, data: bytes) -> None:
-        if data:
-            self._recent += data
-            del self._recent[:-RECENT_BYTES]
-            with suppress(OSError):  # On a full disk, the log has a gap and the engine goes on.
-                self._append(data)
+        if not data:
+            return
+        self._recent += data
+        del self._recent[:-RECENT_BYTES]
+        try:
+            self._append(data)
+        except OSError as error:
+            if not self._in_a_gap:
+                log.warning(
+                    "Cannot write %s: %s. The engine goes on, and its log will have a gap.",
+                    self.log_file,
+                    error.strerror,
+                )
+            self._in_a_gap = True
+        else:
+            self._in_a_gap = False
 
     def text(self) -> str:
         """What it has printed lately, or since `forget`."""
@@ -85,9 +100,9 @@ class Output:
     def _append(self, data: bytes) -> None:
         # Opening it each time survives the file's deletion, and another writer's rotation.
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.log_file, "ab", opener=_privately) as log:
-            log.write(data)
-            full = log.tell() >= LOG_BYTES
+        with open(self.log_file, "ab", opener=_privately) as file:
+            file.write(data)
+            full = file.tell() >= LOG_BYTES
         if full:
             names = [self.log_file, *(Path(f"{self.log_file}.{n + 1}") for n in range(OLD_LOGS))]
             for age in reversed(range(OLD_LOGS)):

@@ -21,6 +21,21 @@ def test_the_log_rotates_and_is_private(tmp_path, monkeypatch):
     assert stat.S_IMODE(log.log_file.stat().st_mode) == 0o600
 
 
+def test_a_log_that_cannot_be_written_is_reported_once_for_each_gap(tmp_path, caplog):
+    log = Output(tmp_path / "engine.log")
+    for gaps in (1, 2):
+        log.log_file.unlink(missing_ok=True)
+        log.log_file.mkdir()
+        log.write(b"lost\n")
+        log.write(b"lost too\n")
+        log.log_file.rmdir()
+        log.write(b"kept\n")
+        assert log.log_file.read_text() == "kept\n"
+        assert len(caplog.messages) == gaps
+    assert f"Cannot write {log.log_file}: Is a directory" in caplog.text
+    assert "lost too" in log.text()
+
+
 def test_memory_is_bounded_even_by_one_endless_line(tmp_path):
     assert len(printed(tmp_path, "x" * 3 * output.RECENT_BYTES).text()) == output.RECENT_BYTES
 
