@@ -32,6 +32,7 @@ WORKLOADS = {
     CHUNKS: Workload(concurrency=64, requests=192, stream=True),
     "400 kB request": Workload(concurrency=1, requests=200, history_bytes=400_000),
 }
+CROWD = Workload(concurrency=1000, requests=1000, stream=True, muster=True)
 ONE_ROUND = {"LiteLLM"}  # its round takes longer than all the others' together
 IDLE_SECONDS = 20
 
@@ -80,7 +81,7 @@ def check_footprint(targets, folder, upstream):
         time.sleep(IDLE_SECONDS)
         targets.at_most("idle CPU", (cpu_seconds(pid) - before) / IDLE_SECONDS, 0.01, ".2%")
         targets.at_most("idle memory, MB", rss_mb(pid), 100, ".0f")
-        run = uvloop.run(measure(url, pid, Workload(1000, 1000, stream=True), seconds=60))
+        run = uvloop.run(measure(url, pid, CROWD, seconds=60))
         targets.check("whole streams", str(run.answered), "1000", met=run.answered == 1000)
         targets.check(
             "flowing at once", str(run.most_at_once), "1000", met=run.most_at_once == 1000

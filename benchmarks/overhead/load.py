@@ -16,6 +16,8 @@ class Workload:
     requests: int
     stream: bool = False
     history_bytes: int = 0
+    muster: bool = False
+    """The engine lets no stream end until all have begun."""
 
     @property
     def body(self) -> bytes:
@@ -25,6 +27,8 @@ class Workload:
             for i in range(self.history_bytes // len(turn))
         ]
         question = mock.PACED_PROMPT if self.stream else "Say something short."
+        if self.muster:
+            question += " " + mock.MUSTER_PROMPT.format(self.concurrency - 1)
         messages.append({"role": "user", "content": question})
         fields = {"max_tokens": mock.CHUNKS, "stream": self.stream}
         return mock.dumps({"model": mock.MODEL, "messages": messages, **fields})
@@ -92,13 +96,14 @@ async def _load(session, work: Workload, requests: int, seconds: float) -> Run:
 async def _read_stream(reply, run: Run) -> None:
     """Every token must arrive once and in order, and then [DONE]."""
     expected, pending, done = 0, b"", False
-    run.streaming += 1
-    run.most_at_once = max(run.most_at_once, run.streaming)
     async for data in reply.content.iter_any():
         arrived = mock.now_us()
         lines, _, pending = (pending + data).rpartition(b"\n")
         tokens = mock.TOKEN.findall(lines)
         run.reads += bool(tokens)
+        if tokens and not expected:  # A stream that is kept waiting gets its headers too.
+            run.streaming += 1
+            run.most_at_once = max(run.most_at_once, run.streaming)
         for position, sent in tokens:
             assert not done and int(position) == expected, f"chunk {expected} is out of place"
             run.chunk_delays_us.append(arrived - int(sent))

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import time
-from typing import cast
+from typing import ClassVar, cast
 
 import uvloop
 
@@ -16,6 +16,11 @@ CHUNKS = 100
 REPLY = "The quick brown fox jumps over the lazy dog."
 # Only this prompt gets paced tokens, so a proxy may stream from the engine for any request.
 PACED_PROMPT = "Count slowly."
+# With this too, answers stop after one token until that many have begun. A stream lasts only a
+# second, so without it the first of a large crowd would end before the last had connected.
+MUSTER_PROMPT = "Wait for {} others."
+MUSTER = re.compile(MUSTER_PROMPT.format(r"(\d+)").encode())
+MUSTER_SECONDS = 20  # after which those that are there go on, and the count shows it
 DONE = b"data: [DONE]\n\n"
 CHUNK_SECONDS = 0.01
 LIFETIME_SECONDS = 3600  # in case whoever started it is killed
@@ -85,6 +90,7 @@ class Engine(asyncio.Protocol):
     """Just enough HTTP/1.1: keep-alive, Content-Length bodies, no pipelining."""
 
     transport: asyncio.Transport
+    mustered: ClassVar[list["Engine"]] = []
 
     def __init__(self) -> None:
         self.buffer = bytearray()
@@ -111,10 +117,25 @@ class Engine(asyncio.Protocol):
             self.transport.write(WHOLE_REPLY)
         elif self.buffer.find(PACED_PROMPT.encode(), head_end, end) < 0:
             self.transport.write(SHORT_STREAM)
+        elif others := MUSTER.search(self.buffer, head_end, end):
+            self.transport.write(STREAM_HEAD + http_chunk(STREAM_TOKEN % (0, now_us())))
+            self.muster(int(others[1]))
         else:
             self.transport.write(STREAM_HEAD)
             self.loop.call_later(CHUNK_SECONDS, self.send_token, 0)
         del self.buffer[:end]
+
+    def muster(self, others: int) -> None:
+        self.mustered.append(self)
+        self.patience = self.loop.call_later(MUSTER_SECONDS, self.set_off)
+        if len(self.mustered) > others:
+            self.set_off()
+
+    def set_off(self) -> None:
+        while self.mustered:
+            engine = self.mustered.pop()
+            engine.patience.cancel()
+            self.loop.call_later(CHUNK_SECONDS, engine.send_token, 1)
 
     def send_token(self, position: int) -> None:
         if self.transport.is_closing():
