@@ -32,7 +32,8 @@ WORKLOADS = {
     CHUNKS: Workload(concurrency=64, requests=192, stream=True),
     "400 kB request": Workload(concurrency=1, requests=200, history_bytes=400_000),
 }
-CROWD = Workload(concurrency=1000, requests=1000, stream=True, muster=True)
+# Pinned, or the scheduler would keep a tenth of them waiting for the engine that is faster alone.
+CROWD = Workload(concurrency=1000, requests=1000, stream=True, muster=True, pin="batch")
 ONE_ROUND = {"LiteLLM"}  # its round takes longer than all the others' together
 IDLE_SECONDS = 20
 

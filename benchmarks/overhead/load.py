@@ -18,6 +18,7 @@ class Workload:
     history_bytes: int = 0
     muster: bool = False
     """The engine lets no stream end until all have begun."""
+    pin: str = ""
 
     @property
     def body(self) -> bytes:
@@ -61,7 +62,8 @@ async def measure(url: str, pid: int, work: Workload, seconds: float = 5) -> Run
     async with aiohttp.ClientSession(
         url,
         headers={"content-type": "application/json", "accept-encoding": "identity"}
-        | {"authorization": f"Bearer {mock.KEY}"},
+        | {"authorization": f"Bearer {mock.KEY}"}
+        | ({"x-gearshift-variant": work.pin} if work.pin else {}),
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_read=120),  # a hang, and not just a slow proxy
     ) as session:
