@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from itertools import chain
-from typing import Any, ClassVar
+from math import inf
+from typing import Any, ClassVar, cast
 
 import httptools
 import msgspec
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from gateway.api.line import LINE, Line
@@ -33,8 +35,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._awaited_since: float | None = self.loop.time()  # None while answering or idle
-        self._idle_since: float | None = None
+        # A connection awaits a head, answers, then idles. A clock that is not running is at `inf`.
+        self._awaited_since, self._idle_since = self.loop.time(), inf
         self._head_bytes = 0  # received since the last of a body, so trailers count too
         self._read_at = self.loop.time()
         self._unread_bytes = 0
@@ -45,14 +47,16 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
+        if self.cycle:  # It and the line refer to each other, which would keep an unread body.
+            cast(Scope, self.cycle.scope).pop(LINE, None)
         if self._line.on_hangup:
             self._line.on_hangup()
 
     def data_received(self, data: bytes) -> None:
         if self._pipelined:
             return
-        if self._idle_since is not None:
-            self._idle_since, self._awaited_since = None, self.loop.time()
+        if self._idle_since < inf:
+            self._awaited_since, self._idle_since = self.loop.time(), inf
         self._head_bytes += len(data)
         try:
             self.parser.feed_data(data)
@@ -78,8 +82,8 @@ class Connection(HttpToolsProtocol):
         if size > MAX_HEAD_BYTES:
             self._refuse_head()
             raise ConnectionAbortedError
-        self._awaited_since, self._head_bytes = None, 0
-        self.scope[LINE] = self._line  # type: ignore[literal-required]
+        self._awaited_since, self._head_bytes = inf, 0
+        cast(Scope, self.scope)[LINE] = self._line
         super().on_headers_complete()
         self._line.cycle = self.cycle
 
@@ -87,7 +91,12 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self.flow.resume_reading()  # A large body pauses it, and a hang-up is seen only by reading.
+
     def on_response_complete(self) -> None:
+        """In place of uvicorn's, which would set a timer or begin a pipelined request."""
         self._idle_since = self.loop.time()
         self.flow.resume_reading()
 
@@ -127,10 +136,7 @@ class Connection(HttpToolsProtocol):
         self._unread_bytes = unread
         if now - self._read_at >= timeout:
             self.transport.abort()  # close() would wait for the very buffer that is stuck
-        elif (
-            now - (self._awaited_since or now) >= timeout
-            or now - (self._idle_since or now) >= self.timeout_keep_alive
-        ):
+        elif now >= min(self._awaited_since + timeout, self._idle_since + self.timeout_keep_alive):
             self.transport.close()
 
     def _refuse_malformed(self) -> None:

@@ -36,12 +36,13 @@ class Line:
         cycle = self.cycle
         if not cycle.chunked_encoding or cycle.flow.write_paused or cycle.disconnected:
             return False
-        cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if data:  # An empty chunk would end the reply.
+            cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
         return True
 
 
 class _Holder:
-    """Takes the transport's place for two writes, and makes one of them."""
+    """Takes the transport's place for two writes, and joins them into one."""
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
         self._cycle, self._transport, self._head = cycle, cycle.transport, b""

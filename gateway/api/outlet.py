@@ -40,7 +40,7 @@ class Outlet:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> bool:
-        self._line.on_hangup = None
+        self._line.on_hangup = None  # Still ours: nothing is awaited after a reply's last write.
         if self._filler:
             self._filler.cancel()
         # Only the client's leaving is swallowed, not the cancellation of a server shutting down.

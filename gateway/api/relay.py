@@ -73,7 +73,6 @@ async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Out
     outlet.keep_alive()
     outlet.headers = _headers(order, None)
     try:
-        # Even a lone answer has a task of its own, or each token would resume every caller too.
         await _together([answer(index, *each) for index, each in enumerate(_numbered(order.work))])
         ending = reply.end()
     except Exception as error:
@@ -95,7 +94,7 @@ def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Gen
 
 async def _together(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     """Run all at once. The first to fail cancels the others, and its error is the result."""
-    if len(calls) == 1:
+    if len(calls) == 1:  # A task all the same, or each token would resume every caller too.
         return [await asyncio.create_task(calls[0])]
     try:
         async with asyncio.TaskGroup() as group:

@@ -1,7 +1,9 @@
 """The whole app behind a real connection, whose socket notes each write."""
 
 import asyncio
+import gc
 import json
+import weakref
 
 import pytest
 import uvicorn
@@ -23,7 +25,14 @@ class Socket(asyncio.Transport):
         self.close = lambda: None
         self.is_closing = lambda: False
         self.get_write_buffer_size = lambda: 0
+        self.reading = True
         connection.connection_made(self)
+
+    def pause_reading(self):
+        self.reading = False
+
+    def resume_reading(self):
+        self.reading = True
 
     def ask(self, *headers, upto=None, **fields):
         body = json.dumps(BODY | fields)
@@ -32,11 +41,14 @@ class Socket(asyncio.Transport):
         self.connection.data_received("\r\n".join(lines).encode())
 
 
+def connect(api, state):
+    config = uvicorn.Config(api.app, interface="asgi3", ws="none", log_config=None)
+    return Socket(protocol(lambda: api.runtime.config)(config, state, {}))
+
+
 @pytest.fixture
 async def socket(api):
-    config = uvicorn.Config(api.app, interface="asgi3", ws="none", log_config=None)
-    kind, state = protocol(lambda: api.runtime.config), ServerState()
-    yield (socket := Socket(kind(config, state, {})))
+    yield (socket := connect(api, state := ServerState()))
     socket.connection.connection_lost(None)
     await asyncio.gather(*state.tasks)
 
@@ -91,6 +103,30 @@ async def test_a_hangup_cancels_the_work(api, socket, stream):
     socket.connection.connection_lost(None)
     await pause()
     assert api.runtime.running == 0
+
+
+async def test_the_socket_is_still_read_after_a_large_body_so_that_a_hangup_is_seen(api, socket):
+    api.runtime.script = [ROUTE, asyncio.Event()]
+    socket.ask(upto=0, user="x" * 100_000)
+    await pause()
+    socket.connection.data_received(json.dumps(BODY | {"user": "x" * 100_000}).encode())
+    await pause()
+    assert api.runtime.running == 1 and socket.reading
+
+
+async def test_an_unread_body_is_freed_with_its_connection(api):
+    socket = connect(api, ServerState())
+    socket.ask("origin: https://elsewhere.example")
+    assert (await socket.writes.get()).startswith(b"HTTP/1.1 403")
+    await pause()
+    holder = weakref.ref(socket.connection.cycle)
+    socket.connection.connection_lost(None)
+    gc.disable()
+    try:
+        del socket.connection
+        assert holder() is None
+    finally:
+        gc.enable()
 
 
 async def test_a_body_that_stops_arriving_times_out_on_a_used_connection(api, socket):
