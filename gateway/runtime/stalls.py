@@ -28,19 +28,18 @@ class Attempt:
         self.began = monotonic()
         self.waiting_since: float | None = None
         """`None` while it is the client, not the engine, that has to move next."""
+        self._task: asyncio.Task[object] | None = None
         self._error: Exception | None = None
 
     def __enter__(self) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        self._task = task
+        self._task = asyncio.current_task()
         self.listen()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.waiting_since = None
+        task, self._task, self.waiting_since = self._task, None, None
         if isinstance(error, Refused):
             self.heard()
-        elif self._error and kind is asyncio.CancelledError and self._task.uncancel() == 0:
+        elif self._error and kind is asyncio.CancelledError and task and task.uncancel() == 0:
             raise self._error from None
 
     def listen(self) -> None:
@@ -60,7 +59,7 @@ class Attempt:
 
     def interrupt(self, error: Exception) -> None:
         """Raise `error` from the wait in progress, if there is one."""
-        if self.waiting_since is not None and self._error is None:
+        if self._task and self.waiting_since is not None and self._error is None:
             self._error = error
             self._task.cancel()
 

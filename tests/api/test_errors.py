@@ -1,7 +1,10 @@
+import gc
+
 import anthropic.types
 import openai
 import pytest
 
+from gateway.api.call import Call
 from gateway.api.errors import STATUS
 from gateway.errors import Code, GatewayError
 from tests.support.scripted_app import HELLO, ROUTE, STOP
@@ -87,3 +90,20 @@ async def test_a_bug_is_a_500_that_gives_nothing_away(api, caplog):
     assert "secret" not in response.text
     assert response.headers["x-request-id"] in caplog.text
     assert "KeyError" in caplog.text
+
+
+def calls_alive():
+    return sum(type(each) is Call for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 9}, {}, {"stream": True}, {"n": 2}])
+async def test_a_refused_body_is_freed_without_the_collector(api, fields):
+    api.runtime.script = lambda job: [GatewayError(Code.QUEUE_FULL, "No.")]
+    gc.collect()
+    gc.disable()
+    try:
+        before = calls_alive()
+        assert (await api.chat(**fields)).status_code in (400, 429)
+        assert calls_alive() == before
+    finally:
+        gc.enable()
