@@ -19,8 +19,10 @@ from benchmarks.simulator.traces import (
 )
 from benchmarks.targets import Targets
 
-# The scheduler was tuned and debugged on seeds up to 320.
-REPORT_SEEDS = [401, 402]
+# The scheduler was tuned and debugged on seeds below these.
+REPORT_SEEDS = [1001, 1002]
+WITHIN = 0.10
+WITHIN_WITH_NO_PRIORS = 0.15
 SPILL_AT = (1, 2, 4)
 
 # A minute of mixed traffic to learn from, and then what is measured.
@@ -45,19 +47,23 @@ def behind_together(engines: Sequence[Engine], trace: Trace, seed: int) -> float
     return worst_phase(play(scenarios.together(engines, seed), trace, seed), singles)
 
 
+def behind_with_no_priors(engines: Sequence[Engine], seed: int) -> float:
+    trace = Trace([*FIRST_MINUTE, *AFTERWARDS])
+    singles = [baselines.alone(engine, trace, seed)[len(FIRST_MINUTE) :] for engine in engines]
+    ours = play(scenarios.together(engines, seed, scenarios.no_prior), trace, seed)
+    return worst_phase(ours[len(FIRST_MINUTE) :], singles)
+
+
 def short_traces(engines: Sequence[Engine], seed: int, targets: Targets) -> None:
     for name, trace in SHORT_TRACES.items():
         behind = behind_together(engines, trace, seed)
-        targets.at_most(f"together, {name}, behind the best engine", behind, 0.10, "+.1%")
+        targets.at_most(f"together, {name}, behind the best engine", behind, WITHIN, "+.1%")
     for name, trace in PAUSING_TRACES.items():
         behind = behind_together(engines, trace, seed)
         print(f"       together, {name}, behind the best engine: {behind:+.1%} (no target)")
 
-    trace = Trace([*FIRST_MINUTE, *AFTERWARDS])
-    singles = [baselines.alone(engine, trace, seed)[len(FIRST_MINUTE) :] for engine in engines]
-    ours = play(scenarios.together(engines, seed, scenarios.no_prior), trace, seed)
-    behind = worst_phase(ours[len(FIRST_MINUTE) :], singles)
-    targets.at_most("together, no priors, worst phase after a minute", behind, 0.15, "+.1%")
+    what = "together, no priors, worst phase after a minute"
+    targets.at_most(what, behind_with_no_priors(engines, seed), WITHIN_WITH_NO_PRIORS, "+.1%")
 
     for name, wanted in (("crowd", 1), ("bursts", 0)):
         world = scenarios.one_fits(engines, seed)
@@ -85,7 +91,7 @@ def day(engines: Sequence[Engine], seed: int, hours: float, targets: Targets) ->
     rivals = day_rivals(engines, singles, trace, seed)
 
     ours = play(scenarios.together(engines, seed), trace, seed)
-    targets.at_most("together, day, worst phase", worst_phase(ours, singles), 0.10, "+.1%")
+    targets.at_most("together, day, worst phase", worst_phase(ours, singles), WITHIN, "+.1%")
     others = ", ".join(f"{name} {ms:.2f}" for name, ms in rivals.items())
     ahead = overall(ours) < min(rivals.values())
     targets.check("together, day", f"{overall(ours):.2f}", f"below {others}", met=ahead)

@@ -1,6 +1,6 @@
 """Is a loaded engine faster than we think? Now and then, give it the whole load and see.
 
-The whole load, because a sample taken while two engines share a device says little of either.
+The whole load, because an engine that shares its device with another is hard to judge.
 """
 
 import math
@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from gateway.scheduling.gearbox import Gearbox
 from gateway.scheduling.inputs import Role, VariantId
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.speed import band_of
+from gateway.scheduling.slowdown import band_of
 
 BUDGET_SHARE = 0.03
 # Half a minute of serving earns the first trial, so a short session never sees one.
 LEAST_BUDGET_SECONDS = 1.0
-# A crowd needs one round of requests to leave the old engine, and one to be measured.
+# A crowd needs one round of requests to leave the old engine, and one to be measured. A close
+# call gets more, as it costs little to stay and much to come back.
 CROWD_ROUNDS = 2
+MOST_ROUNDS = 4
 # Moving a crowd there and back loses about this many more in simulation, since the longest answer
 # on the engine being left takes half of the device until it ends.
 HANDOVER_ROUNDS = 3
@@ -24,19 +26,21 @@ HANDOVER_ROUNDS = 3
 AFFORDABLE_AFTER_ROUNDS = 50
 # A load must have lasted this long to be worth measuring.
 STEADY_SECONDS = 0.75
-# Samples within this ratio of a load speak for it, and this weight of them is a measurement.
+# A load that stays within this ratio is the same load.
 NEAR = 2.0
-MEASURED = 0.75
+# With this much doubt an engine is known well enough to try others against; with this little,
+# more samples would change nothing. The rest of these constants were chosen in simulation too.
+KNOWN_DOUBT = 0.15
+SETTLED_DOUBT = 0.07
+# A trial ends early if the rival is this many standard deviations behind.
+HOPELESS = 2.0
 # A measurement is repeated after this long, times the square of how much slower the engine was.
 STALE_SECONDS = 120.0
-# A crowd's rounds are long, so its budget would take half an hour to earn. A rival that only a
-# published figure puts behind, and not far, is therefore tried once on credit in a lasting crowd.
-CLOSE_CALL = 1.35
+# A crowd's rounds are long, so its budget would take half an hour to earn. A rival in doubt is
+# therefore tried on credit in a lasting crowd: the sooner, the likelier it is to win.
+ROUNDS_PER_DEVIATION = 22
 LASTING_ROUNDS = 8
 LASTING_SECONDS = 30.0
-# An engine measured this far behind in one crowd waits for the budget to be tried in a larger one.
-# Chosen in simulation.
-FAR_BEHIND = 1.15
 
 
 @dataclass
@@ -44,8 +48,11 @@ class Trial:
     runner: Runner
     level: int
     requests_left: int
-    evidence_wanted: float
-    calibrating: bool
+    samples_wanted: float
+    """It is not judged until its engine has this many in all."""
+    calibrating: bool = False
+    seconds_each: float = 0.0
+    """What each request costs the budget."""
 
 
 class Explorer:
@@ -60,6 +67,7 @@ class Explorer:
     def dispatched(self) -> None:
         """A request has gone to the engine on trial."""
         if self.trial:
+            self._budget_seconds -= self.trial.seconds_each
             self.trial.requests_left -= 1
             if not self.trial.requests_left:
                 self.trial = None
@@ -71,8 +79,8 @@ class Explorer:
         if not _near(level, self._steady_level):
             self._steady_level, self._steady_since = level, now
         if trial := self.trial:
-            measured = _evidence(trial.runner, trial.level) >= trial.evidence_wanted
-            if measured or not _near(level, trial.level):
+            measured = trial.runner.speed.samples >= trial.samples_wanted
+            if not _near(level, trial.level) or (measured and _is_decided(trial, gearbox)):
                 self.trial = None
                 if not measured:
                     del self._tried_at[trial.runner.id, band_of(trial.level)]
@@ -87,57 +95,63 @@ class Explorer:
             if len(gears) > 1 and gear in gears and gear.speed.unknown:
                 # Another device is measured by overflow, but with no prior it may never get any.
                 rivals = [gear]
-            elif not rivals or any(rival.occupancy.running for rival in rivals):
+            elif not rivals or gear.speed.unknown:
                 continue
-            elif _evidence(gear, level) >= MEASURED:
-                self._tried_at[gear.id, band_of(level)] = now
-            else:
-                continue
+            elif trial := self._compare(gear, rivals, level, now):
+                return trial
             for rival in rivals:
-                if rival.variant.role is Role.AUTO and (
-                    trial := self._try(rival, gear, level, now)
-                ):
-                    return trial
+                untried = (rival.id, band_of(level)) not in self._tried_at
+                if rival.speed.unknown and untried and rival.variant.role is Role.AUTO:
+                    # An engine's first answer is often its slowest, so it gets a second.
+                    return Trial(rival, level, max(2, level), samples_wanted=2, calibrating=True)
         return None
 
-    def _try(self, rival: Runner, gear: Runner, level: int, now: float) -> Trial | None:
-        tried_at = self._tried_at.get((rival.id, band_of(level)), -math.inf)
-        evidence, prior = _evidence(rival, level), rival.speed.prior
-        untried = evidence < MEASURED and tried_at == -math.inf
-        rounds = 1 if level == 1 else CROWD_ROUNDS
-        if untried and not prior.speed and not _outclassed(rival, gear, level):
-            # An engine's first answer is often its slowest, so it gets a second.
-            return Trial(rival, level, max(2, rounds * level), evidence + 2, calibrating=True)
-
-        delay, usual = rival.forecast.delay(level), gear.forecast.delay(level)
-        cost_seconds = (rounds + (HANDOVER_ROUNDS if level > 1 else 0)) * delay
-        earned = self._budget_seconds >= max(LEAST_BUDGET_SECONDS, cost_seconds)
-        affordable = level == 1 or self._crowded_seconds >= AFFORDABLE_AFTER_ROUNDS * delay
-        due = now - tried_at >= STALE_SECONDS * (delay / usual) ** 2
-        lasting = now - self._steady_since >= max(LASTING_SECONDS, LASTING_ROUNDS * usual)
-        published = bool(prior.speed) and not prior.stated
-        close_call = untried and published and level > 1 and delay <= CLOSE_CALL * usual
-        on_credit = close_call and lasting and self._budget_seconds > 0
-        if not (earned and affordable and due) and not on_credit:
+    def _compare(self, gear: Runner, rivals: list[Runner], level: int, now: float) -> Trial | None:
+        """The likeliest winner among the rivals whose trial can be paid for."""
+        if gear.forecast.doubt(level) > KNOWN_DOUBT or any(r.occupancy.running for r in rivals):
             return None
-        self._budget_seconds -= cost_seconds
-        return Trial(rival, level, rounds * level, evidence + 2 + level / 4, calibrating=False)
+        self._tried_at[gear.id, band_of(level)] = now
+        known = (r for r in rivals if r.variant.role is Role.AUTO and not r.speed.unknown)
+        for rival in sorted(known, key=lambda r: _deviations_behind(r, gear, level)):
+            if any(paid(rival, gear, level, now) for paid in (self._is_earned, self._has_credit)):
+                delay, wanted = rival.forecast.delay(level), rival.speed.samples + 2 + level / 4
+                if level == 1:
+                    return Trial(rival, level, 1, wanted, seconds_each=delay)
+                self._budget_seconds -= HANDOVER_ROUNDS * delay
+                return Trial(rival, level, MOST_ROUNDS * level, wanted, seconds_each=delay / level)
+        return None
+
+    def _is_earned(self, rival: Runner, gear: Runner, level: int, now: float) -> bool:
+        delay, usual = rival.forecast.delay(level), gear.forecast.delay(level)
+        rounds = 1 if level == 1 else CROWD_ROUNDS + HANDOVER_ROUNDS
+        tried_at = self._tried_at.get((rival.id, band_of(level)), -math.inf)
+        return (
+            self._budget_seconds >= max(LEAST_BUDGET_SECONDS, rounds * delay)
+            and (level == 1 or self._crowded_seconds >= AFFORDABLE_AFTER_ROUNDS * delay)
+            and now - tried_at >= STALE_SECONDS * (delay / usual) ** 2
+        )
+
+    def _has_credit(self, rival: Runner, gear: Runner, level: int, now: float) -> bool:
+        if level == 1 or self._budget_seconds <= 0 or rival.speed.prior.stated:
+            return False
+        rounds = max(LASTING_ROUNDS, ROUNDS_PER_DEVIATION * _deviations_behind(rival, gear, level))
+        lasting = max(LASTING_SECONDS, rounds * gear.forecast.delay(level))
+        return rival.forecast.doubt(level) > SETTLED_DOUBT and now - self._steady_since >= lasting
 
 
-def _evidence(runner: Runner, level: int) -> float:
-    """One user is what an engine is most often chosen for, so only that speaks for that."""
-    return runner.speed.evidence(runner.forecast.admitted(level), NEAR if level > 1 else 1)
-
-
-def _outclassed(rival: Runner, gear: Runner, level: int) -> bool:
-    """Whether it was far behind in a crowd half this size, and its curve does not catch up."""
-    half = round(level / NEAR)
+def _is_decided(trial: Trial, gearbox: Gearbox) -> bool:
+    rival, level = trial.runner, trial.level
+    gear = next(lane[0] for lane in gearbox.lanes if rival in lane)
     return (
-        half > NEAR
-        and _evidence(rival, half) >= MEASURED
-        and rival.forecast.delay(half) > FAR_BEHIND * gear.forecast.delay(half)
-        and rival.forecast.delay(level) > gear.forecast.delay(level)
+        trial.calibrating
+        or rival.forecast.doubt(level) < SETTLED_DOUBT
+        or _deviations_behind(rival, gear, level) > HOPELESS
     )
+
+
+def _deviations_behind(rival: Runner, gear: Runner, level: int) -> float:
+    behind = math.log(rival.forecast.delay(level) / gear.forecast.delay(level))
+    return behind / rival.forecast.doubt(level)
 
 
 def _near(level: int, other: int) -> bool:

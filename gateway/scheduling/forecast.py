@@ -2,7 +2,8 @@
 
 from engines.fit import DeviceKind, Fit
 from gateway.scheduling.formula import Work
-from gateway.scheduling.speed import BANDS, Speed
+from gateway.scheduling.slowdown import BANDS
+from gateway.scheduling.speed import Speed
 
 # Published reports put weights in RAM at 10 to 30 times slower than on a GPU.
 CPU_PACE = 0.05
@@ -47,6 +48,10 @@ class Forecast:
         """Seconds for a typical request, waiting included, with this many running or waiting."""
         running = self.admitted(load)
         return self.latency(running) * load / running
+
+    def doubt(self, load: int) -> float:
+        """The standard deviation of `delay`, as a share of it."""
+        return self.speed.doubt(self.admitted(load))
 
     def admitted(self, load: int) -> int:
         """How many of them run at once."""

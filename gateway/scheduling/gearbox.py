@@ -4,6 +4,7 @@ Engines on one device share it, so splitting a crowd between them adds nothing, 
 each request alone sticks to the single-user engine. Each set of devices therefore has one gear.
 """
 
+import math
 from collections.abc import Collection, Sequence
 
 from gateway.scheduling.effects import Reason, Shift, Why
@@ -22,6 +23,12 @@ FREE_FLAPS = 1.2
 MARGIN_PER_FLAP = 0.3
 FLAP_FADING = 0.98
 MOST_MARGIN = 0.25
+# An engine with no prior is ranked as if it were this many standard deviations faster than it
+# seems. So it takes a load, from the first request on, until it is shown to be slower there.
+# Chosen in simulation: less leaves a better engine untried, and more tries worse ones for longer.
+OPTIMISM = 0.9
+
+CALIBRATE = Reason(Why.EXPLORE, "measuring a variant whose speed is unknown")
 
 
 class Gearbox:
@@ -32,6 +39,8 @@ class Gearbox:
         """More than one is ready, so the load may change where a request goes."""
         self.level = 1
         """The load for which they were ranked."""
+        self.on_hope: set[Runner] = set()
+        """Gears that lead only by the benefit of the doubt."""
         self._engaged: dict[str, Runner] = {}
         """By device. It outlasts the engine, so that a swap is seen as a shift too."""
         self._shifted_at_level = 0
@@ -51,16 +60,21 @@ class Gearbox:
 
     def rank(self, level: int) -> list[Shift]:
         rose, self.level = level > self.level, max(1, level)
-        shifts, margin = [], self._margin()
+        shifts = []
+        self.on_hope.clear()
         for lane, load in zip(self.lanes, self._loads(), strict=True):
             device = min(lane[0].devices, default="")
             engaged = self._engaged.get(device)
             if len(lane) > 1:
+                margin = self._margin(engaged) if engaged in lane else 0.0
                 lane.sort(key=lambda r: _standing(r, load, margin if r is engaged else 0))
+                if _leads_on_hope(lane, load):
+                    self.on_hope.add(lane[0])
             if (best := lane[0]) is not engaged and device:
                 self._engaged.update(dict.fromkeys(best.devices, best))
                 if engaged and engaged.name != best.name and not engaged.retired:
-                    reason = fastest(load) if engaged in lane else _took_over(best, engaged)
+                    ranked = CALIBRATE if best in self.on_hope else fastest(load)
+                    reason = ranked if engaged in lane else _took_over(best, engaged)
                     shifts.append(Shift(engaged.id, best.id, reason))
                     self._shifted_at_level = self.level
                     self._flaps += rose and engaged.occupancy.running > 0
@@ -93,10 +107,15 @@ class Gearbox:
     def automatic(self) -> list[Runner]:
         return [lane[0] for lane in self.lanes if lane[0].variant.role is Role.AUTO]
 
-    def _margin(self) -> float:
-        if self.level >= self._shifted_at_level:
-            return MARGIN
-        return min(MOST_MARGIN, MARGIN + MARGIN_PER_FLAP * max(0.0, self._flaps - FREE_FLAPS))
+    def _margin(self, gear: Runner) -> float:
+        flaps = max(0.0, self._flaps - FREE_FLAPS)
+        if self.level < self._shifted_at_level:
+            return min(MOST_MARGIN, MARGIN + MARGIN_PER_FLAP * flaps)
+        if flaps and self.level == 2 and not gear.speed.prior.stated:
+            # A second user who comes and goes never stays long enough for a trial. So the gear is
+            # measured by keeping them, rather than left each time on a guess.
+            return min(MOST_MARGIN, max(MARGIN, gear.forecast.doubt(2)))
+        return MARGIN
 
     def _loads(self) -> list[int]:
         """The level, divided among the lanes by how much each can do."""
@@ -121,6 +140,17 @@ def _took_over(runner: Runner, gone: Runner) -> Reason:
     return Reason(Why.LOADED, f"{gone.name} is no longer serving")
 
 
+def _leads_on_hope(lane: Sequence[Runner], load: int) -> bool:
+    gear, second = lane[:2]
+    return (
+        not gear.speed.prior.speed
+        and _standing(gear, load, 0)[:-1] == _standing(second, load, 0)[:-1]
+        and gear.forecast.delay(load) * (1 - MARGIN) > second.forecast.delay(load)
+    )
+
+
 def _standing(runner: Runner, load: int, margin: float) -> tuple[bool, bool, bool, float]:
     delay = runner.forecast.delay(load) * (1 - margin)
+    if not runner.speed.prior.speed:
+        delay *= math.exp(-OPTIMISM * runner.forecast.doubt(load))
     return runner.variant.role is Role.FALLBACK, runner.retired, runner.speed.unknown, delay

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from engines.messages import Signals
+from gateway.scheduling.demand import RUSH_SECONDS
 
 # Above this, one more request makes an engine preempt and recompute those that it has.
 FULL_KV_USAGE = 0.95
@@ -34,6 +35,8 @@ class Mark(Struct, frozen=True):
     now: float
     engine_clock: float
     device_clock: float
+    prompt_clock: float
+    prompt_tokens: int
 
 
 class Company(Struct, frozen=True):
@@ -41,6 +44,8 @@ class Company(Struct, frozen=True):
 
     concurrency: float
     device_share: float
+    prompts: float
+    """Its share of the prompts read meanwhile, which hold up everyone, as a multiple of its own."""
 
 
 class Occupancy:
@@ -50,38 +55,59 @@ class Occupancy:
         """Requests from the engine's other clients."""
         self.cache_full = False
         self.used_at = 0.0
-        self._engine = Shared()
         self._device = Shared()
+        self._device_offset = 0.0
+        """Keeps the device's clock from jumping when the engine is moved to another."""
+        self._engine = Shared()
+        """It runs on the device's clock, since it has only that time to divide."""
+        self._prompt_clock = 0.0
+        """Advances by each prompt's tokens, divided among the requests that wait for it."""
+        self._unshared_tokens, self._unshared_since = 0, 0.0
         self._peak = 0
         self._surplus = 0
 
     def move_to(self, device: Shared, now: float) -> None:
-        if self.running:
-            self._device.change(-1, now)
-            device.change(1, now)
+        busy = self.running > 0
+        self._device_offset += self._device.change(-busy, now) - device.change(busy, now)
         self._device = device
         self.observe(None, now)
 
-    def enter(self, now: float) -> Mark:
+    def enter(self, prompt_tokens: int, now: float) -> Mark:
+        if now - self._unshared_since > RUSH_SECONDS:
+            # Requests sent together all wait for each other's prompts, whichever came first.
+            self._share_prompts(now)
+        self._unshared_tokens += prompt_tokens
         self.running += 1
         self._peak = max(self._peak, self.running)
         self.used_at = now
-        return Mark(now, self._engine.change(1, now), self._device.change(self.running == 1, now))
+        device_clock = self._device.change(self.running == 1, now) + self._device_offset
+        engine_clock = self._engine.change(1, device_clock)
+        return Mark(now, engine_clock, device_clock, self._prompt_clock, prompt_tokens)
 
     def leave(self, mark: Mark, now: float) -> Company:
+        self._share_prompts(now)
         self.running -= 1
         self.used_at = now
-        engine_seconds = self._engine.change(-1, now) - mark.engine_clock
-        device_seconds = self._device.change(-(self.running == 0), now) - mark.device_clock
-        if engine_seconds <= 0 or device_seconds <= 0:
-            return Company(self._engine.users + 1, 1.0)
-        seconds = now - mark.now
-        return Company(max(1.0, seconds / engine_seconds), min(1.0, device_seconds / seconds))
+        device_clock = self._device.change(-(self.running == 0), now) + self._device_offset
+        device_seconds = device_clock - mark.device_clock
+        engine_seconds = self._engine.change(-1, device_clock) - mark.engine_clock
+        read_tokens = self._prompt_clock - mark.prompt_clock
+        prompts = read_tokens / mark.prompt_tokens if mark.prompt_tokens else 1.0
+        if engine_seconds <= 0 or now <= mark.now:
+            return Company(self._engine.users + 1, 1.0, prompts)
+        share = min(1.0, device_seconds / (now - mark.now))
+        return Company(max(1.0, device_seconds / engine_seconds), share, prompts)
 
     def observe(self, signals: Signals | None, now: float) -> None:
         """An engine's figures lag ours, so only a surplus seen twice running is someone else's."""
         surplus = max(0, signals.running + signals.waiting - self._peak) if signals else 0
         foreign = min(surplus, self._surplus)
-        self._engine.change(foreign - self.foreign, now)
+        device_clock = self._device.change(0, now) + self._device_offset
+        self._engine.change(foreign - self.foreign, device_clock)
         self.foreign, self._surplus, self._peak = foreign, surplus, self.running
         self.cache_full = signals is not None and (signals.kv_usage or 0) >= FULL_KV_USAGE
+
+    def _share_prompts(self, now: float) -> None:
+        if self._unshared_tokens:
+            self._prompt_clock += self._unshared_tokens / self.running
+        self._unshared_tokens, self._unshared_since = 0, now

@@ -12,7 +12,7 @@ from gateway.scheduling.effects import Dispatch, Effect, Reason
 from gateway.scheduling.eligibility import Need, Prospect, candidates
 from gateway.scheduling.exploration import Explorer
 from gateway.scheduling.formula import Work
-from gateway.scheduling.gearbox import Gearbox
+from gateway.scheduling.gearbox import CALIBRATE, Gearbox
 from gateway.scheduling.inputs import Request, Sample
 from gateway.scheduling.occupancy import Company
 from gateway.scheduling.queue import Queue, Ticket
@@ -22,6 +22,9 @@ from gateway.scheduling.runner import Runner
 # Fitting is kept off the path of a request, and bounded: this many samples, this often.
 LEARN_EVERY_SECONDS = 0.5
 LEARN_AT_MOST = 64
+# That engines on one device get equal slices of it is only a guess. It is taken to double a
+# sample's error, so one that shared its device throughout counts for a quarter.
+SHARED_WEIGHT = 0.25
 # Clients ask for far more tokens than they expect, so only this many count towards the context.
 ANSWER_TOKENS = 256
 # An engine is not swapped out this soon after a request that only it could serve.
@@ -96,7 +99,7 @@ class Pool:
         if not options.gears or (choice := self._choose(request, options)) is None:
             return False
         (runner, reason), work = choice, self._work(request)
-        ticket.slot = runner, runner.occupancy.enter(now)
+        ticket.slot = runner, runner.occupancy.enter(request.prompt_tokens, now)
         seconds = runner.forecast.seconds(work, runner.occupancy.running + runner.occupancy.foreign)
         self._effects.append(Dispatch(request.id, runner.id, reason, seconds))
         return True
@@ -151,10 +154,9 @@ class Pool:
             return
         while self._lessons:
             runner, sample, company, pace = self._lessons.popleft()
-            concurrency, device_share = company.concurrency, company.device_share
-            # Equal time slices are only a guess, so a shared device makes a sample worth little.
-            alone = max(0.0, 2 * device_share - 1)
-            runner.speed.learn(sample, concurrency, max(0.05, alone**2), pace * device_share)
+            share = company.device_share
+            weight = max(SHARED_WEIGHT, max(0.0, 2 * share - 1) ** 2)
+            runner.speed.learn(sample, company.concurrency, weight, pace * share, company.prompts)
         for runner in self.runners:
             runner.speed.typical = self.demand.typical
             runner.speed.refresh()
@@ -179,7 +181,7 @@ class Pool:
             if request.side_task:
                 return trial.runner, routing.SIDE_TASK
             self._explorer.dispatched()
-            return trial.runner, routing.CALIBRATE if trial.calibrating else routing.EXPLORE
+            return trial.runner, CALIBRATE if trial.calibrating else routing.EXPLORE
 
         gear = routing.soonest(options.gears, self.queue.length, pinned=pinned)
         if gear is None:

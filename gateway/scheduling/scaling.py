@@ -9,7 +9,7 @@ from gateway.scheduling.lifecycle import UP
 from gateway.scheduling.placement import Plan
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.speed import BANDS
+from gateway.scheduling.slowdown import BANDS
 from gateway.scheduling.views import State
 from gateway.scheduling.wishes import Departure, Force, Wish
 

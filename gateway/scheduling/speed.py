@@ -1,33 +1,28 @@
 """How long will a request take on this variant? A prior, corrected by what has been measured."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from itertools import islice, pairwise
+from itertools import islice
 from operator import mul
 from typing import Any, NamedTuple
 
 from gateway.scheduling.formula import FIRST_GUESS, Work, guess_terms
 from gateway.scheduling.inputs import Prior, Sample
 from gateway.scheduling.regression import TERMS, Regression
+from gateway.scheduling.slowdown import along_a_line, band_of, expected_steps, measurement
+from gateway.scheduling.smoothing import Curve, smooth
 
-# The concurrencies at which the formula is fitted, about half an octave apart.
-BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-_EDGES = [math.sqrt(low * high) for low, high in pairwise(BANDS)]
-# Stated speeds leave out the same things, such as long contexts and the relay, up to about this
-# factor. A larger error in one says nothing of the others.
-SHARED_ERROR = 1.25
 # An answer this many times off its prediction shows that the engine or its work has changed, so
 # that bands measured before it cannot be compared with those measured after.
 SURPRISE = 3.0
-# A band with this much trust is a better point on an engine's curve than a guess is. Chosen in
-# simulation.
-CURVE_TRUST = 0.25
-
-
-def band_of(concurrency: float) -> int:
-    return BANDS[bisect_left(_EDGES, concurrency)]
+# Errors are relative to the expected time, kept within this factor of the real one. Relative to
+# the real one, lucky answers would count for more, and flatter the engine with the most noise.
+SCALE_RANGE = 1.5
+# A few peers tell as much as all 64 replicas would.
+MOST_PEERS = 4
+# A line is drawn only through bands with this much trust. Chosen in simulation.
+CURVE_TRUST = 0.3
 
 
 class Correction(NamedTuple):
@@ -49,6 +44,8 @@ class Speed:
         """The request by which it is compared with its prior."""
         self._bands: dict[int, Regression] = {}
         self._corrections: dict[int, Correction] = {}
+        self._measured: Curve = {}
+        self._curve: Curve = {}
         self._last_samples: dict[int, int] = {}
         self._last_surprise = 0
         self._unsolved: set[int] = set()
@@ -74,11 +71,14 @@ class Speed:
             terms = self._terms[concurrency] = tuple(map(mul, self._guess(concurrency), factors))
         return terms
 
-    def evidence(self, concurrency: int, within: float = 1.0) -> float:
-        """The weight of recent samples in this band, and in those within this ratio of it."""
-        band = band_of(concurrency)
-        low, high = band / within, band * within
-        return sum(fit.weight for other, fit in self._bands.items() if low <= other <= high)
+    def doubt(self, concurrency: int) -> float:
+        """The standard deviation of a prediction at this concurrency, as a share of it."""
+        return math.sqrt(self._slowdown()[band_of(concurrency)].variance)
+
+    def evidence(self, concurrency: int) -> float:
+        """The weight of recent samples in this band."""
+        fit = self._bands.get(band_of(concurrency))
+        return fit.weight if fit else 0.0
 
     def samples_since(self, concurrency: int) -> float:
         """How many have been taken since the last in this band; endless, if a surprise has."""
@@ -89,26 +89,40 @@ class Speed:
     def unknown(self) -> bool:
         return not self.prior.speed and not self._bands
 
-    def learn(self, sample: Sample, concurrency: float, weight: float, pace: float = 1.0) -> None:
-        """`pace` is the share of its full speed that it had. Takes effect at `refresh`."""
+    def learn(
+        self,
+        sample: Sample,
+        concurrency: float,
+        weight: float,
+        pace: float = 1.0,
+        prompts: float = 1.0,
+    ) -> None:
+        """Takes effect at `refresh`.
+
+        `pace` is the share of its full speed that the engine had. `prompts` is how much reading
+        fell to this request, as a multiple of its own prompt.
+        """
         band = band_of(concurrency)
         cached = min(sample.cached_tokens, sample.prompt_tokens)
-        amounts = Work(sample.prompt_tokens, sample.output_tokens, cached).amounts()
+        own = Work(sample.prompt_tokens, sample.output_tokens, cached).amounts()
+        amounts = own[0], own[1] * prompts, own[2] * prompts, own[3], own[4]
         # The prior's slope carries the sample from where it was taken to the middle of its band.
         here, there = (sum(map(mul, self._guess(n), amounts)) for n in (concurrency, band))
         seconds = sample.total_seconds * pace / concurrency * there / here
-        # Dividing by the time makes errors relative, so long answers do not drown out short ones.
-        relative = [amount / seconds for amount in amounts]
-        rows = [(relative, 1.0)]
+        expected = sum(map(mul, self.terms(band), amounts)) if self._corrections else seconds
+        # Dividing by a time makes errors relative, so long answers do not drown out short ones.
+        scale = min(max(expected, seconds / SCALE_RANGE), seconds * SCALE_RANGE)
+        relative, total = [amount / scale for amount in amounts], seconds / scale
+        rows = [(relative, total)]
         if band == 1 and sample.first_token_seconds > 0 and sample.output_tokens > 0:
             # Alone, the first token tells reading from writing. In a crowd it waits on others.
-            first = [*relative[:3], *(amount / sample.output_tokens for amount in relative[3:])]
-            rows.append((first, sample.first_token_seconds / sample.total_seconds))
+            reading = [amount / scale for amount in own[:3]]
+            first = [*reading, *(amount / sample.output_tokens for amount in relative[3:])]
+            rows.append((first, total * sample.first_token_seconds / sample.total_seconds))
         self._bands.setdefault(band, Regression()).observe(rows, weight)
         self._unsolved.add(band)
         self.samples = self._last_samples[band] = self.samples + 1
-        expected = sum(map(mul, self.terms(band), amounts))
-        if self._corrections and not expected / SURPRISE < seconds < expected * SURPRISE:
+        if not expected / SURPRISE < seconds < expected * SURPRISE:
             self._last_surprise = self.samples
 
     def refresh(self) -> None:
@@ -116,6 +130,11 @@ class Speed:
         while self._unsolved:
             band = self._unsolved.pop()
             self._corrections[band] = self._solve(band, self._bands[band])
+        self._measured = {
+            band: measurement(band, correction.overall, self._bands[band].weight)
+            for band, correction in self._corrections.items()
+        }
+        self._curve = {}
         self._terms.clear()
 
     def expect(self, handicap: float) -> None:
@@ -133,6 +152,7 @@ class Speed:
         bands = {band_of(int(n)): Regression.restore(fit) for n, fit in stored["bands"].items()}
         corrections = {n: self._solve(n, fit) for n, fit in bands.items()}
         self.samples, self._bands, self._corrections = int(stored["samples"]), bands, corrections
+        self.refresh()
 
     def _solve(self, band: int, fit: Regression) -> Correction:
         """The one factor that fits all samples best is no stand-in for a typical request's.
@@ -147,55 +167,37 @@ class Speed:
     def _guess(self, concurrency: float) -> list[float]:
         return [term / self.handicap for term in guess_terms(self.prior, concurrency)]
 
+    def _factors(self, band: int) -> Sequence[float]:
+        """Their size is from the whole curve, and their proportions from the nearest bands."""
+        slowdown = math.exp(self._slowdown()[band].mean)
+        if not self._corrections:
+            return [slowdown] * TERMS
+        overall, factors = self._corrections[band] if self._trust(band) == 1 else self._nearby(band)
+        return [factor * slowdown / overall for factor in factors]
+
+    def _slowdown(self) -> Curve:
+        if self._curve:
+            return self._curve
+        stated = self.prior.stated
+        alike = (p for p in self.peers if p._measured and p.prior.stated == stated)
+        peers = islice((peer._measured for peer in alike if peer is not self), MOST_PEERS)
+        steps = expected_steps(self.prior, self._measured, list(peers), on_gpu=self.handicap == 1)
+        known = {b: m for b, m in self._measured.items() if self._trust(b) >= CURVE_TRUST}
+        if not self.prior.speed and len(known) > 1:
+            # The guessed curve is nobody's, and would hide how well this engine batches.
+            steps = along_a_line(steps, known, self._guessed_seconds)
+        self._curve = smooth(steps, [self._measured])
+        return self._curve
+
+    def _guessed_seconds(self, concurrency: int) -> float:
+        total: float = sum(map(mul, self._guess(concurrency), self.typical.amounts()))
+        return concurrency * total
+
     def _trust(self, band: int) -> float:
-        """One request in a crowd is at the mercy of the others, so it takes more to be sure."""
+        """In a band's proportions. A larger crowd takes more samples to tell the terms apart."""
         if band not in self._corrections:
             return 0.0
         return min(1.0, self._bands[band].weight / math.sqrt(band))
-
-    def _factors(self, band: int) -> Sequence[float]:
-        trust = self._trust(band)
-        if trust == 1:
-            return self._corrections[band].factors
-        inferred = self._infer(band)
-        if trust == 0:
-            return inferred
-        measured = self._corrections[band].factors
-        return [trust * a + (1 - trust) * b for a, b in zip(measured, inferred, strict=True)]
-
-    def _infer(self, band: int) -> Sequence[float]:
-        """For a band with too few samples of its own."""
-        if not self.prior.speed and (factors := self._extrapolate(band)):
-            return factors
-        hardware = self._hardware(band)
-        if not self._corrections:
-            return [hardware or 1.0] * TERMS
-        own = self._nearby(band)
-        if hardware is None:
-            return own.factors
-        # Far from its own samples the priors' ranking counts again, but one way only. Upwards an
-        # engine gets the benefit of the doubt, as a crowd soon corrects a mistake. Downwards it
-        # does not: doing well in a crowd says little about serving one user.
-        flatters = hardware < own.overall
-        belief = sum(
-            self._trust(b) * (0.5 ** _octaves(b, band) if flatters == (band > b) else 1.0)
-            for b in self._corrections
-        )
-        return [factor * (hardware / own.overall) ** max(0.0, 1 - belief) for factor in own.factors]
-
-    def _extrapolate(self, band: int) -> Sequence[float] | None:
-        """Above its measured loads, each further request adds to an answer what the others did.
-
-        With no prior the guessed curve is nobody's, and would hide how well this engine batches.
-        """
-        below = [b for b in self._corrections if b < band and self._trust(b) >= CURVE_TRUST]
-        if len(below) < 2 or any(b > band and self._trust(b) == 1 for b in self._corrections):
-            return None
-        low, high, amounts = min(below), max(below), self.typical.amounts()
-        guessed = {n: n * sum(map(mul, self._guess(n), amounts)) for n in (low, high, band)}
-        few, many = (guessed[n] * self._corrections[n].overall for n in (low, high))
-        seconds = many + max(0.0, many - few) * (band - high) / (high - low)
-        return [seconds / guessed[band]] * TERMS
 
     def _nearby(self, band: int) -> Correction:
         """The measured corrections, averaged by inverse distance.
@@ -211,17 +213,6 @@ class Speed:
         total = sum(weights)
         overall, *factors = (sum(map(mul, weights, c)) / total for c in zip(*rows, strict=True))
         return Correction(overall, factors)
-
-    def _hardware(self, band: int) -> float | None:
-        """How many times slower than their priors its peers have been."""
-        stated = self.prior.stated
-        alike = (p for p in self.peers if p._corrections and p.prior.stated == stated)
-        # A few tell as much as all 64 replicas would.
-        peers = list(islice((peer for peer in alike if peer is not self), 4))
-        if not peers:
-            return 1.0 if stated else None
-        slowdown = math.exp(sum(math.log(p._nearby(band).overall) for p in peers) / len(peers))
-        return min(max(slowdown, 1 / SHARED_ERROR), SHARED_ERROR) if stated else slowdown
 
 
 def _octaves(one: float, other: float) -> float:

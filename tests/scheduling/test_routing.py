@@ -205,6 +205,29 @@ def test_a_rival_with_no_prior_is_measured_in_a_larger_crowd_unless_it_was_far_b
     assert (share(serve(world, 16, 30)[16:], rival) > 0) == tried
 
 
+def test_a_request_sent_on_the_benefit_of_the_doubt_is_not_said_to_go_to_the_fastest():
+    rival = Engine("rival", {1: 90, 16: 1300}, start_seconds=1)
+    world = together([BATCH, rival], prior=no_prior)
+    for pin, users in (("batch", 1), ("batch", 16), ("rival", 1)):
+        add_users(world, Phase(0, 60, users), pin=pin)
+        world.run(90)
+    crowd = serve(world, 16, 120)
+    assert (crowd[15].engine, crowd[15].reason.why) == ("rival", Why.EXPLORE)
+    assert (crowd[-1].engine, crowd[-1].reason.why) == ("batch", Why.FASTEST)
+
+
+def test_a_crowd_leaves_an_engine_that_only_a_published_figure_put_ahead():
+    world = together([replace(VLLM, speed={1: 100, 8: 300}), replace(EXLLAMA, speed={8: 500})])
+    assert share(serve(world, 8, 600)[-200:], EXLLAMA) == 1
+
+
+def test_a_second_user_who_comes_and_goes_is_kept_long_enough_to_measure_the_pair():
+    world = together([EXLLAMA, LLAMACPP, VLLM], seed=1)
+    add_users(world, Phase(0, 600, 3, pause_seconds=5), seed=1)
+    world.run(660)
+    assert world.scheduler.view(0).speed[2] == pytest.approx(EXLLAMA.total_speed(2), rel=0.05)
+
+
 def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
     world = World({"gpu0": 24})
     truth = {"solo": {1: 100}, "batch": {1: 200}}

@@ -73,9 +73,36 @@ def test_a_request_knows_its_concurrency_and_its_share_of_the_device():
     card, ours, theirs = Shared(), Occupancy(), Occupancy()
     ours.move_to(card, 0)
     theirs.move_to(card, 0)
-    first, _ = ours.enter(0), ours.enter(0)
-    theirs.enter(5)
-    assert ours.leave(first, 10) == Company(concurrency=2, device_share=0.75)
+    first, _ = ours.enter(100, 0), ours.enter(300, 0)
+    theirs.enter(100, 5)
+    assert ours.leave(first, 10) == Company(concurrency=2, device_share=0.75, prompts=2)
+
+
+def test_a_prompt_that_arrives_later_is_shared_with_those_it_holds_up():
+    engine = Occupancy()
+    first = engine.enter(100, 0)
+    second = engine.enter(400, 1)
+    assert engine.leave(first, 2).prompts == (100 + 400 / 2) / 100
+    assert engine.leave(second, 3).prompts == 1 / 2
+
+
+def test_concurrency_is_averaged_over_the_time_that_the_engine_had_the_device():
+    card, ours, theirs = Shared(), Occupancy(), Occupancy()
+    ours.move_to(card, 0)
+    theirs.move_to(card, 0)
+    first, rival = ours.enter(0, 0), theirs.enter(0, 0)
+    theirs.leave(rival, 4)  # alone in the engine, for 2 s of the device
+    ours.enter(0, 4)  # and then one of two, for 4 s of it
+    assert ours.leave(first, 8).concurrency == (2 + 4) / (2 + 4 / 2)
+
+
+def test_doubt_falls_with_samples_and_grows_with_the_distance_from_them():
+    speed, doubts = Speed(Prior(speed={1: 100, 16: 800})), []
+    for _ in range(8):
+        doubts.append(speed.doubt(4))
+        teach(speed, 256, 256, 0, 4.0, concurrency=4)
+    assert doubts == sorted(doubts, reverse=True)
+    assert speed.doubt(4) < 0.1 < speed.doubt(8) < speed.doubt(16) < speed.doubt(64)
 
 
 def test_a_profile_carries_speed_and_start_time_into_another_run():
