@@ -38,6 +38,11 @@ class Forecast:
     def first_token_seconds(self, work: Work) -> float:
         return self.speed.first_token_seconds(work, 1) / self.pace
 
+    def reading_speed(self) -> float:
+        """Prompt tokens a second."""
+        prompt = max(1.0, self.typical.prompt)
+        return prompt / self.first_token_seconds(Work(prompt, 0))
+
     def latency(self, concurrency: int) -> float:
         """Seconds for a typical request, with this many running."""
         if (seconds := self._latencies.get(concurrency)) is None:

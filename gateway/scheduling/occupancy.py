@@ -1,9 +1,10 @@
 """How busy is an engine, and with how many did a request share it?"""
 
+import math
+
 from msgspec import Struct
 
 from engines.messages import Signals
-from gateway.scheduling.demand import RUSH_SECONDS
 
 # Above this, one more request makes an engine preempt and recompute those that it has.
 FULL_KV_USAGE = 0.95
@@ -31,12 +32,40 @@ class Shared:
         return self._clock
 
 
+class Prompts:
+    """An engine reads prompts in turn, and each holds up every request that it has meanwhile.
+
+    The clock advances by the tokens read, divided among those requests. So one that arrives behind
+    a backlog is charged its part of that, and is not taken for a sign of a slow engine.
+    """
+
+    __slots__ = ("_clock", "_read", "_read_at", "sent", "tokens_per_second")
+
+    def __init__(self) -> None:
+        self.tokens_per_second = math.inf
+        """A prediction, since the scheduler does not hear when a prompt has been read."""
+        self.sent = 0
+        self._read = self._clock = self._read_at = 0.0
+
+    def advance(self, running: int, now: float, surely_read: int = 0) -> float:
+        """Returns the clock."""
+        if self._read < self.sent:
+            lately = (now - self._read_at) * self.tokens_per_second if now > self._read_at else 0
+            read = min(self.sent, max(surely_read, self._read + lately))
+            self._clock += (read - self._read) / running
+            self._read = read
+        self._read_at = now
+        return self._clock
+
+
 class Mark(Struct, frozen=True):
     now: float
     engine_clock: float
     device_clock: float
     prompt_clock: float
     prompt_tokens: int
+    sent_tokens: int
+    """Its prompt's, and those of all before it."""
 
 
 class Company(Struct, frozen=True):
@@ -58,11 +87,8 @@ class Occupancy:
         self._device = Shared()
         self._device_offset = 0.0
         """Keeps the device's clock from jumping when the engine is moved to another."""
-        self._engine = Shared()
-        """It runs on the device's clock, since it has only that time to divide."""
-        self._prompt_clock = 0.0
-        """Advances by each prompt's tokens, divided among the requests that wait for it."""
-        self._unshared_tokens, self._unshared_since = 0, 0.0
+        self._engine, self.prompts = Shared(), Prompts()
+        """They run on the device's clock, since the engine has only that time to divide."""
         self._peak = 0
         self._surplus = 0
 
@@ -73,25 +99,23 @@ class Occupancy:
         self.observe(None, now)
 
     def enter(self, prompt_tokens: int, now: float) -> Mark:
-        if now - self._unshared_since > RUSH_SECONDS:
-            # Requests sent together all wait for each other's prompts, whichever came first.
-            self._share_prompts(now)
-        self._unshared_tokens += prompt_tokens
         self.running += 1
         self._peak = max(self._peak, self.running)
         self.used_at = now
         device_clock = self._device.change(self.running == 1, now) + self._device_offset
         engine_clock = self._engine.change(1, device_clock)
-        return Mark(now, engine_clock, device_clock, self._prompt_clock, prompt_tokens)
+        prompt_clock = self.prompts.advance(self.running - 1, device_clock)
+        self.prompts.sent += prompt_tokens
+        return Mark(now, engine_clock, device_clock, prompt_clock, prompt_tokens, self.prompts.sent)
 
     def leave(self, mark: Mark, now: float) -> Company:
-        self._share_prompts(now)
         self.running -= 1
         self.used_at = now
         device_clock = self._device.change(-(self.running == 0), now) + self._device_offset
         device_seconds = device_clock - mark.device_clock
         engine_seconds = self._engine.change(-1, device_clock) - mark.engine_clock
-        read_tokens = self._prompt_clock - mark.prompt_clock
+        prompt_clock = self.prompts.advance(self.running + 1, device_clock, mark.sent_tokens)
+        read_tokens = prompt_clock - mark.prompt_clock
         prompts = read_tokens / mark.prompt_tokens if mark.prompt_tokens else 1.0
         if engine_seconds <= 0 or now <= mark.now:
             return Company(self._engine.users + 1, 1.0, prompts)
@@ -106,8 +130,3 @@ class Occupancy:
         self._engine.change(foreign - self.foreign, device_clock)
         self.foreign, self._surplus, self._peak = foreign, surplus, self.running
         self.cache_full = signals is not None and (signals.kv_usage or 0) >= FULL_KV_USAGE
-
-    def _share_prompts(self, now: float) -> None:
-        if self._unshared_tokens:
-            self._prompt_clock += self._unshared_tokens / self.running
-        self._unshared_tokens, self._unshared_since = 0, now

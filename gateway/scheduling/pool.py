@@ -160,8 +160,8 @@ class Pool:
         for runner in self.runners:
             runner.speed.typical = self.demand.typical
             runner.speed.refresh()
-            if settings := runner.settings:
-                runner.forecast = runner.forecast_with(settings, self.demand.typical)
+        for runner in self.runners:
+            runner.predict(self.demand.typical)
         if not self._stale:
             self._rank()
 

@@ -86,6 +86,21 @@ def test_a_prompt_that_arrives_later_is_shared_with_those_it_holds_up():
     assert engine.leave(second, 3).prompts == 1 / 2
 
 
+def test_a_request_behind_a_backlog_of_prompts_is_charged_its_part_of_it():
+    engine = Occupancy()
+    engine.prompts.tokens_per_second = 1000
+    first = engine.enter(3000, 0)
+    second = engine.enter(100, 1)
+    assert engine.leave(second, 10).prompts == (2000 + 100) / 2 / 100
+    assert engine.leave(first, 10).prompts == (1000 + 2100 / 2) / 3000
+
+
+def test_a_prompt_has_been_read_by_the_end_of_its_answer_whatever_was_predicted():
+    engine = Occupancy()
+    engine.prompts.tokens_per_second = 1
+    assert [engine.leave(engine.enter(500, at), at + 1).prompts for at in (0, 5)] == [1, 1]
+
+
 def test_concurrency_is_averaged_over_the_time_that_the_engine_had_the_device():
     card, ours, theirs = Shared(), Occupancy(), Occupancy()
     ours.move_to(card, 0)
