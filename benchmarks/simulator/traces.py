@@ -96,7 +96,9 @@ def play(world: World, trace: Trace, seed: int = 0) -> list[list[Answer]]:
     world.run(trace.end + 3 * MINUTE)
     answers = world.answers[earlier:]
     assert not any(answer.error for answer in answers), "a request was refused"
-    return [[a for a in answers if p.start <= a.sent_at - origin < p.end] for p in trace.phases]
+    # Summed as `add_users` does, or rounding could put a crowd's arrival in the phase before.
+    spans = [(origin + phase.start, origin + phase.end) for phase in trace.phases]
+    return [[answer for answer in answers if start <= answer.sent_at < end] for start, end in spans]
 
 
 def ms_per_token(answers: Iterable[Answer]) -> float:

@@ -5,6 +5,7 @@ The whole load, because an engine that shares its device with another is hard to
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from gateway.scheduling.gearbox import Gearbox
 from gateway.scheduling.inputs import Role, VariantId
@@ -37,8 +38,9 @@ HOPELESS = 2.0
 # A measurement is repeated after this long, times the square of how much slower the engine was.
 STALE_SECONDS = 120.0
 # A crowd's rounds are long, so its budget would take half an hour to earn. A rival in doubt is
-# therefore tried on credit in a lasting crowd: the sooner, the likelier it is to win.
-ROUNDS_PER_DEVIATION = 22
+# therefore tried on credit, by rent or buy: once the crowd is expected to have lost this many
+# rounds by not knowing.
+REGRET_ROUNDS = 1.1
 LASTING_ROUNDS = 8
 LASTING_SECONDS = 30.0
 
@@ -48,11 +50,27 @@ class Trial:
     runner: Runner
     level: int
     requests_left: int
-    samples_wanted: float
-    """It is not judged until its engine has this many in all."""
     calibrating: bool = False
     seconds_each: float = 0.0
     """What each request costs the budget."""
+
+    def __post_init__(self) -> None:
+        self._samples_before = self.runner.speed.samples
+
+    @property
+    def is_measured(self) -> bool:
+        """An engine's first answer is often its slowest, so one is never enough."""
+        wanted = 2 if self.calibrating else 2 + self.level / 4
+        return self.runner.speed.samples - self._samples_before >= wanted
+
+    def is_decided(self, gearbox: Gearbox) -> bool:
+        rival, level = self.runner, self.level
+        if self.is_measured and (self.calibrating or rival.forecast.doubt(level) < SETTLED_DOUBT):
+            return True
+        if self.calibrating or rival.speed.samples == self._samples_before:
+            return False
+        gear = next(lane[0] for lane in gearbox.lanes if rival in lane)
+        return _deviations_behind(rival, gear, level) > HOPELESS
 
 
 class Explorer:
@@ -79,11 +97,12 @@ class Explorer:
         if not _near(level, self._steady_level):
             self._steady_level, self._steady_since = level, now
         if trial := self.trial:
-            measured = trial.runner.speed.samples >= trial.samples_wanted
-            if not _near(level, trial.level) or (measured and _is_decided(trial, gearbox)):
+            if not _near(level, trial.level):
                 self.trial = None
-                if not measured:
+                if not trial.is_measured:
                     del self._tried_at[trial.runner.id, band_of(trial.level)]
+            elif trial.is_decided(gearbox):
+                self.trial = None
         elif serving_seconds and now - self._steady_since >= STEADY_SECONDS:
             self.trial = self._next_trial(gearbox, now)
             if self.trial:
@@ -102,8 +121,7 @@ class Explorer:
             for rival in rivals:
                 untried = (rival.id, band_of(level)) not in self._tried_at
                 if rival.speed.unknown and untried and rival.variant.role is Role.AUTO:
-                    # An engine's first answer is often its slowest, so it gets a second.
-                    return Trial(rival, level, max(2, level), samples_wanted=2, calibrating=True)
+                    return Trial(rival, level, max(2, level), calibrating=True)
         return None
 
     def _compare(self, gear: Runner, rivals: list[Runner], level: int, now: float) -> Trial | None:
@@ -114,11 +132,11 @@ class Explorer:
         known = (r for r in rivals if r.variant.role is Role.AUTO and not r.speed.unknown)
         for rival in sorted(known, key=lambda r: _deviations_behind(r, gear, level)):
             if any(paid(rival, gear, level, now) for paid in (self._is_earned, self._has_credit)):
-                delay, wanted = rival.forecast.delay(level), rival.speed.samples + 2 + level / 4
+                delay = rival.forecast.delay(level)
                 if level == 1:
-                    return Trial(rival, level, 1, wanted, seconds_each=delay)
+                    return Trial(rival, level, 1, seconds_each=delay)
                 self._budget_seconds -= HANDOVER_ROUNDS * delay
-                return Trial(rival, level, MOST_ROUNDS * level, wanted, seconds_each=delay / level)
+                return Trial(rival, level, MOST_ROUNDS * level, seconds_each=delay / level)
         return None
 
     def _is_earned(self, rival: Runner, gear: Runner, level: int, now: float) -> bool:
@@ -134,19 +152,20 @@ class Explorer:
     def _has_credit(self, rival: Runner, gear: Runner, level: int, now: float) -> bool:
         if level == 1 or self._budget_seconds <= 0 or rival.speed.prior.stated:
             return False
-        rounds = max(LASTING_ROUNDS, ROUNDS_PER_DEVIATION * _deviations_behind(rival, gear, level))
-        lasting = max(LASTING_SECONDS, rounds * gear.forecast.delay(level))
-        return rival.forecast.doubt(level) > SETTLED_DOUBT and now - self._steady_since >= lasting
+        seconds = now - self._steady_since
+        rounds = seconds / gear.forecast.delay(level)
+        return (
+            seconds >= LASTING_SECONDS
+            and rounds >= LASTING_ROUNDS
+            and rival.forecast.doubt(level) > SETTLED_DOUBT
+            and rounds * _expected_gain(rival, gear, level) >= REGRET_ROUNDS
+        )
 
 
-def _is_decided(trial: Trial, gearbox: Gearbox) -> bool:
-    rival, level = trial.runner, trial.level
-    gear = next(lane[0] for lane in gearbox.lanes if rival in lane)
-    return (
-        trial.calibrating
-        or rival.forecast.doubt(level) < SETTLED_DOUBT
-        or _deviations_behind(rival, gear, level) > HOPELESS
-    )
+def _expected_gain(rival: Runner, gear: Runner, level: int) -> float:
+    """The share of time that knowing its speed would save: nothing, whenever it is slower."""
+    behind, normal = _deviations_behind(rival, gear, level), NormalDist()
+    return rival.forecast.doubt(level) * (normal.pdf(behind) - behind * normal.cdf(-behind))
 
 
 def _deviations_behind(rival: Runner, gear: Runner, level: int) -> float:
