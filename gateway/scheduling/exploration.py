@@ -59,7 +59,7 @@ class Trial:
 
     @property
     def is_measured(self) -> bool:
-        """An engine's first answer is often its slowest, so one is never enough."""
+        """An engine's first answer is often its slowest, so it takes at least two."""
         wanted = 2 if self.calibrating else 2 + self.level / 4
         return self.runner.speed.samples - self._samples_before >= wanted
 
@@ -150,7 +150,7 @@ class Explorer:
         )
 
     def _has_credit(self, rival: Runner, gear: Runner, level: int, now: float) -> bool:
-        if level == 1 or self._budget_seconds <= 0 or rival.speed.prior.stated:
+        if level == 1 or self._budget_seconds <= 0:
             return False
         seconds = now - self._steady_since
         rounds = seconds / gear.forecast.delay(level)

@@ -1,5 +1,8 @@
 """What will a variant make of its model's traffic? Its speed, under one choice of settings."""
 
+import math
+from functools import cached_property
+
 from engines.fit import DeviceKind, Fit
 from gateway.scheduling.formula import Work
 from gateway.scheduling.slowdown import BANDS
@@ -16,6 +19,8 @@ LIMIT_EVIDENCE = 4.0
 # A limit keeps what lies above it from being measured again. So after this many rounds of requests
 # it is lifted for about one, which is inside the 3% allowed for exploring.
 LIMIT_ROUNDS = 64
+# Latencies are divided by, and a server that reports no usage makes the typical request empty.
+LEAST_SECONDS = 1e-6
 
 
 def pace_of(fit: Fit) -> float:
@@ -38,15 +43,18 @@ class Forecast:
     def first_token_seconds(self, work: Work) -> float:
         return self.speed.first_token_seconds(work, 1) / self.pace
 
+    @cached_property
     def reading_speed(self) -> float:
         """Prompt tokens a second."""
-        prompt = max(1.0, self.typical.prompt)
-        return prompt / self.first_token_seconds(Work(prompt, 0))
+        _, base, growth, *_ = self.speed.terms(1)
+        seconds_each = base + growth * self.typical.prompt / 2
+        return self.pace / seconds_each if seconds_each else math.inf
 
     def latency(self, concurrency: int) -> float:
         """Seconds for a typical request, with this many running."""
         if (seconds := self._latencies.get(concurrency)) is None:
-            seconds = self._latencies[concurrency] = self.seconds(self.typical, concurrency)
+            seconds = max(LEAST_SECONDS, self.seconds(self.typical, concurrency))
+            self._latencies[concurrency] = seconds
         return seconds
 
     def delay(self, load: int) -> float:

@@ -5,11 +5,13 @@ each request alone sticks to the single-user engine. Each set of devices therefo
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from gateway.scheduling.effects import Reason, Shift, Why
-from gateway.scheduling.inputs import Role
+from gateway.scheduling.inputs import Role, VariantId
 from gateway.scheduling.runner import Runner
+from gateway.scheduling.slowdown import band_of
 from gateway.scheduling.views import State
 
 # A challenger must be this much faster. It is above the noise of a prediction, and well below the
@@ -27,6 +29,11 @@ MOST_MARGIN = 0.25
 # seems. So it takes a load, from the first request on, until it is shown to be slower there.
 # Chosen in simulation: less leaves a better engine untried, and more tries worse ones for longer.
 OPTIMISM = 0.9
+# It may never run at that load, if its cache is full or the others are pinned elsewhere. Its doubt
+# would then never fall, so the benefit ends after this many rounds of requests.
+HOPEFUL_ROUNDS = 8
+
+Standing = tuple[bool, bool, bool, float]
 
 CALIBRATE = Reason(Why.EXPLORE, "measuring a variant whose speed is unknown")
 
@@ -39,12 +46,13 @@ class Gearbox:
         """More than one is ready, so the load may change where a request goes."""
         self.level = 1
         """The load for which they were ranked."""
-        self.on_hope: set[Runner] = set()
-        """Gears that lead only by the benefit of the doubt."""
+        self.on_hope: dict[Runner, int] = {}
+        """Gears that lead only by the benefit of the doubt, and the load for which they do."""
         self._engaged: dict[str, Runner] = {}
         """By device. It outlasts the engine, so that a swap is seen as a shift too."""
         self._shifted_at_level = 0
         self._flaps = 0.0
+        self._answers_on_hope: Counter[tuple[VariantId, int]] = Counter()
 
     def regroup(self, runners: Sequence[Runner]) -> None:
         groups: list[tuple[frozenset[str], list[Runner]]] = []
@@ -66,10 +74,7 @@ class Gearbox:
             device = min(lane[0].devices, default="")
             engaged = self._engaged.get(device)
             if len(lane) > 1:
-                margin = self._margin(engaged) if engaged in lane else 0.0
-                lane.sort(key=lambda r: _standing(r, load, margin if r is engaged else 0))
-                if _leads_on_hope(lane, load):
-                    self.on_hope.add(lane[0])
+                self._sort(lane, load, engaged)
             if (best := lane[0]) is not engaged and device:
                 self._engaged.update(dict.fromkeys(best.devices, best))
                 if engaged and engaged.name != best.name and not engaged.retired:
@@ -82,6 +87,8 @@ class Gearbox:
 
     def answered(self) -> None:
         self._flaps *= FLAP_FADING
+        for gear, load in self.on_hope.items():
+            self._answers_on_hope[gear.id, band_of(load)] += 1
 
     def gears(self, among: Collection[Runner]) -> list[Runner]:
         """The best of these on each set of devices."""
@@ -97,7 +104,7 @@ class Gearbox:
         if not any(runner.occupancy.running for runner in lane):
             return False
         most = max(runner.forecast.slots for runner in lane)
-        top = min(lane, key=lambda r: _standing(r, most, MARGIN if r is gear else 0))
+        top = min(lane, key=lambda r: self._hopeful(r, most, MARGIN if r is gear else 0))
         return top is not gear and not top.occupancy.running
 
     def engaged(self) -> list[Runner]:
@@ -106,6 +113,22 @@ class Gearbox:
 
     def automatic(self) -> list[Runner]:
         return [lane[0] for lane in self.lanes if lane[0].variant.role is Role.AUTO]
+
+    def _sort(self, lane: list[Runner], load: int, engaged: Runner | None) -> None:
+        margin = self._margin(engaged) if engaged in lane else 0.0
+        lane.sort(key=lambda r: _standing(r, load, margin if r is engaged else 0))
+        if not all(runner.speed.prior.speed for runner in lane):
+            gear = min(lane, key=lambda r: self._hopeful(r, load, margin if r is engaged else 0))
+            if gear is not lane[0]:
+                lane.insert(0, lane.pop(lane.index(gear)))
+                self.on_hope[gear] = load
+
+    def _hopeful(self, runner: Runner, load: int, margin: float) -> Standing:
+        """Its standing, with the benefit of the doubt if it has no prior."""
+        spent = self._answers_on_hope[runner.id, band_of(load)] >= HOPEFUL_ROUNDS * load
+        if not runner.speed.prior.speed and not spent:
+            margin = 1 - (1 - margin) * math.exp(-OPTIMISM * runner.forecast.doubt(load))
+        return _standing(runner, load, margin)
 
     def _margin(self, gear: Runner) -> float:
         flaps = max(0.0, self._flaps - FREE_FLAPS)
@@ -140,17 +163,6 @@ def _took_over(runner: Runner, gone: Runner) -> Reason:
     return Reason(Why.LOADED, f"{gone.name} is no longer serving")
 
 
-def _leads_on_hope(lane: Sequence[Runner], load: int) -> bool:
-    gear, second = lane[:2]
-    return (
-        not gear.speed.prior.speed
-        and _standing(gear, load, 0)[:-1] == _standing(second, load, 0)[:-1]
-        and gear.forecast.delay(load) * (1 - MARGIN) > second.forecast.delay(load)
-    )
-
-
-def _standing(runner: Runner, load: int, margin: float) -> tuple[bool, bool, bool, float]:
+def _standing(runner: Runner, load: int, margin: float) -> Standing:
     delay = runner.forecast.delay(load) * (1 - margin)
-    if not runner.speed.prior.speed:
-        delay *= math.exp(-OPTIMISM * runner.forecast.doubt(load))
     return runner.variant.role is Role.FALLBACK, runner.retired, runner.speed.unknown, delay

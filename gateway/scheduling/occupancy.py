@@ -52,10 +52,14 @@ class Prompts:
         if self._read < self.sent:
             lately = (now - self._read_at) * self.tokens_per_second if now > self._read_at else 0
             read = min(self.sent, max(surely_read, self._read + lately))
-            self._clock += (read - self._read) / running
+            self._clock += (read - self._read) / max(1, running)
             self._read = read
         self._read_at = now
         return self._clock
+
+    def withdraw(self, tokens: int, up_to: int) -> None:
+        """What is unread of a refused or abandoned prompt will hold up nobody."""
+        self._read = max(self._read, min(up_to, self._read + tokens))
 
 
 class Mark(Struct, frozen=True):
@@ -108,13 +112,16 @@ class Occupancy:
         self.prompts.sent += prompt_tokens
         return Mark(now, engine_clock, device_clock, prompt_clock, prompt_tokens, self.prompts.sent)
 
-    def leave(self, mark: Mark, now: float) -> Company:
+    def leave(self, mark: Mark, now: float, *, answered: bool = True) -> Company:
         self.running -= 1
         self.used_at = now
         device_clock = self._device.change(-(self.running == 0), now) + self._device_offset
         device_seconds = device_clock - mark.device_clock
         engine_seconds = self._engine.change(-1, device_clock) - mark.engine_clock
-        prompt_clock = self.prompts.advance(self.running + 1, device_clock, mark.sent_tokens)
+        surely_read = mark.sent_tokens if answered else 0
+        prompt_clock = self.prompts.advance(self.running + 1, device_clock, surely_read)
+        if not answered:
+            self.prompts.withdraw(mark.prompt_tokens, up_to=mark.sent_tokens)
         read_tokens = prompt_clock - mark.prompt_clock
         prompts = read_tokens / mark.prompt_tokens if mark.prompt_tokens else 1.0
         if engine_seconds <= 0 or now <= mark.now:

@@ -8,7 +8,7 @@ from gateway.errors import GatewayError
 from gateway.scheduling import routing
 from gateway.scheduling.affinity import Affinity, worth_staying
 from gateway.scheduling.demand import Demand
-from gateway.scheduling.effects import Dispatch, Effect, Reason
+from gateway.scheduling.effects import Dispatch, Effect, Reason, Why
 from gateway.scheduling.eligibility import Need, Prospect, candidates
 from gateway.scheduling.exploration import Explorer
 from gateway.scheduling.formula import Work
@@ -99,6 +99,7 @@ class Pool:
         if not options.gears or (choice := self._choose(request, options)) is None:
             return False
         (runner, reason), work = choice, self._work(request)
+        runner.occupancy.prompts.tokens_per_second = runner.forecast.reading_speed
         ticket.slot = runner, runner.occupancy.enter(request.prompt_tokens, now)
         seconds = runner.forecast.seconds(work, runner.occupancy.running + runner.occupancy.foreign)
         self._effects.append(Dispatch(request.id, runner.id, reason, seconds))
@@ -122,7 +123,7 @@ class Pool:
             self.queue.remove(ticket)
             return
         runner, mark = ticket.slot
-        company = runner.occupancy.leave(mark, now)
+        company = runner.occupancy.leave(mark, now, answered=sample is not None)
         if sample is None or sample.total_seconds <= 0:
             return
         self._lessons.append((runner, sample, company, runner.forecast.pace))
@@ -160,8 +161,8 @@ class Pool:
         for runner in self.runners:
             runner.speed.typical = self.demand.typical
             runner.speed.refresh()
-        for runner in self.runners:
-            runner.predict(self.demand.typical)
+            if settings := runner.settings:
+                runner.forecast = runner.forecast_with(settings, self.demand.typical)
         if not self._stale:
             self._rank()
 
@@ -204,4 +205,6 @@ class Pool:
             return home.runner, routing.PINNED if pinned else routing.AFFINITY
         if len(options.gears) > 1 and routing.is_overflow(gear, options.gears):
             return gear, routing.OVERFLOW
+        if gear in self.gearbox.on_hope and options.reason.why is Why.FASTEST:
+            return gear, CALIBRATE
         return gear, options.reason

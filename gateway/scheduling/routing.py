@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.eligibility import Need
-from gateway.scheduling.gearbox import CALIBRATE, Gearbox, fastest
+from gateway.scheduling.gearbox import Gearbox, fastest
 from gateway.scheduling.inputs import Role
 from gateway.scheduling.runner import Runner
 from gateway.scheduling.views import State
@@ -40,7 +40,6 @@ def options_for(need: Need, candidates: list[Runner], gearbox: Gearbox) -> Optio
     ready = [r for r in candidates if r.state is State.READY and r.context >= need.min_context]
     if need.pin is not None:
         return Options(candidates, frozenset(ready), ready, PINNED)
-    gears = gearbox.gears(ready)
     if need.avoid:
         reason = FAILOVER
     elif candidates[0].variant.role is Role.FALLBACK:
@@ -49,11 +48,9 @@ def options_for(need: Need, candidates: list[Runner], gearbox: Gearbox) -> Optio
         reason = ONLY
     elif len({runner.name for runner in ready}) == 1:
         reason = LOADED
-    elif len(gears) == 1 and gears[0] in gearbox.on_hope:
-        reason = CALIBRATE
     else:
         reason = fastest(gearbox.level)
-    return Options(candidates, frozenset(ready), gears, reason)
+    return Options(candidates, frozenset(ready), gearbox.gears(ready), reason)
 
 
 def has_slot(runner: Runner, *, pinned: bool) -> bool:

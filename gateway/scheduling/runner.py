@@ -92,13 +92,7 @@ class Runner:
         self.fit = fit
         if settings := self.settings:
             self.context = settings.context or math.inf
-        self.predict(self.forecast.typical)
-
-    def predict(self, typical: Work) -> None:
-        """Take in a change to its speed, its settings or the typical request."""
-        if settings := self.settings:
-            self.forecast = self.forecast_with(settings, typical)
-            self.occupancy.prompts.tokens_per_second = self.forecast.reading_speed()
+            self.forecast = self.forecast_with(settings, self.forecast.typical)
 
     def reconsider(self, ideal: Fit | NoFit) -> None:
         self.ideal = ideal

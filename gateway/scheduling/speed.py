@@ -19,6 +19,8 @@ SURPRISE = 3.0
 # Errors are relative to the expected time, kept within this factor of the real one. Relative to
 # the real one, lucky answers would count for more, and flatter the engine with the most noise.
 SCALE_RANGE = 1.5
+# Up to this mean concurrency, a request's first token has hardly waited for anyone else.
+ALONE = 1.02
 # A few peers tell as much as all 64 replicas would.
 MOST_PEERS = 4
 # A line is drawn only through bands with this much trust. Chosen in simulation.
@@ -114,7 +116,7 @@ class Speed:
         scale = min(max(expected, seconds / SCALE_RANGE), seconds * SCALE_RANGE)
         relative, total = [amount / scale for amount in amounts], seconds / scale
         rows = [(relative, total)]
-        if band == 1 and sample.first_token_seconds > 0 and sample.output_tokens > 0:
+        if concurrency < ALONE and sample.first_token_seconds > 0 and sample.output_tokens > 0:
             # Alone, the first token tells reading from writing. In a crowd it waits on others.
             reading = [amount / scale for amount in own[:3]]
             first = [*reading, *(amount / sample.output_tokens for amount in relative[3:])]

@@ -9,7 +9,7 @@ from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from engines.messages import Signals
 from gateway.scheduling.effects import Shift, Why
-from gateway.scheduling.inputs import Prior
+from gateway.scheduling.inputs import Prior, Role
 
 SOLO = Engine("solo", {1: 200, 16: 200}, start_seconds=1)
 BATCH = Engine("batch", {1: 100, 16: 1600}, start_seconds=1)
@@ -214,6 +214,18 @@ def test_a_request_sent_on_the_benefit_of_the_doubt_is_not_said_to_go_to_the_fas
     crowd = serve(world, 16, 120)
     assert (crowd[15].engine, crowd[15].reason.why) == ("rival", Why.EXPLORE)
     assert (crowd[-1].engine, crowd[-1].reason.why) == ("batch", Why.FASTEST)
+
+
+def test_the_benefit_of_the_doubt_ends_even_if_the_engine_never_runs_at_that_load():
+    world = World({"gpu0": 24, "gpu1": 24})
+    known = Engine("known", {1: 150, 16: 450}, device="gpu0")
+    world.add(known, preload=True)
+    world.add(replace(known, name="slower", speed={1: 130, 16: 200}), preload=True, prior=Prior())
+    world.add(replace(known, name="other", device="gpu1"), preload=True, role=Role.PINNED)
+    world.run(20)
+    add_users(world, Phase(0, 600, 12), pin="other")
+    routed = [answer for answer in serve(world, 1, 600) if answer.request.pin is None]
+    assert share(routed[-100:], known) > 0.95
 
 
 def test_a_crowd_leaves_an_engine_that_only_a_published_figure_put_ahead():

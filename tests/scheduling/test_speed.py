@@ -1,9 +1,10 @@
 import json
+from dataclasses import replace
 from statistics import mean
 
 import pytest
 
-from benchmarks.simulator.published import VLLM, shipped_prior
+from benchmarks.simulator.published import EXLLAMA, VLLM, shipped_prior
 from benchmarks.simulator.scenarios import together
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
@@ -99,6 +100,40 @@ def test_a_prompt_has_been_read_by_the_end_of_its_answer_whatever_was_predicted(
     engine = Occupancy()
     engine.prompts.tokens_per_second = 1
     assert [engine.leave(engine.enter(500, at), at + 1).prompts for at in (0, 5)] == [1, 1]
+
+
+def test_a_refused_prompt_is_not_charged_to_the_others():
+    engine = Occupancy()
+    engine.prompts.tokens_per_second = 1000
+    first = engine.enter(500, 0)
+    engine.leave(engine.enter(100_000, 1), 1, answered=False)
+    assert engine.leave(first, 10).prompts == 1
+
+
+def test_a_first_token_that_waited_for_other_prompts_does_not_make_reading_look_slow():
+    speed = Speed(Prior(speed={1: 100}, prompt_speed=2000))
+    for _ in range(10):
+        teach(speed, prompt=100, output=400, first_token=0.5, total=4.5, concurrency=1.1)
+    assert speed.first_token_seconds(Work(100, 400), 1) < 0.1
+
+
+def test_answers_with_no_usage_leave_a_latency_to_divide_by():
+    speed = Speed(Prior(speed={1: 100}))
+    speed._terms[1] = (0.0, 0.001, 0.0, 0.01, 0.0)  # a fit that found no fixed cost
+    assert Forecast(speed, Work(0, 0), slots=1, pace=1).delay(4) > 0
+
+
+def test_a_variant_is_judged_by_a_siblings_profile_whichever_is_listed_first():
+    slow = replace(EXLLAMA, speed={1: EXLLAMA.speed[1] / 4})
+    earlier = together([slow])
+    add_users(earlier, Phase(0, 300, 1))
+    earlier.run(330)
+    world, profile = World({"gpu0": 24}), earlier.scheduler.profile(0)
+    unmeasured = world.variant(VLLM, prior=shipped_prior(VLLM))
+    world.add_variants(
+        [unmeasured, world.variant(slow, prior=shipped_prior(slow), profile=profile)]
+    )
+    assert world.scheduler.view(0).speed[1] == pytest.approx(VLLM.speed[1] / 4, rel=0.1)
 
 
 def test_concurrency_is_averaged_over_the_time_that_the_engine_had_the_device():
