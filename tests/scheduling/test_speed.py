@@ -119,7 +119,9 @@ def test_a_first_token_that_waited_for_other_prompts_does_not_make_reading_look_
 
 def test_answers_with_no_usage_leave_a_latency_to_divide_by():
     speed = Speed(Prior(speed={1: 100}))
-    speed._terms[1] = (0.0, 0.001, 0.0, 0.01, 0.0)  # a fit that found no fixed cost
+    for output in (20, 200) * 16:
+        teach(speed, 10, output, 0, (output - 5) / 100)
+    assert speed.seconds(Work(0, 0), 1) == 0, "the fit has no fixed cost"
     assert Forecast(speed, Work(0, 0), slots=1, pace=1).delay(4) > 0
 
 
