@@ -20,7 +20,7 @@ from benchmarks.simulator.traces import (
 from benchmarks.targets import Targets
 
 # The scheduler was tuned and debugged on seeds below these.
-REPORT_SEEDS = [1001, 1002]
+REPORT_SEEDS = [2001, 2002]
 WITHIN = 0.10
 WITHIN_WITH_NO_PRIORS = 0.15
 SPILL_AT = (1, 2, 4)

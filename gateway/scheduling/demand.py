@@ -10,6 +10,8 @@ from gateway.scheduling.inputs import Request, Sample
 HOLD_SECONDS = 0.75
 # Requests this close together were sent together, and more of them may be on their way.
 RUSH_SECONDS = 0.05
+# This many make a rush worth expecting again: more than a client that asks two or three things.
+LEAST_RUSH = 4
 # The typical request is an average over about this many.
 TYPICAL_OF = 16
 # The longest pause is remembered for about 50 requests.
@@ -26,11 +28,14 @@ class Demand:
         """The load to plan for. It rises with the real load, and falls after it."""
         self.rushing = False
         """Requests sent together have raised the level since the last tick."""
+        self.expects_rush = False
+        """A second request has come since the last tick, and the last one to do so led a rush."""
         self.typical = FIRST_GUESS
         self.pause_seconds = 0.0
         """How long its clients have lately been known to pause before their next request."""
         self.quiet_since = self._arrived_at = -math.inf
         self._samples = 0
+        self._paired = self._pair_led_rush = False
         self._previous = self._held = 0
         self._peaks: deque[tuple[float, int]] = deque()
 
@@ -48,6 +53,8 @@ class Demand:
             paused = now - self.quiet_since if last_start_at < self.quiet_since else 0.0
         self.pause_seconds = max(paused, self.pause_seconds * PAUSE_FADING)
         self.rushing |= now - self._arrived_at < RUSH_SECONDS and self.load >= self.level
+        if self.load == self.level == 1:
+            self._paired, self.expects_rush = True, self._pair_led_rush
         self._arrived_at = now
         if request.pin is None:
             self.routable += 1
@@ -80,7 +87,10 @@ class Demand:
         )
 
     def tick(self, now: float) -> None:
-        load, self.rushing = self.load, False
+        load = self.load
+        if self._paired:
+            self._pair_led_rush = self.rushing and load >= LEAST_RUSH
+        self.rushing = self.expects_rush = self._paired = False
         while self._peaks and self._peaks[0][0] <= now - HOLD_SECONDS:
             self._peaks.popleft()
         self._hold(min(load, max(self._previous, 1)), now)

@@ -97,9 +97,7 @@ class Gearbox:
         return [runner for runner in firsts if runner]
 
     def is_passing(self, gear: Runner) -> bool:
-        """Whether it is idle between a busy engine and one that a higher load would call for."""
-        if gear.occupancy.running:
-            return False
+        """Whether a higher load would leave it, and a busy engine, for one that is idle."""
         lane = next((lane for lane in self.lanes if lane[0] is gear), ())
         if not any(runner.occupancy.running for runner in lane):
             return False

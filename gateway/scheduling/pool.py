@@ -187,7 +187,8 @@ class Pool:
         gear = routing.soonest(options.gears, self.queue.length, pinned=pinned)
         if gear is None:
             return None
-        if self.demand.rushing and not pinned and self.gearbox.is_passing(gear):
+        rush = self.demand.expects_rush or (self.demand.rushing and not gear.occupancy.running)
+        if rush and not pinned and self.gearbox.is_passing(gear):
             # Each engine that a rush passes through keeps a share of the device until its last
             # answer ends. By the next tick it is known how large the rush is.
             return None

@@ -56,6 +56,20 @@ def test_a_rush_skips_the_engines_between_and_a_small_one_waits_at_most_a_tick()
     assert [answer.engine for answer in few] == ["solo", *["between"] * 3]
 
 
+def test_a_second_request_waits_a_tick_only_if_the_last_one_led_a_rush():
+    world = loaded(SOLO, BATCH)
+
+    def second_of(together):
+        world.send(1000)
+        world.run(1.1)
+        second, *_ = (world.send() for _ in range(together))
+        world.run(300)
+        return second.engine, round(second.dispatched_at - second.sent_at, 1) > 0
+
+    seconds = [second_of(together) for together in (8, 8, 1, 1)]
+    assert seconds == [("solo", False), ("batch", False), ("solo", True), ("solo", False)]
+
+
 def test_a_rise_is_followed_within_a_second_and_a_fall_within_four():
     world = loaded(SOLO, BATCH)
     for _ in range(4):
