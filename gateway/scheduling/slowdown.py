@@ -35,7 +35,7 @@ UNKNOWN = Spread(0.5, 0.3)
 # Published figures are for a GPU. On a CPU, how well an engine batches depends on its build.
 OFF_THE_GPU = Spread(0.5, 0.45)
 # How far a curve may bend from a line through two of its points, for each doubling.
-LINE_OCTAVE = 0.18
+LINE_OCTAVE = 0.16
 # How much of what is measured on one engine is its own, and says nothing of the machine.
 PECULIARITY = 0.15
 # Stated speeds leave out the same things, such as long contexts and the relay, up to about this
@@ -90,8 +90,10 @@ def along_a_line(steps: Curve, measured: Curve, guessed_seconds: Callable[[int],
         for band in BANDS
         if band >= low
     }
+    # An error in the upper point tilts the line, by about as much again for each doubling.
+    variance = LINE_OCTAVE**2 + measured[high].variance
     straight = {
-        above: Belief(line[above] - line[below], LINE_OCTAVE**2 * _OCTAVES[above])
+        above: Belief(line[above] - line[below], variance * _OCTAVES[above])
         for below, above in pairwise(line)
     }
     return {**steps, **straight}
