@@ -32,6 +32,8 @@ OPTIMISM = 0.9
 # It may never run at that load, if its cache is full or the others are pinned elsewhere. Its doubt
 # would then never fall, so the benefit ends after this many rounds of requests.
 HOPEFUL_ROUNDS = 8
+# A measurement says something of crowds up to this many times as large.
+REACH = 2
 
 Standing = tuple[bool, bool, bool, float]
 
@@ -124,9 +126,16 @@ class Gearbox:
     def _hopeful(self, runner: Runner, load: int, margin: float) -> Standing:
         """Its standing, with the benefit of the doubt if it has no prior."""
         spent = self._answers_on_hope[runner.id, band_of(load)] >= HOPEFUL_ROUNDS * load
-        if not runner.speed.prior.speed and not spent:
-            margin = 1 - (1 - margin) * math.exp(-OPTIMISM * runner.forecast.doubt(load))
-        return _standing(runner, load, margin)
+        if runner.speed.prior.speed or spent:
+            return _standing(runner, load, margin)
+        forecast = runner.forecast
+        hope = math.exp(-OPTIMISM * forecast.doubt(load))
+        known, running = runner.speed.largest_crowd, forecast.admitted(load)
+        if running > REACH * known:
+            # The engines that batch best are often the slowest alone. So far beyond what has been
+            # measured, the further requests might cost it nothing.
+            hope = min(hope, forecast.latency(known) / forecast.latency(running))
+        return _standing(runner, load, 1 - (1 - margin) * hope)
 
     def _margin(self, gear: Runner) -> float:
         flaps = max(0.0, self._flaps - FREE_FLAPS)

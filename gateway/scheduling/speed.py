@@ -91,6 +91,11 @@ class Speed:
     def unknown(self) -> bool:
         return not self.prior.speed and not self._bands
 
+    @property
+    def largest_crowd(self) -> int:
+        """The highest concurrency at which it has been measured."""
+        return max((b for b in self._corrections if self._trust(b) >= CURVE_TRUST), default=1)
+
     def learn(
         self,
         sample: Sample,

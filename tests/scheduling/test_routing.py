@@ -242,6 +242,14 @@ def test_the_benefit_of_the_doubt_ends_even_if_the_engine_never_runs_at_that_loa
     assert share(routed[-100:], known) > 0.95
 
 
+def test_an_engine_with_no_prior_that_is_slow_alone_is_still_tried_in_a_crowd():
+    middling = Engine("middling", {1: 100, 4: 330, 16: 400}, start_seconds=1)
+    hauler = Engine("hauler", {1: 50, 16: 800}, start_seconds=1)
+    world = together([middling, hauler], prior=no_prior)
+    serve(world, 1, 30)
+    assert share(serve(world, 16, 90)[-50:], hauler) == 1
+
+
 def test_a_crowd_leaves_an_engine_that_only_a_published_figure_put_ahead():
     world = together([replace(VLLM, speed={1: 100, 8: 300}), replace(EXLLAMA, speed={8: 500})])
     assert share(serve(world, 8, 600)[-200:], EXLLAMA) == 1
