@@ -28,8 +28,6 @@ class Demand:
         """The load to plan for. It rises with the real load, and falls after it."""
         self.rushing = False
         """Requests sent together have raised the level since the last tick."""
-        self.expects_rush = False
-        """A second request has come since the last tick, and the last one to do so led a rush."""
         self.typical = FIRST_GUESS
         self.pause_seconds = 0.0
         """How long its clients have lately been known to pause before their next request."""
@@ -43,6 +41,11 @@ class Demand:
     def load(self) -> int:
         return self.routable + self.pinned + self.foreign
 
+    @property
+    def expects_rush(self) -> bool:
+        """A second request has come since the last tick, and the last one to do so led a rush."""
+        return self._paired and self._pair_led_rush
+
     def arrive(self, request: Request, now: float, last_start_at: float) -> None:
         if request.side_task:
             return
@@ -53,8 +56,7 @@ class Demand:
             paused = now - self.quiet_since if last_start_at < self.quiet_since else 0.0
         self.pause_seconds = max(paused, self.pause_seconds * PAUSE_FADING)
         self.rushing |= now - self._arrived_at < RUSH_SECONDS and self.load >= self.level
-        if self.load == self.level == 1:
-            self._paired, self.expects_rush = True, self._pair_led_rush
+        self._paired |= self.load == self.level == 1
         self._arrived_at = now
         if request.pin is None:
             self.routable += 1
@@ -90,7 +92,7 @@ class Demand:
         load = self.load
         if self._paired:
             self._pair_led_rush = self.rushing and load >= LEAST_RUSH
-        self.rushing = self.expects_rush = self._paired = False
+        self.rushing = self._paired = False
         while self._peaks and self._peaks[0][0] <= now - HOLD_SECONDS:
             self._peaks.popleft()
         self._hold(min(load, max(self._previous, 1)), now)
