@@ -5,9 +5,11 @@ Every failure here is an `OSError`.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import httptools
+
+T = TypeVar("T")
 
 MAX_UNREAD_BYTES = 2**16  # Beyond this the socket is left unread, which slows the server down.
 MAX_HEAD_BYTES = 2**16  # Far above any real head; it bounds memory if a server goes astray.
@@ -31,16 +33,25 @@ class Response:
         self._transport = transport
         self._loop = loop
         self._error: OSError | None = None
-        self._reader: asyncio.Future[bytes] | None = None
+        self._reader: asyncio.Future[Any] | None = None
+        self._take: Callable[[bytes], object] = bytes
 
-    def readany(self) -> Awaitable[bytes]:
-        """What has arrived of the body, as soon as anything has. Empty at its end."""
+    def pour(self, take: Callable[[bytes], T | None]) -> Awaitable[T]:
+        """Give `take` the body as it arrives, until it returns something or raises.
+
+        At the body's end it is given no bytes, and must do one or the other.
+        """
         self._reader = reader = self._loop.create_future()
+        self._take = take
         if self.unread or self.ended:
             if len(self.unread) > MAX_UNREAD_BYTES and not self.ended:
                 self._transport.resume_reading()
             self.announce()
         return reader
+
+    def readany(self) -> Awaitable[bytes]:
+        """What has arrived of the body, as soon as anything has. Empty at its end."""
+        return self.pour(bytes)
 
     async def read(self) -> bytes:
         """The rest of the body."""
@@ -54,6 +65,7 @@ class Response:
         if not self.ended:
             self.end(ConnectionAbortedError())
             self._transport.abort()
+        self._take = bytes  # The reader's own refers back to this object.
 
     def end(self, error: OSError | None = None) -> None:
         if not self.ended:
@@ -68,13 +80,19 @@ class Response:
         if reader is None or reader.done():
             if len(self.unread) > MAX_UNREAD_BYTES and not self.ended:
                 self._transport.pause_reading()
-        elif self.unread:
-            reader.set_result(self.unread)
-            self.unread = b""
-        elif self._error:
-            reader.set_exception(self._error)
-        elif self.ended:
-            reader.set_result(b"")
+            return
+        data, self.unread = self.unread, b""
+        try:
+            result = self._take(data) if data else None
+            if result is None and self.ended:
+                if self._error:
+                    raise self._error
+                result = self._take(b"")
+        except Exception as error:
+            reader.set_exception(error)
+        else:
+            if result is not None:
+                reader.set_result(result)
 
 
 class Channel(asyncio.Protocol):

@@ -16,11 +16,15 @@ Events = AsyncGenerator[Delta | Finish, None]
 _OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\S)')
 
 
+def demands_call(request: Generation) -> bool:
+    return request.body.get("tool_choice", "auto") not in ("auto", "none")
+
+
 def enforcing_tool_choice(generate: Callable[[Generation], Events], request: Generation) -> Events:
     """Like `generate`, but if the request demands a tool call, the answer is exactly one."""
-    choice = request.body.get("tool_choice", "auto")
-    if choice in ("auto", "none"):
+    if not demands_call(request):
         return generate(request)
+    choice = request.body["tool_choice"]
     return _forced(generate, request, None if choice == "required" else choice["function"]["name"])
 
 

@@ -1,26 +1,24 @@
 """The requests that every OpenAI-compatible server takes. Adapters subclass it for their quirks."""
 
-import asyncio
 import math
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Protocol
 
-from engines.base import Instance, Loaded
+from engines.base import Instance, Loaded, Sink
 from engines.errors import ContextOverflow, EngineError, Fault
-from engines.messages import Embeddings, Generation, Ranking, Signals, Usage
+from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals, Usage
 from engines.server import wire
 from engines.server.answer import Answer
 from engines.server.channel import Response
 from engines.server.connection import Connection
-from engines.server.forced_call import Events, enforcing_tool_choice
+from engines.server.forced_call import Events, demands_call, enforcing_tool_choice
 from engines.server.metrics import read_signals
+from engines.server.reading import Reading
 from engines.server.request import alternatives_wanted, body_of
-from engines.server.sse import EventFramer
 
 _PATHS = {"chat": "chat/completions", "completion": "completions"}
-# The HTTP body ends just after [DONE], and a connection can be reused only once it has.
-_LINGER_SECONDS = 0.1
 _UNRELATED = ("What is the capital of France?", ["Beat the eggs, then fold in the flour."])
 
 
@@ -75,38 +73,30 @@ class ServerInstance(Instance):
             return self._stream(request)
         return enforcing_tool_choice(self._stream, request)
 
-    async def _stream(self, request: Generation) -> Events:
+    async def deliver(self, request: Generation, sink: Sink) -> Finish:
+        forced = not self.enforces_tool_choice and demands_call(request)
+        if forced or type(self).generate is not ServerInstance.generate:
+            return await super().deliver(request, sink)  # Only `generate` has the right answer.
         response = await self.send(request)
-        answer, framer = self.answer(request), EventFramer()
-        done = False
         try:
-            if response.content_type.startswith(b"application/json"):
-                done = True  # A server that cannot stream.
-                if delta := answer.take(await response.read()):
-                    yield delta
-            while not done:
-                data = await response.readany()
-                done = not data
-                for event in framer.feed(data or b"\n\n"):
-                    if event == b"[DONE]":
-                        done = True
-                        break
-                    if delta := answer.take(event):
-                        yield delta
-                    if answer.cut_short:
-                        done = True
-                        break
-            if not (response.ended or answer.cut_short):
-                async with asyncio.timeout(_LINGER_SECONDS):
-                    while await response.readany():
-                        pass
-        except OSError as error:
-            if answer.reason is None:
-                raise self.connection.lost(error) from None
+            reading = Reading(self.connection, response, self.answer(request), sink.take)
+            while (finish := await reading.advance()) is None:
+                await sink.drain()
+            return finish
         finally:
-            response.close()  # A connection read to its end is back in the pool already.
-        for last in answer.ending():
-            yield last
+            response.close()
+
+    async def _stream(self, request: Generation) -> Events:
+        deltas: deque[Delta] = deque()
+        response = await self.send(request)
+        try:
+            reading = Reading(self.connection, response, self.answer(request), deltas.append)
+            while (finish := await reading.advance()) is None:
+                while deltas:
+                    yield deltas.popleft()
+        finally:
+            response.close()
+        yield finish
 
     async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
         body = {"model": self.model, "input": inputs, "encoding_format": "float"}

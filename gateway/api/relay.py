@@ -1,17 +1,17 @@
 """Runs a request's generations, and sends what comes back in the client's dialect."""
 
 import asyncio
-from collections.abc import Awaitable, Coroutine, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engines.messages import Delta, Generation
+from engines.messages import Delta, Finish, Generation
 from engines.spec import Feature
 from gateway.api import headers
 from gateway.api.errors import for_client
+from gateway.api.event_stream import EventStream
 from gateway.api.outlet import Outlet
 from gateway.api.reply import Reply, joined
 from gateway.runtime.core import Runtime
@@ -35,8 +35,10 @@ def relay(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> Await
 
 
 async def _send_whole(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
-    calls = [runtime.complete(*each) for each in _numbered(order.work)]
-    answers = [await calls[0]] if len(calls) == 1 else await _together(calls)
+    if len(order.work) == 1:
+        answers = [await runtime.complete(*order.work[0])]
+    else:
+        answers = await _together([runtime.complete(*each) for each in _numbered(order.work)])
     route = answers[0][0]
     reply.variant = route.variant
     outlet.headers = _headers(order, route)
@@ -44,48 +46,60 @@ async def _send_whole(runtime: Runtime, order: Order, reply: Reply, outlet: Outl
 
 
 async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
-    """Each write is a system call, so events that exist at the same moment share one."""
-    unsent = b""
+    def routed(route: Route) -> None:
+        if not reply.variant:
+            reply.variant, outlet.headers = route.variant, _headers(order, route)
+            stream.hold(reply.begin())
 
     async def answer(index: int, job: Job, generation: Generation) -> None:
-        nonlocal unsent
-        variant = ""
-        async with aclosing(runtime.stream(job, generation)) as events:
-            async for event in events:
-                if isinstance(event, Delta):
-                    reply.variant = variant
-                    unsent += reply.delta(index, event)
-                elif isinstance(event, Route):  # Its variant's first event is ready too.
-                    variant = event.variant
-                    if not reply.variant:
-                        reply.variant, outlet.headers = variant, _headers(order, event)
-                        unsent = reply.begin()
-                    continue
-                else:
-                    reply.variant = variant
-                    unsent += reply.finish(index, event)
-                    if len(order.work) == 1:
-                        continue
-                ready, unsent = unsent, b""
-                if ready and not outlet.push(ready):
-                    await outlet.write(ready)
+        writer = _Writer(reply, index, stream, routed)
+        writer.finish(await runtime.stream(job, generation, writer))
+        if several:  # One alone ends with the reply, in the same write.
+            await stream.flush()
 
-    outlet.keep_alive()
+    several = len(order.work) > 1
     outlet.headers = _headers(order, None)
-    try:
-        await _together([answer(index, *each) for index, each in enumerate(_numbered(order.work))])
-        ending = reply.end()
-    except Exception as error:
-        if not outlet.started:
-            raise
-        ending = reply.fail(for_client(error, order.work[0][0].id))
-    await outlet.write(unsent + ending, last=True)
+    with EventStream(outlet) as stream:
+        try:
+            if several:
+                await _together([answer(i, *each) for i, each in enumerate(_numbered(order.work))])
+            else:
+                await answer(0, *order.work[0])
+            stream.hold(reply.end())
+        except Exception as error:
+            if not outlet.started:
+                raise
+            stream.hold(reply.fail(for_client(error, order.work[0][0].id)))
+        await stream.flush(last=True)
+
+
+class _Writer:
+    """The recipient of one of a reply's answers, each of which may have its own variant."""
+
+    def __init__(
+        self, reply: Reply, index: int, stream: EventStream, routed: Callable[[Route], None]
+    ) -> None:
+        self._reply, self._index, self._stream, self._routed = reply, index, stream, routed
+        self._variant = ""
+
+    def routed(self, route: Route) -> None:
+        self._variant = route.variant
+        self._routed(route)
+
+    def take(self, delta: Delta) -> bool:
+        self._reply.variant = self._variant
+        return self._stream.push(self._reply.delta(self._index, delta))
+
+    async def drain(self) -> None:
+        await self._stream.flush()
+
+    def finish(self, finish: Finish) -> None:
+        self._reply.variant = self._variant
+        self._stream.hold(self._reply.finish(self._index, finish))
 
 
 def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Generation]]:
     """Several answers share one request's id and its bytes."""
-    if len(work) == 1:
-        return work
     return [
         (replace(job, id=f"{job.id}.{index}", size_bytes=job.size_bytes // len(work)), generation)
         for index, (job, generation) in enumerate(work)
@@ -94,8 +108,6 @@ def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Gen
 
 async def _together(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     """Run all at once. The first to fail cancels the others, and its error is the result."""
-    if len(calls) == 1:  # A task all the same, or each token would resume every caller too.
-        return [await asyncio.create_task(calls[0])]
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(call) for call in calls]

@@ -2,17 +2,17 @@
 
 import asyncio
 import random
-from contextlib import aclosing
 from dataclasses import dataclass
 from statistics import median
 from time import monotonic
 from typing import NamedTuple
 
-from engines.messages import Finish, Generation
+from engines.messages import Generation
 from engines.spec import Task
 from gateway.bench.results import Point
 from gateway.runtime.core import Runtime
-from gateway.runtime.job import Job, Model
+from gateway.runtime.delivery import Collector
+from gateway.runtime.job import Job, Model, Route
 
 # Common enough to be one token each in any vocabulary.
 _WORDS = "the of and to in is was for on with as by at from that it time year day way man".split()  # noqa: SIM905
@@ -91,11 +91,18 @@ class Trials:
             "temperature": 0.0,
             "ignore_eos": True,
         }
-        began = monotonic()
-        async with aclosing(self._runtime.stream(job, Generation("chat", body))) as events:
-            await anext(events)
-            first_token_seconds = monotonic() - began
-            *_, finish = [event async for event in events]
-        assert isinstance(finish, Finish) and finish.usage
+        stopwatch = _Stopwatch()
+        finish = await self._runtime.stream(job, Generation("chat", body), stopwatch)
+        assert finish.usage
         usage = finish.usage
-        return Timing(usage.prompt_tokens, usage.completion_tokens, first_token_seconds)
+        return Timing(usage.prompt_tokens, usage.completion_tokens, stopwatch.first_token_seconds)
+
+
+class _Stopwatch(Collector):
+    def __init__(self) -> None:
+        self._began = monotonic()
+        self.first_token_seconds = 0.0
+
+    def routed(self, route: Route) -> None:
+        super().routed(route)
+        self.first_token_seconds = self.first_token_seconds or monotonic() - self._began

@@ -1,7 +1,6 @@
 """Carries a request to an engine and its answer back, across as many engines as that takes."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from msgspec import structs
@@ -10,6 +9,7 @@ from engines.base import Instance
 from engines.errors import EngineError
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking
 from gateway.config.schema import Config
+from gateway.runtime.delivery import Collector, Delivery, Recipient
 from gateway.runtime.desk import Desk, Turn
 from gateway.runtime.job import Job, Route
 from gateway.runtime.passage import Passage
@@ -26,12 +26,9 @@ class Relay:
         self._config = config
 
     async def stream(
-        self, job: Job, request: Generation, *, restartable: bool = False
-    ) -> AsyncGenerator[Route | Delta | Finish, None]:
-        """A `Route`, deltas and a `Finish`; after a failover, another `Route` on the way.
-
-        If `restartable`, the answer starts afresh at each `Route`. Otherwise it carries on.
-        """
+        self, job: Job, request: Generation, recipient: Recipient, *, restartable: bool = False
+    ) -> Finish:
+        """After a failover the answer carries on, or if `restartable`, starts afresh."""
         with Passage(self._desk, job, request, request.body.get("max_tokens")) as passage:
             request = _without_tools(request) if passage.tools_dropped else request
             transcript = Transcript(request, job.prompt_tokens)
@@ -40,46 +37,21 @@ class Relay:
                     turn = await passage.board(transcript.tokens)
                     try:
                         rest = await _rest_of(transcript, turn) if transcript.tokens else request
-                        if rest is None:
-                            event: Delta | Finish = Finish("length")
-                            break
-                        attempt, unit = turn.attempt, turn.unit
-                        async with aclosing(turn.run.instance.generate(rest)) as events:
-                            with attempt:
-                                async for event in events:
-                                    attempt.heard()
-                                    if turn.first_event is None:
-                                        yield passage.answering(turn)
-                                    if not isinstance(event, Delta):
-                                        break
-                                    transcript.add(event)
-                                    unit.output_tokens += 1
-                                    yield event
-                                    attempt.listen()
-                        break
+                        delivery = Delivery(passage, turn, transcript, recipient)
+                        finish = await delivery.of(rest) if rest else Finish("length")
                     except EngineError as error:
                         if restartable:
                             transcript = Transcript(request, job.prompt_tokens)
                         await self._recover(passage, turn, error, transcript)
-                assert isinstance(event, Finish)
-                passage.succeeded(turn, event.usage)
-                finish = transcript.settle(event)
+                    else:
+                        passage.succeeded(turn, finish.usage)
+                        return transcript.settle(finish)
             finally:
                 passage.usage = transcript.usage
-        yield finish
 
     async def complete(self, job: Job, request: Generation) -> tuple[Route, list[Delta], Finish]:
-        deltas: list[Delta] = []
-        async with aclosing(self.stream(job, request, restartable=True)) as events:
-            async for event in events:
-                if isinstance(event, Delta):
-                    deltas.append(event)
-                elif isinstance(event, Route):
-                    route = event
-                    deltas.clear()
-                else:
-                    finish = event
-        return route, deltas, finish
+        finish = await self.stream(job, request, answer := Collector(), restartable=True)
+        return answer.route, answer.deltas, finish
 
     async def embed(self, job: Job, inputs: Sequence[str | list[int]]) -> tuple[Route, Embeddings]:
         with Passage(self._desk, job, inputs, max_tokens=1) as passage:

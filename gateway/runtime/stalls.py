@@ -46,9 +46,9 @@ class Attempt:
         """The engine has to move next."""
         self.waiting_since = monotonic()
 
-    def heard(self) -> None:
-        self.waiting_since = None
-        self._pulse.last_event = monotonic()
+    def heard(self, *, listening: bool = False) -> None:
+        self._pulse.last_event = now = monotonic()
+        self.waiting_since = now if listening else None
 
     async def wait(self, engine: Awaitable[T]) -> T:
         """Await one move of the engine."""

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from engines.messages import Delta
 from engines.spec import Feature
-from gateway.api import outlet
+from gateway.api import event_stream
 from gateway.api.line import LINE
 from gateway.errors import Code, GatewayError
 from tests.support.scripted_app import HELLO, ROUTE, STOP, PlainLine, events
@@ -46,7 +46,7 @@ async def until_running(api, count):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(outlet, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(event_stream, "KEEP_ALIVE_SECONDS", 0.01)
 
 
 @pytest.mark.parametrize("n", [1, 3])

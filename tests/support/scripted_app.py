@@ -14,6 +14,7 @@ from gateway.api.app import create_app
 from gateway.api.line import LINE
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
+from gateway.runtime.delivery import Collector
 from gateway.runtime.job import Model, Route
 from gateway.runtime.journal import Journal
 from gateway.runtime.status import ModelStatus, Status
@@ -87,23 +88,28 @@ class ScriptedRuntime:
             version="1", uptime_seconds=1, ready=self.ready, problems=[], devices=[], models=models
         )
 
-    async def stream(self, job, generation):
+    async def stream(self, job, generation, recipient):
         self.asked.append((job, generation))
         self.running += 1
         try:
             for step in self.script(job) if callable(self.script) else self.script:
-                if isinstance(step, Exception):
-                    raise step
-                if isinstance(step, asyncio.Event):
-                    await step.wait()
-                else:
-                    yield step
+                match step:
+                    case Exception():
+                        raise step
+                    case asyncio.Event():
+                        await step.wait()
+                    case Route():
+                        recipient.routed(step)
+                    case Finish():
+                        return step
+                    case Delta() if not recipient.take(step):
+                        await recipient.drain()
         finally:
             self.running -= 1
 
     async def complete(self, job, generation):
-        route, *deltas, finish = [event async for event in self.stream(job, generation)]
-        return route, deltas, finish
+        finish = await self.stream(job, generation, answer := Collector())
+        return answer.route, answer.deltas, finish
 
     async def embed(self, job, inputs):
         self.asked.append((job, inputs))
