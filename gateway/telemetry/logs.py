@@ -1,10 +1,12 @@
 """The log: one line an event on standard error, as text for people or JSON for machines."""
 
+import asyncio
 import json
 import logging
 import os
 import sys
 import time
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -33,12 +35,32 @@ def configure(level: str, format: Literal["text", "json"]) -> None:
     logging.captureWarnings(True)
 
 
-def log_entry(entry: Entry) -> None:
-    """A journal listener."""
-    name, text = describe(entry)
-    level = _LEVELS[name]
-    if _journal.isEnabledFor(level):
-        _handler.handle(_Record(level, text, entry))
+class JournalLog:
+    """The entries of one turn of the event loop share a write, which no reply has to wait for."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._unwritten: list[Entry] = []
+
+    def note(self, entry: Entry) -> None:
+        """A journal listener."""
+        if not self._unwritten:
+            self._loop.call_soon(self._flush)
+        self._unwritten.append(entry)
+
+    def _flush(self) -> None:
+        entries, self._unwritten = self._unwritten, []
+        log_entries(entries)
+
+
+def log_entries(entries: Iterable[Entry]) -> None:
+    records = []
+    for entry in entries:
+        name, text = describe(entry)
+        if _journal.isEnabledFor(level := _LEVELS[name]):
+            records.append(_Record(level, text, entry))
+    if records:
+        _handler.write(records)
 
 
 class _Record(logging.LogRecord):
@@ -55,11 +77,17 @@ class _Stderr(logging.Handler):
     """Looks `sys.stderr` up for each line, since progress bars replace it while they run."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        self.write([record])
+
+    def write(self, records: Sequence[logging.LogRecord]) -> None:
+        self.acquire()
         try:
-            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.write("\n".join(map(self.format, records)) + "\n")
             sys.stderr.flush()
         except Exception:
-            self.handleError(record)
+            self.handleError(records[0])
+        finally:
+            self.release()
 
 
 _handler = _Stderr()

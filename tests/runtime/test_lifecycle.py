@@ -40,7 +40,8 @@ def test_a_failed_start_gives_the_client_the_cause(serve):
 
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "engine_unavailable")
     assert "no such tensor" in reply.json()["error"]["message"]
-    assert re.search(rf"{reply.headers['x-request-id']} .*no such tensor", gateway.log())
+    line = rf"{reply.headers['x-request-id']} .*no such tensor"
+    assert eventually(lambda: re.search(line, gateway.log()))
 
 
 def test_an_absent_engine_leaves_the_others_serving_and_is_used_once_installed(serve, tmp_path):

@@ -1,7 +1,9 @@
+import asyncio
 import io
 import json
 import logging
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 from gateway.runtime.journal import Changed, FailedOver, Notice, Served, Shifted
 from gateway.scheduling.effects import Reason, Why
-from gateway.telemetry.logs import configure, log_entry
+from gateway.telemetry.logs import JournalLog, configure, log_entries
 from gateway.telemetry.wording import printable
 
 FASTEST = Reason(Why.FASTEST, "fastest for 8 at once")
@@ -29,6 +31,12 @@ ANSWERED = Served(
     total_seconds=2.14,
 )
 UNRULY = "a\nb\r\x1b[2J\x9b\u2028\u202e\udcff"
+
+
+def configure_alone(format):
+    """pytest's own handlers would put a lone surrogate in a report, which xdist cannot send."""
+    logging.root.handlers.clear()
+    configure("info", format)
 
 
 @pytest.fixture(autouse=True)
@@ -71,14 +79,14 @@ def _logging_as_it_was():
 )
 def test_each_entry_is_one_readable_line(capsys, entry, line):
     configure("info", "text")
-    log_entry(entry)
+    log_entries([entry])
     assert capsys.readouterr().err.partition(" ")[2] == line + "\n"
 
 
 def test_json_has_the_fields_of_the_entry(capsys):
     configure("info", "text")
     configure("info", "json")
-    log_entry(ANSWERED)
+    log_entries([ANSWERED])
     line = json.loads(capsys.readouterr().err)
     assert line["time"].endswith("Z")
     assert (line["type"], line["level"], line["id"]) == ("request", "info", "req_1")
@@ -88,8 +96,8 @@ def test_json_has_the_fields_of_the_entry(capsys):
 
 @pytest.mark.parametrize("format", ["text", "json"])
 def test_no_text_can_break_a_line_or_drive_the_terminal(capsys, format):
-    configure("info", format)
-    log_entry(Notice(level="info", message=UNRULY))
+    configure_alone(format)
+    log_entries([Notice(level="info", message=UNRULY)])
     logging.getLogger("engines.any").warning("%s", UNRULY)
     lines = capsys.readouterr().err.removesuffix("\n").split("\n")
     assert len(lines) == 2
@@ -103,7 +111,7 @@ def test_escaping_leaves_only_printable_text_and_keeps_what_was(text):
 
 
 def test_a_traceback_cannot_pass_for_other_lines(capsys):
-    configure("info", "text")
+    configure_alone("text")
     logging.getLogger("gateway.any").error("It broke", exc_info=ValueError(UNRULY))
     first, *rest = capsys.readouterr().err.removesuffix("\n").split("\n")
     assert first.endswith("It broke")
@@ -113,7 +121,7 @@ def test_a_traceback_cannot_pass_for_other_lines(capsys):
 
 def test_the_level_silences_requests_that_went_well(capsys):
     configure("warning", "text")
-    log_entry(ANSWERED)
+    log_entries([ANSWERED])
     assert capsys.readouterr().err == ""
 
 
@@ -127,5 +135,18 @@ def test_debug_does_not_let_libraries_log_what_they_send(capsys):
 def test_lines_go_to_whatever_has_replaced_stderr(monkeypatch):
     configure("info", "text")
     monkeypatch.setattr(sys, "stderr", stand_in := io.StringIO())
-    log_entry(ANSWERED)
+    log_entries([ANSWERED])
     assert "req_1" in stand_in.getvalue()
+
+
+async def test_the_entries_of_one_turn_share_a_write_in_the_next(monkeypatch):
+    configure("info", "text")
+    writes = []
+    monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=writes.append, flush=lambda: None))
+    log = JournalLog(asyncio.get_running_loop())
+    for turn in (["one", "two"], ["three"]):
+        for message in turn:
+            log.note(Notice(level="info", message=message))
+        await asyncio.sleep(0)
+        assert [line.split()[-1] for line in writes.pop().splitlines()] == turn
+    assert not writes
