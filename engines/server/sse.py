@@ -30,7 +30,12 @@ class EventFramer:
             return [event]  # Exactly one event, as for nearly every token.
         *events, rest = data.split(b"\n\n")
         unfinished += rest
-        return [payload for event in events if (payload := _data_of(event))]
+        payloads = []
+        for event in events:
+            plain = event[:6] == b"data: " and _LF not in event
+            if payload := event[6:] if plain else _data_of(event):
+                payloads.append(payload)
+        return payloads
 
     def _with_plain_newlines(self, data: bytes) -> bytes:
         if not data:
@@ -42,8 +47,6 @@ class EventFramer:
 
 
 def _data_of(event: bytes) -> bytes:
-    if event.startswith(b"data: ") and _LF not in event:
-        return event[6:]
     lines = []
     for line in event.removeprefix(_BOM).split(b"\n"):
         field, _, value = line.partition(b":")

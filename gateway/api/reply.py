@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from engines.messages import Delta, Finish, ToolCallDelta
+from engines.messages import Delta, Finish, Logprob, ToolCallDelta
 from gateway.errors import GatewayError
 
 
@@ -47,12 +47,16 @@ def event(name: str, payload: msgspec.Struct) -> bytes:
 
 def joined(deltas: Sequence[Delta]) -> Delta:
     """A whole answer as one delta."""
-    return Delta(
-        "".join([delta.text for delta in deltas]),
-        "".join([delta.reasoning for delta in deltas]),
-        _joined_calls(piece for delta in deltas for piece in delta.tool_calls),
-        tuple([logprob for delta in deltas for logprob in delta.logprobs]),
-    )
+    texts, thoughts = [], []
+    pieces: list[ToolCallDelta] = []
+    logprobs: list[Logprob] = []
+    for delta in deltas:
+        texts.append(delta.text)
+        thoughts.append(delta.reasoning)
+        pieces += delta.tool_calls
+        logprobs += delta.logprobs
+    calls = _joined_calls(pieces) if pieces else ()
+    return Delta("".join(texts), "".join(thoughts), calls, tuple(logprobs))
 
 
 def _joined_calls(pieces: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:

@@ -45,8 +45,15 @@ class Dispatcher:
         """Wait for a slot. Whatever happens next, `release` must follow."""
         if self.refusal:
             raise self.refusal
+        effects = self.scheduler.submit(request, monotonic())
+        if (
+            len(effects) == 1
+            and type(only := effects[0]) is Dispatch
+            and only.request == request.id
+        ):
+            return only  # A slot was free, as it usually is.
         ticket = self._waiting[request.id] = asyncio.get_running_loop().create_future()
-        self.apply(self.scheduler.submit(request, monotonic()))
+        self.apply(effects)
         answer: Dispatch | Reject = await ticket
         if isinstance(answer, Reject):
             raise answer.error
@@ -54,7 +61,8 @@ class Dispatcher:
 
     def release(self, request: RequestId, sample: Sample | None = None) -> None:
         self._waiting.pop(request, None)
-        self.apply(self.scheduler.release(request, sample, monotonic()))
+        if effects := self.scheduler.release(request, sample, monotonic()):
+            self.apply(effects)
 
     def units_of(self, model: str) -> list[Unit]:
         return [unit for unit in self.units.values() if unit.spec.model == model]

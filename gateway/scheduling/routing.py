@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
+from operator import itemgetter
 
 from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.eligibility import Need
@@ -72,7 +74,7 @@ def soonest(gears: Sequence[Runner], waiting: int, *, pinned: bool) -> Runner | 
     if len(gears) == 1:
         return gears[0] if has_slot(gears[0], pinned=pinned) else None
     free: list[tuple[float, int, Runner]] = []
-    full_rate, full_latency = 0.0, float("inf")
+    full_rate, full_latency = 0.0, inf
     for gear in gears:
         occupancy = gear.occupancy
         load = occupancy.running + occupancy.foreign
@@ -84,10 +86,12 @@ def soonest(gears: Sequence[Runner], waiting: int, *, pinned: bool) -> Runner | 
             full_latency = min(full_latency, latency)
     if not free:
         return None
-    seconds, _, best = min(free, key=lambda entry: entry[0])
+    seconds, _, best = min(free, key=itemgetter(0))
     if full_rate and seconds > BIRD_IN_HAND * full_latency + max(1, waiting) / full_rate:
         return None
     alike = [entry for entry in free if entry[0] <= seconds * ALIKE and entry[2].name == best.name]
+    if len(alike) == 1:
+        return best
     return min(alike, key=lambda entry: (entry[1], entry[2].occupancy.used_at))[2]
 
 

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -15,10 +15,7 @@ KEPT_REQUESTS = 1000
 KEPT_DECISIONS = 200
 
 
-class _Kept(NamedTuple):
-    number: int
-    time: float
-    entry: Entry
+_Kept: TypeAlias = tuple[int, float, Entry]  # its number, and its time
 
 
 class History:
@@ -34,20 +31,20 @@ class History:
     def record(self, entry: Entry) -> None:
         """A journal listener."""
         self.cursor += 1
-        kept = self._requests if isinstance(entry, Served | FailedOver) else self._decisions
-        kept.append(_Kept(self.cursor, time.time(), entry))
+        kept = self._requests if isinstance(entry, (Served, FailedOver)) else self._decisions
+        kept.append((self.cursor, time.time(), entry))
 
     def since(self, cursor: int) -> list[dict[str, Any]]:
         """What is still kept of the entries after `cursor`, oldest first."""
         fresh = [
             kept
             for ring in (self._requests, self._decisions)
-            for kept in takewhile(lambda kept: kept.number > cursor, reversed(ring))
+            for kept in takewhile(lambda kept: kept[0] > cursor, reversed(ring))
         ]
-        return [_told(kept) for kept in sorted(fresh)]
+        return [_told(entry, when) for _, when, entry in sorted(fresh)]
 
 
-def _told(kept: _Kept) -> dict[str, Any]:
-    level, message = describe(kept.entry)
-    fields: dict[str, Any] = msgspec.to_builtins(kept.entry)
-    return {"time": kept.time, "level": level, "message": message} | fields
+def _told(entry: Entry, when: float) -> dict[str, Any]:
+    level, message = describe(entry)
+    fields: dict[str, Any] = msgspec.to_builtins(entry)
+    return {"time": when, "level": level, "message": message} | fields

@@ -39,20 +39,24 @@ class Histogram(Collector):
     def __init__(self, name: str, text: str, labels: Labels, bounds: Sequence[float]) -> None:
         self._name, self._text, self._labels = name, text, labels
         self._bounds = (*map(float, bounds), inf)
-        self._counts: defaultdict[Labels, list[int]] = defaultdict(lambda: [0] * len(self._bounds))
-        self._sums: defaultdict[Labels, float] = defaultdict(float)
+        self._rows: defaultdict[Labels, list[float]] = defaultdict(self._new_row)
+        """The count in each bucket, and then the sum."""
 
     def observe(self, labels: Labels, value: float) -> None:
-        self._counts[labels][bisect_left(self._bounds, value)] += 1
-        self._sums[labels] += value
+        row = self._rows[labels]
+        row[bisect_left(self._bounds, value)] += 1
+        row[-1] += value
 
     def expect(self, *labels: str) -> None:
-        self._sums[labels] += 0
+        self._rows[labels][-1] += 0
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._text, labels=self._labels)
         bounds = [floatToGoString(bound) for bound in self._bounds]  # type: ignore[no-untyped-call]
-        for labels, total in self._sums.items():
-            buckets = list(zip(bounds, accumulate(self._counts[labels]), strict=True))
+        for labels, (*counts, total) in self._rows.items():
+            buckets = list(zip(bounds, accumulate(counts), strict=True))
             family.add_metric([*map(str, labels)], buckets, total)
         yield family
+
+    def _new_row(self) -> list[float]:
+        return [0] * (len(self._bounds) + 1)

@@ -87,9 +87,17 @@ class History(Struct, frozen=True):
             for call in message.tool_calls or ():
                 characters += len(call.function.arguments)
         tokens = characters // CHARACTERS_PER_TOKEN + len(messages) * _TOKENS_PER_MESSAGE
-        first = next((i for i, message in enumerate(messages) if message.role == "user"), 0)
-        opening = hash(tuple([_text(message) for message in messages[: first + 1]]))
+        opening = _opening(messages)
         return cls(json, tokens + media * _TOKENS_PER_MEDIUM, media > 0, opening, prefix)
+
+
+def _opening(messages: Sequence[Message]) -> int:
+    texts = []
+    for message in messages:
+        texts.append(_text(message))
+        if message.role == "user":
+            return hash(tuple(texts))
+    return hash(tuple(texts[:1]))
 
 
 def _text(message: Message) -> str:

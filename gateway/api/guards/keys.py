@@ -82,4 +82,4 @@ class Keyring:
 
 def _digest(key: bytes) -> bytes:
     # A key read from a file often ends in a newline, which no header could carry.
-    return hashlib.sha256(key.strip()).digest()
+    return hashlib.blake2s(key.strip()).digest()
