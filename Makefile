@@ -17,7 +17,7 @@ run: .venv/.run ## Serve MODEL; ARGS="--port 8001" adds flags
 	@exec $(BIN)/gearshift serve "$(MODEL)" $(ARGS)
 
 test: .venv/.dev ## Test, with a real llama.cpp
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-full: .venv/.full ## Test with every real component too; the first run builds some
 	$(BIN)/pytest -m 'not gpu' --timeout 3600 $(ARGS)
