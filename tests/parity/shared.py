@@ -4,7 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-STORY = "Tell me a long story about a cat."
+# Tests compare greedy answers, and llama.cpp's logits move by a nat or so with how much of the
+# prompt was cached. This opening is dictated, so each of its tokens wins by far more than that.
+STORY = "Write a long story that starts with: Once upon a time, there was a cat."
 WEATHER = "What is the weather in Paris?"
 TOO_LONG = "cat " * 3000
 NAMES = ["get_time", "get_weather"]  # The same in every dialect, so that the prompt is cached.

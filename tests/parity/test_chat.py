@@ -79,7 +79,8 @@ def test_harmless_oddities_change_nothing(client):
 
 def test_a_developer_is_the_system(client):
     def told(role):
-        return text(client, messages=[{"role": role, "content": "Be grim."}, *user(STORY)])
+        reply = create(client, messages=[{"role": role, "content": "Be grim."}, *user(STORY)])
+        return reply.choices[0].message.content, reply.usage.prompt_tokens
 
     assert told("developer") == told("system")
 
