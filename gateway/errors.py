@@ -40,3 +40,15 @@ class GatewayError(Exception):
         self.message = message
         self.param = param
         self.retry_seconds = retry_seconds
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the request's body, and the error too: a loop that outlasts the request.
+
+    The collector counts objects and not bytes, so it would let gigabytes of bodies pile up.
+    """
+    if error and error.__traceback__:
+        error.__traceback__ = None
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for other in (error.__context__, *members):
+            drop_tracebacks(other)

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from engines.installs.gpu import cuda_version
 from tests.support import DEV_CACHE
 from tests.support.gateway import running_gateway
+from tests.support.wire_server import wire_server
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -50,3 +51,9 @@ def serve(tmp_path):
             return gateway
 
         yield start
+
+
+@pytest.fixture
+async def wire():
+    async with wire_server() as server:
+        yield server

@@ -65,7 +65,10 @@ class Response:
         if not self.ended:
             self.end(ConnectionAbortedError())
             self._transport.abort()
-        self._take = bytes  # The reader's own refers back to this object.
+        # Each of these refers back to the reader, and so would keep its request in memory.
+        self._take = bytes
+        if self._error:
+            self._error.__traceback__ = None
 
     def end(self, error: OSError | None = None) -> None:
         if not self.ended:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from starlette.responses import Response
 from starlette.types import Scope
 
-from gateway.errors import Code, GatewayError
+from gateway.errors import Code, GatewayError, drop_tracebacks
 
 log = logging.getLogger(__name__)
 
@@ -89,22 +89,10 @@ def internal_error() -> GatewayError:
 def for_client(error: Exception, request_id: str) -> GatewayError:
     """Anything but a `GatewayError` is a bug: the log gets the details, and the client none."""
     if isinstance(error, GatewayError):
-        _drop_tracebacks(error)
+        drop_tracebacks(error)
         return error
     log.error("Request %s failed", request_id, exc_info=error)
     return internal_error()
-
-
-def _drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames hold the request's body, and the error too: a loop that outlasts the request.
-
-    The collector counts objects and not bytes, so it would let gigabytes of refusals pile up.
-    """
-    if error and error.__traceback__:
-        error.__traceback__ = None
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for other in (error.__context__, *members):
-            _drop_tracebacks(other)
 
 
 def _problem(error: GatewayError, types: dict[int, str]) -> Problem:

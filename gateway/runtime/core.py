@@ -135,7 +135,7 @@ class Runtime:
         self._dispatcher.refuse_all(error)
         for unit in self._dispatcher.units.values():
             if unit.run:
-                unit.run.pulse.interrupt_all(error)
+                unit.run.pulse.abort(error)
 
     async def _reload(self) -> str | None:
         if self._reread is None:

@@ -56,10 +56,10 @@ class Delivery:
             self._recipient.routed(self._passage.answering(turn))
         self._transcript.add(delta)
         turn.unit.output_tokens += 1
-        ready = self._recipient.take(delta)
-        turn.attempt.heard(listening=ready)  # An engine that waits for the client has not stalled.
-        return ready
+        turn.attempt.heard(listening=True)
+        return self._recipient.take(delta)
 
     async def drain(self) -> None:
+        self._turn.attempt.heard()  # An engine that waits for the client has not stalled.
         await self._recipient.drain()
         self._turn.attempt.listen()

@@ -8,7 +8,7 @@ from typing import Self
 from engines.errors import EngineError
 from engines.messages import Usage
 from engines.spec import Feature
-from gateway.errors import Code, GatewayError
+from gateway.errors import Code, GatewayError, drop_tracebacks
 from gateway.runtime.desk import Desk, Turn
 from gateway.runtime.job import Job, Route
 from gateway.runtime.journal import Served
@@ -101,6 +101,7 @@ class Passage:
         `begun` says that part of the answer has been sent, and `obstacle` why no engine could
         carry on from it.
         """
+        drop_tracebacks(error)
         await self._recovery.after(turn, error, begun, obstacle)
         self._release()
 

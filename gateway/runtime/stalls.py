@@ -32,8 +32,7 @@ class Attempt:
         self._error: Exception | None = None
 
     def __enter__(self) -> None:
-        self._task = asyncio.current_task()
-        self.listen()
+        self._task, self.waiting_since = asyncio.current_task(), monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         task, self._task, self.waiting_since = self._task, None, None
@@ -43,7 +42,9 @@ class Attempt:
             raise self._error from None
 
     def listen(self) -> None:
-        """The engine has to move next."""
+        """The client has caught up, and the engine has to move next."""
+        if self._pulse.aborted:
+            raise self._pulse.aborted
         self.waiting_since = monotonic()
 
     def heard(self, *, listening: bool = False) -> None:
@@ -70,6 +71,7 @@ class Pulse:
     def __init__(self) -> None:
         self.attempts: set[Attempt] = set()
         self.last_event = 0.0
+        self.aborted: Exception | None = None
         self._last_prompt_read = 0.0
         self._first_unanswered = 0.0
         self._prompt_speed: float | None = None
@@ -87,6 +89,11 @@ class Pulse:
     def interrupt_all(self, error: Exception) -> None:
         for attempt in self.attempts:
             attempt.interrupt(error)
+
+    def abort(self, error: Exception) -> None:
+        """Interrupt them all, and those that wait for their clients as soon as they are back."""
+        self.aborted = error
+        self.interrupt_all(error)
 
     def prompt_read(self, attempt: Attempt) -> None:
         """The others were held up by a long prompt, so their clocks start afresh."""
