@@ -6,7 +6,8 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -40,27 +41,12 @@ class JournalLog:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._unwritten: list[Entry] = []
 
     def note(self, entry: Entry) -> None:
         """A journal listener."""
-        if not self._unwritten:
-            self._loop.call_soon(self._flush)
-        self._unwritten.append(entry)
-
-    def _flush(self) -> None:
-        entries, self._unwritten = self._unwritten, []
-        log_entries(entries)
-
-
-def log_entries(entries: Iterable[Entry]) -> None:
-    records = []
-    for entry in entries:
-        name, text = describe(entry)
-        if _journal.isEnabledFor(level := _LEVELS[name]):
-            records.append(_Record(level, text, entry))
-    if records:
-        _handler.write(records)
+        if not _handler.entries:
+            self._loop.call_soon(_handler.flush)
+        _handler.entries.append(entry)
 
 
 class _Record(logging.LogRecord):
@@ -76,18 +62,34 @@ class _Record(logging.LogRecord):
 class _Stderr(logging.Handler):
     """Looks `sys.stderr` up for each line, since progress bars replace it while they run."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.write([record])
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: deque[Entry] = deque()
+        """From the journal, and not written yet."""
 
-    def write(self, records: Sequence[logging.LogRecord]) -> None:
+    def emit(self, record: logging.LogRecord) -> None:
+        self.flush()
+        self._write([record])
+
+    def flush(self) -> None:
+        records = []
         self.acquire()
+        try:
+            while self.entries:
+                name, text = describe(entry := self.entries.popleft())
+                if _journal.isEnabledFor(level := _LEVELS[name]):
+                    records.append(_Record(level, text, entry))
+            if records:
+                self._write(records)
+        finally:
+            self.release()
+
+    def _write(self, records: Sequence[logging.LogRecord]) -> None:
         try:
             sys.stderr.write("\n".join(map(self.format, records)) + "\n")
             sys.stderr.flush()
         except Exception:
             self.handleError(records[0])
-        finally:
-            self.release()
 
 
 _handler = _Stderr()

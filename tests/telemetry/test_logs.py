@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gateway.runtime.journal import Changed, FailedOver, Notice, Served, Shifted
 from gateway.scheduling.effects import Reason, Why
-from gateway.telemetry.logs import JournalLog, configure, log_entries
+from gateway.telemetry.logs import JournalLog, configure
 from gateway.telemetry.wording import printable
 
 FASTEST = Reason(Why.FASTEST, "fastest for 8 at once")
@@ -31,6 +31,14 @@ ANSWERED = Served(
     total_seconds=2.14,
 )
 UNRULY = "a\nb\r\x1b[2J\x9b\u2028\u202e\udcff"
+
+
+def log_entry(entry):
+    async def one_turn():
+        JournalLog(asyncio.get_running_loop()).note(entry)
+        await asyncio.sleep(0)
+
+    asyncio.run(one_turn())
 
 
 def configure_alone(format):
@@ -79,14 +87,14 @@ def _logging_as_it_was():
 )
 def test_each_entry_is_one_readable_line(capsys, entry, line):
     configure("info", "text")
-    log_entries([entry])
+    log_entry(entry)
     assert capsys.readouterr().err.partition(" ")[2] == line + "\n"
 
 
 def test_json_has_the_fields_of_the_entry(capsys):
     configure("info", "text")
     configure("info", "json")
-    log_entries([ANSWERED])
+    log_entry(ANSWERED)
     line = json.loads(capsys.readouterr().err)
     assert line["time"].endswith("Z")
     assert (line["type"], line["level"], line["id"]) == ("request", "info", "req_1")
@@ -97,7 +105,7 @@ def test_json_has_the_fields_of_the_entry(capsys):
 @pytest.mark.parametrize("format", ["text", "json"])
 def test_no_text_can_break_a_line_or_drive_the_terminal(capsys, format):
     configure_alone(format)
-    log_entries([Notice(level="info", message=UNRULY)])
+    log_entry(Notice(level="info", message=UNRULY))
     logging.getLogger("engines.any").warning("%s", UNRULY)
     lines = capsys.readouterr().err.removesuffix("\n").split("\n")
     assert len(lines) == 2
@@ -121,7 +129,7 @@ def test_a_traceback_cannot_pass_for_other_lines(capsys):
 
 def test_the_level_silences_requests_that_went_well(capsys):
     configure("warning", "text")
-    log_entries([ANSWERED])
+    log_entry(ANSWERED)
     assert capsys.readouterr().err == ""
 
 
@@ -135,7 +143,7 @@ def test_debug_does_not_let_libraries_log_what_they_send(capsys):
 def test_lines_go_to_whatever_has_replaced_stderr(monkeypatch):
     configure("info", "text")
     monkeypatch.setattr(sys, "stderr", stand_in := io.StringIO())
-    log_entries([ANSWERED])
+    log_entry(ANSWERED)
     assert "req_1" in stand_in.getvalue()
 
 
@@ -150,3 +158,11 @@ async def test_the_entries_of_one_turn_share_a_write_in_the_next(monkeypatch):
         await asyncio.sleep(0)
         assert [line.split()[-1] for line in writes.pop().splitlines()] == turn
     assert not writes
+
+
+async def test_no_other_line_overtakes_an_entry(capsys):
+    configure("info", "text")
+    JournalLog(asyncio.get_running_loop()).note(Notice(level="info", message="one"))
+    logging.getLogger("gateway.any").warning("two")
+    await asyncio.sleep(0)
+    assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["one", "two"]
