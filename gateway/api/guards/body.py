@@ -26,12 +26,11 @@ async def read_json(
     scope: Scope, receive: Receive, limits: Limits
 ) -> tuple[dict[str, msgspec.Raw], int]:
     """The body's top-level fields, each still encoded and known to decode, and its size."""
-    headers: dict[bytes, bytes] = dict(scope["headers"])
-    length = headers.get(b"content-length", b"")
-    if length.isdigit() and float(length) > limits.max_body:
-        raise _too_large(limits)
-    if headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
-        raise _invalid("Compressed request bodies are not accepted. Send plain JSON.")
+    for name, value in scope["headers"]:
+        if name == b"content-length" and value.isdigit() and float(value) > limits.max_body:
+            raise _too_large(limits)
+        if name == b"content-encoding" and value.lower() not in (b"", b"identity"):
+            raise _invalid("Compressed request bodies are not accepted. Send plain JSON.")
     line = scope.get(LINE)
     body = await (_read if line and line.body_arrived else _read_in_time)(receive, limits)
     return _parse(body.removeprefix(codecs.BOM_UTF8)), len(body)

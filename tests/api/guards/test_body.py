@@ -101,7 +101,8 @@ async def test_an_undeclared_size_is_refused_as_soon_as_it_passes_the_limit():
 
 
 async def test_a_compressed_body_is_told_why_it_is_not_read():
-    error = await refusal(b"\x1f\x8b", headers=[(b"content-encoding", b"gzip")])
+    headers = [(b"content-encoding", b"gzip"), (b"content-encoding", b"identity")]
+    error = await refusal(b"\x1f\x8b", headers=headers)
     assert "Compressed" in error.message
 
 
