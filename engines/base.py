@@ -84,7 +84,10 @@ class Sink(Protocol):
     """Where an answer's deltas go, in the manner of a socket's `write` and `drain`."""
 
     def take(self, delta: Delta) -> bool:
-        """Always takes it. `False` asks for a `drain` before more is read from the engine."""
+        """Always takes it. `False` asks for a `drain` before more is read from the engine.
+
+        It may run in a socket's callback, outside any task, so it must not block.
+        """
 
     async def drain(self) -> None: ...
 

@@ -87,7 +87,7 @@ class ServerInstance(Instance):
             response.close()
 
     async def _stream(self, request: Generation) -> Events:
-        deltas: deque[Delta] = deque()
+        deltas: deque[Delta] = deque()  # Its `append` returns nothing, which asks for a pause.
         response = await self.send(request)
         try:
             reading = Reading(self.connection, response, self.answer(request), deltas.append)

@@ -57,22 +57,21 @@ class Reading:
 
     def _feed(self, data: bytes) -> bool | None:
         """Returns `None` to be given more."""
-        answer = self._answer
         try:
-            for event in self._framer.feed(data or b"\n\n"):
-                if event == b"[DONE]":
-                    break
-                if (delta := answer.take(event)) and not self._take(delta):
-                    self._paused = True
-                if answer.cut_short:
-                    break
-            else:
-                if data:
-                    return self._paused or None
+            self._over = self._scan(data or b"\n\n") or not data
         except EngineError as error:
-            self._error = error
-        self._over = True
-        return True
+            self._over, self._error = True, error
+        return self._over or self._paused or None
+
+    def _scan(self, data: bytes) -> bool:
+        """Returns whether the answer ends in it."""
+        for event in self._framer.feed(data):
+            if event == b"[DONE]":
+                return True
+            self._give(self._answer.take(event))
+            if self._answer.cut_short:
+                return True
+        return False
 
     def _give(self, delta: Delta | None) -> None:
         if delta and not self._take(delta):

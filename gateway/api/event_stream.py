@@ -21,7 +21,7 @@ class EventStream:
 
     def __init__(self, outlet: Outlet) -> None:
         self._outlet, self._line = outlet, outlet.line
-        self._held = b""
+        self._held = bytearray()
         """Events stay here until they have been sent, so that no later ones overtake them."""
         self._writing = asyncio.Lock()
         self._silent = True
@@ -54,10 +54,10 @@ class EventStream:
                 self._filler.cancel()
             elif not self._held:
                 return
-            body, outlet = self._held, self._outlet
+            body, outlet = bytes(self._held), self._outlet
             message = {"type": "http.response.body", "body": body, "more_body": not last}
             await (outlet.send(message) if outlet.started else outlet.start(_HEADERS, message))
-            self._held = self._held[len(body) :]
+            del self._held[: len(body)]
 
     def _begin_filling(self) -> None:
         self._filler = asyncio.create_task(self._fill_silences())
