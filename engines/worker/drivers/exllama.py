@@ -91,7 +91,7 @@ class ExLlama(ABC):
         """Generate a little, so that kernels are tuned and compiled before anyone waits on them."""
         self._generator = self._new_generator()
         prompt = self.vocabulary.encode("Once upon a time")
-        job = Job(prompt=prompt, max_tokens=8, end_tokens=frozenset(), sampling=Sampling())
+        job = Job(prompt=prompt, max_tokens=8, end_tokens=frozenset(), sampling=Sampling(seed=1))
         self.add(job)
         while self._generator.num_remaining_jobs():
             for step in self.step():

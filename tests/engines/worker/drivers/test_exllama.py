@@ -34,7 +34,6 @@ class Worker:
         env = {
             "STAND_IN_CALLS": str(self.folder / "calls"),
             "STAND_IN_GPUS": str(gpus),
-            "STAND_IN_POISON": str(POISON),
             **(env or {}),
         }
         variant = exllama_variant(self.engine, self.weights, env=env, context=CONTEXT, **settings)
@@ -112,7 +111,7 @@ async def test_sampler_settings_are_neutral_and_then_exactly_as_asked(worker):
 
 
 async def test_a_failed_forward_pass_hangs_nothing_and_later_answers_are_right(worker):
-    async with worker() as instance:
+    async with worker(env={"STAND_IN_POISON": str(POISON)}) as instance:
         [before] = await texts(instance, ["Once"])
         # In the prompt, and then in a generated token.
         in_answer = chat(logit_bias={str(POISON): 100})
