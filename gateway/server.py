@@ -47,6 +47,7 @@ class Server:
         self._tasks = Tasks()
         machines = machines_for(config, progress)
         self._runtime = Runtime(config, reread=reread and self._read_again, machines=machines)
+        self._runtime.journal.listen(logs.log_entry)
         self._runtime.on_reload.append(_configure_logs)
         self._http = _Uvicorn(
             uvicorn.Config(
@@ -67,7 +68,6 @@ class Server:
 
     async def run(self, on_ready: Callable[[Runtime, str], None]) -> None:
         loop = asyncio.get_running_loop()
-        self._runtime.journal.listen(logs.JournalLog(loop).note)
         loop.add_signal_handler(signal.SIGTERM, self._stop)
         loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.spawn(self._reload()))

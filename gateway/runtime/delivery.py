@@ -43,9 +43,7 @@ class Delivery:
 
     async def of(self, request: Generation) -> Finish:
         turn = self._turn
-        with turn.attempt:
-            finish = await turn.run.instance.deliver(request, self)
-        turn.attempt.heard()
+        finish = await turn.attempt.wait(turn.run.instance.deliver(request, self))
         if turn.first_event is None:
             self._recipient.routed(self._passage.answering(turn))
         return finish

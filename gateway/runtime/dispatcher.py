@@ -61,8 +61,7 @@ class Dispatcher:
 
     def release(self, request: RequestId, sample: Sample | None = None) -> None:
         self._waiting.pop(request, None)
-        if effects := self.scheduler.release(request, sample, monotonic()):
-            self.apply(effects)
+        self.apply(self.scheduler.release(request, sample, monotonic()))
 
     def units_of(self, model: str) -> list[Unit]:
         return [unit for unit in self.units.values() if unit.spec.model == model]

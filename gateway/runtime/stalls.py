@@ -52,7 +52,7 @@ class Attempt:
         self.waiting_since = now if listening else None
 
     async def wait(self, engine: Awaitable[T]) -> T:
-        """Await one move of the engine."""
+        """Await the engine, in a way that can be interrupted."""
         with self:
             answer = await engine
         self.heard()

@@ -36,17 +36,11 @@ def configure(level: str, format: Literal["text", "json"]) -> None:
     logging.captureWarnings(True)
 
 
-class JournalLog:
-    """The entries of one turn of the event loop share a write, which no reply has to wait for."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-
-    def note(self, entry: Entry) -> None:
-        """A journal listener."""
-        if not _handler.entries:
-            self._loop.call_soon(_handler.flush)
-        _handler.entries.append(entry)
+def log_entry(entry: Entry) -> None:
+    """A journal listener. One turn's entries share a write, which no reply has to wait for."""
+    if not _handler.entries:
+        asyncio.get_running_loop().call_soon(_handler.flush)
+    _handler.entries.append(entry)
 
 
 class _Record(logging.LogRecord):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gateway.runtime.journal import Changed, FailedOver, Notice, Served, Shifted
 from gateway.scheduling.effects import Reason, Why
-from gateway.telemetry.logs import JournalLog, configure
+from gateway.telemetry.logs import configure, log_entry
 from gateway.telemetry.wording import printable
 
 FASTEST = Reason(Why.FASTEST, "fastest for 8 at once")
@@ -33,9 +33,9 @@ ANSWERED = Served(
 UNRULY = "a\nb\r\x1b[2J\x9b\u2028\u202e\udcff"
 
 
-def log_entry(entry):
+def log_now(entry):
     async def one_turn():
-        JournalLog(asyncio.get_running_loop()).note(entry)
+        log_entry(entry)
         await asyncio.sleep(0)
 
     asyncio.run(one_turn())
@@ -87,14 +87,14 @@ def _logging_as_it_was():
 )
 def test_each_entry_is_one_readable_line(capsys, entry, line):
     configure("info", "text")
-    log_entry(entry)
+    log_now(entry)
     assert capsys.readouterr().err.partition(" ")[2] == line + "\n"
 
 
 def test_json_has_the_fields_of_the_entry(capsys):
     configure("info", "text")
     configure("info", "json")
-    log_entry(ANSWERED)
+    log_now(ANSWERED)
     line = json.loads(capsys.readouterr().err)
     assert line["time"].endswith("Z")
     assert (line["type"], line["level"], line["id"]) == ("request", "info", "req_1")
@@ -105,7 +105,7 @@ def test_json_has_the_fields_of_the_entry(capsys):
 @pytest.mark.parametrize("format", ["text", "json"])
 def test_no_text_can_break_a_line_or_drive_the_terminal(capsys, format):
     configure_alone(format)
-    log_entry(Notice(level="info", message=UNRULY))
+    log_now(Notice(level="info", message=UNRULY))
     logging.getLogger("engines.any").warning("%s", UNRULY)
     lines = capsys.readouterr().err.removesuffix("\n").split("\n")
     assert len(lines) == 2
@@ -129,7 +129,7 @@ def test_a_traceback_cannot_pass_for_other_lines(capsys):
 
 def test_the_level_silences_requests_that_went_well(capsys):
     configure("warning", "text")
-    log_entry(ANSWERED)
+    log_now(ANSWERED)
     assert capsys.readouterr().err == ""
 
 
@@ -143,7 +143,7 @@ def test_debug_does_not_let_libraries_log_what_they_send(capsys):
 def test_lines_go_to_whatever_has_replaced_stderr(monkeypatch):
     configure("info", "text")
     monkeypatch.setattr(sys, "stderr", stand_in := io.StringIO())
-    log_entry(ANSWERED)
+    log_now(ANSWERED)
     assert "req_1" in stand_in.getvalue()
 
 
@@ -151,10 +151,9 @@ async def test_the_entries_of_one_turn_share_a_write_in_the_next(monkeypatch):
     configure("info", "text")
     writes = []
     monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=writes.append, flush=lambda: None))
-    log = JournalLog(asyncio.get_running_loop())
     for turn in (["one", "two"], ["three"]):
         for message in turn:
-            log.note(Notice(level="info", message=message))
+            log_entry(Notice(level="info", message=message))
         await asyncio.sleep(0)
         assert [line.split()[-1] for line in writes.pop().splitlines()] == turn
     assert not writes
@@ -162,7 +161,7 @@ async def test_the_entries_of_one_turn_share_a_write_in_the_next(monkeypatch):
 
 async def test_no_other_line_overtakes_an_entry(capsys):
     configure("info", "text")
-    JournalLog(asyncio.get_running_loop()).note(Notice(level="info", message="one"))
+    log_entry(Notice(level="info", message="one"))
     logging.getLogger("gateway.any").warning("two")
     await asyncio.sleep(0)
     assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["one", "two"]

@@ -134,6 +134,4 @@ def _reasoning(
     chosen = "chat_template_kwargs" in fields and "enable_thinking" in variables
     if thinking is not None and not chosen:
         variables = variables | {"enable_thinking": thinking}
-    if effort is None and not variables:
-        return {}
     return present(reasoning_effort=effort, chat_template_kwargs=variables or None)
