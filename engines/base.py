@@ -185,6 +185,9 @@ class Engine(ABC):
     async def start(self, launch: Launch) -> Instance:
         """Return once it is ready, or raise `StartFailed`. Failed or cancelled, leaves nothing."""
 
-    def install(self, progress: Progress, *, native: bool = False) -> str:
-        """Put the engine in an environment of its own, and say what was installed. Blocks."""
+    def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
+        """Put the engine in an environment of its own, and say what was installed. Blocks.
+
+        With `upgrade`, it is the newest release that can be had. The one before it is kept.
+        """
         raise Unavailable(f"There is nothing to install for the engine `{self.name}`.")

@@ -116,7 +116,7 @@ class ExLlama(Engine):
                 instance.loaded = msgspec.convert(health, Loaded)
                 return instance
 
-    def install(self, progress: Progress, *, native: bool = False) -> str:
+    def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
         return installs.install(self.release, progress, native=native)
 
 

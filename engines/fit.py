@@ -24,6 +24,8 @@ class Device:
     """The product's name, such as "NVIDIA GeForce RTX 4090"."""
     selector: str | None = None
     """What picks it out in `CUDA_VISIBLE_DEVICES` or `HIP_VISIBLE_DEVICES`."""
+    capability: tuple[int, int] | None = None
+    """An NVIDIA card's compute capability, such as (8, 9), if its driver says."""
 
     @property
     def node(self) -> str:

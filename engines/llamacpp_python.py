@@ -111,7 +111,7 @@ class LlamaCppPython(Engine):
         core.loaded = replace(placed, context=fit.context, warnings=warnings)
         return core
 
-    def install(self, progress: Progress, *, native: bool = False) -> str:
+    def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
         return f"{_version()}, in Gearshift's own environment"
 
 

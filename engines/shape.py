@@ -61,6 +61,11 @@ class Shape:
     """How token vectors become one result: "mean", "cls", "last" or "rank"."""
 
     layers: tuple[Layer, ...] = field(default=(), repr=False)
+    mtp_layers: int = 0
+    """Layers in its multi-token prediction (MTP) head, if the weights hold one.
+
+    Their weights are counted with the rest, and their cache is not.
+    """
     embedding_bytes: int = 0
     """The token table, which llama.cpp and ExLlama leave in RAM."""
     tied: bool = False

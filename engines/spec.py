@@ -22,6 +22,13 @@ class Feature(StrEnum):
     CONTINUATION = "continuation"
 
 
+class Speculation(StrEnum):
+    """Whether tokens are guessed ahead without a draft model: from n-grams, or by an MTP head."""
+
+    AUTO = "auto"
+    OFF = "off"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     """One way to serve a model. `None` leaves a choice to the engine; a set value is never changed.
@@ -40,6 +47,8 @@ class Spec:
     memory_bytes: int | None = None
     kv_cache: str | None = None
     draft: str | None = None
+    # Profiles are filed under this class's repr, so a new field in it would orphan them all.
+    speculation: Speculation = field(default=Speculation.AUTO, repr=False)
     mmproj: str | None = None
     lora: Mapping[str, str] = field(default_factory=dict)
     chat_template: str | None = None

@@ -29,6 +29,8 @@ _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embeddings.weight", "embed_
 _FLOATS = {"F32": ("float32", 32), "F16": ("float16", 16), "BF16": ("bfloat16", 16)}
 _POOLING = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_MTP_TENSOR = re.compile(r"(^|\.)(mtp(_layers)?|eh_proj)\.")
 
 
 def shape_of(
@@ -66,6 +68,8 @@ def shape_of(
         layers=gather_layers(
             sizes, [Cache()] * count if encoder else caches_of(config, count), _LAYER, ".experts."
         ),
+        # Quantisers often drop the head, and leave it in the configuration.
+        mtp_layers=config.count(*_MTP_LAYERS) if any(map(_MTP_TENSOR.search, sizes)) else 0,
         embedding_bytes=max(
             (size for n, size in sizes.items() if n.endswith(_EMBEDDINGS) and not _LAYER.match(n)),
             default=0,

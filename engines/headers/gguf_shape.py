@@ -66,6 +66,7 @@ def shape_of(identity: str, shards: Sequence[Header]) -> Shape:
         sampling=sampling_of(Fields(shards[0].metadata, "general.sampling.")),
         pooling=pooling,
         layers=gather_layers(sizes, caches, _LAYER, "_exps."),
+        mtp_layers=model.count("nextn_predict_layers") if any(".nextn." in n for n in sizes) else 0,
         embedding_bytes=sizes.get("token_embd.weight", 0),
         tied=not encoder and "output.weight" not in sizes,
         width=model.count("embedding_length"),

@@ -13,6 +13,9 @@ from engines.installs.index import uv
 from engines.installs.tethered import CommandFailed, run
 from engines.progress import Progress
 
+HAS_RUN = "has-run"
+REJECTED = "rejected"
+
 
 def home(name: str, recipe: Sequence[str]) -> Path:
     """Each recipe has its own folder, so an upgrade that fails leaves the old install working."""
@@ -21,10 +24,20 @@ def home(name: str, recipe: Sequence[str]) -> Path:
     )
 
 
-def latest(name: str) -> Path | None:
-    """The folder of the install of `name` that was last asked for, if it is whole."""
+def installs(name: str) -> list[Path]:
+    """The folders of `name` that are whole and not rejected, from the one last asked for."""
     whole = filter(is_whole, (cache_dir() / "engines" / name).glob("*"))
-    return max(whole, key=lambda folder: folder.stat().st_mtime_ns, default=None)
+    usable = [folder for folder in whole if not mark(folder, REJECTED).exists()]
+    return sorted(usable, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
+
+
+def latest(name: str) -> Path | None:
+    return next(iter(installs(name)), None)
+
+
+def mark(folder: Path, kind: str) -> Path:
+    """A file beside the folder, since one inside would change the order of installs."""
+    return folder.with_name(f".{folder.name}.{kind}")
 
 
 def make(
@@ -34,6 +47,7 @@ def make(
     folder = home(name, recipe)
     try:
         make_once(folder, lambda: fill(folder), progress)
+        mark(folder, REJECTED).unlink(missing_ok=True)
         if latest(name) != folder:
             folder.touch()
     except OSError as error:

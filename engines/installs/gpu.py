@@ -1,18 +1,45 @@
-"""Which build of an engine this machine's driver can run."""
+"""The GPUs that an engine must be built for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines.sizing import GIB
+
+# Integrated graphics show 2 GiB or less, and gain nothing over the CPU.
+SMALLEST_AMD_BYTES = 3 * GIB
+_CARDS = Path("/sys/class/drm")
 
 
-def cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports, or `None` with no working NVIDIA GPU."""
+@dataclass(frozen=True)
+class Nvidia:
+    cuda: tuple[int, int]
+    """The newest CUDA that the driver supports: 12.2 for release 535, 13.0 for 580."""
+    capabilities: tuple[tuple[int, int], ...]
+    """The cards' compute capabilities, each once, from the oldest."""
+
+
+def nvidia() -> Nvidia | None:
+    """`None` with no working NVIDIA GPU."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
         try:
-            if not pynvml.nvmlDeviceGetCount():
-                return None
+            cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            capabilities = sorted(set(map(pynvml.nvmlDeviceGetCudaComputeCapability, cards)))
             version: int = pynvml.nvmlSystemGetCudaDriverVersion()
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return None
-    return version // 1000, version % 1000 // 10
+    cuda = version // 1000, version % 1000 // 10
+    return Nvidia(cuda, tuple(capabilities)) if capabilities else None
+
+
+def cuda_version() -> tuple[int, int] | None:
+    return found.cuda if (found := nvidia()) else None
+
+
+def has_amd() -> bool:
+    sizes = _CARDS.glob("card*/device/mem_info_vram_total")
+    return any(int(size.read_text()) >= SMALLEST_AMD_BYTES for size in sizes)

@@ -142,5 +142,5 @@ class LlamaCpp(Engine):
                 await instance.test_continuation()
             return instance
 
-    def install(self, progress: Progress, *, native: bool = False) -> str:
+    def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
         return installs.install(progress, native=native)

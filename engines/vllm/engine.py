@@ -134,7 +134,7 @@ class Vllm(Engine):
             instance.can_sleep = can_sleep
             return instance
 
-    def install(self, progress: Progress, *, native: bool = False) -> str:
+    def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
         if native:
             raise Unavailable("vLLM has no native build. Leave out --native.")
         return installs.install(progress)

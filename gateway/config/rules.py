@@ -30,7 +30,12 @@ def _clashing_names(config: Config) -> Iterator[Mistake]:
 
 def _unsuited(spec: Spec, variant: VariantConfig, path: KeyPath) -> Iterator[Mistake]:
     engine = engine_named(spec.engine)
-    given = {key for key in ENGINE_KEYS - _FOR_EVERY_ENGINE if getattr(variant, key)}
+    given = {
+        key
+        for key in ENGINE_KEYS - _FOR_EVERY_ENGINE
+        if getattr(variant, key)
+        and getattr(variant, key) != VariantConfig.model_fields[key].default
+    }
     missing = engine.traits.required - given
     for key in sorted(missing):
         yield Mistake(path, f"the engine `{engine.name}` needs `{key}`")

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from engines.registry import ENGINES
-from engines.spec import Feature, Task
+from engines.spec import Feature, Speculation, Task
 from gateway.config.units import Duration, RequestRate, Size, parse_duration
 from gateway.scheduling.inputs import Role
 from gateway.spelling import suggest
@@ -167,6 +167,8 @@ class VariantConfig(Section):
     """The cache's precision, such as q8_0 or fp8."""
     draft: str | None = None
     """Weights of a draft model, for speculative decoding."""
+    speculation: Annotated[Speculation, AnyCase] = Speculation.AUTO
+    """auto guesses tokens ahead without a draft model, wherever that pays; off never does."""
     lora: dict[str, str] = {}
     """LoRA adapters, by the model name under which each is served."""
     mmproj: str | None = None

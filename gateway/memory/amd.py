@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from engines.fit import DeviceKind
+from engines.installs.gpu import SMALLEST_AMD_BYTES
 from gateway.memory.pool import Pool, Unreadable
-
-_SMALLEST_BYTES = 3 * 2**30  # integrated graphics show 2 GiB or less, and gain nothing over the CPU
 
 
 def find(root: Path, report: Callable[[str], None]) -> list[Pool]:
@@ -23,7 +22,7 @@ def find(root: Path, report: Callable[[str], None]) -> list[Pool]:
         except Unreadable as error:
             report(str(error))
             continue
-        if total_bytes >= _SMALLEST_BYTES:
+        if total_bytes >= SMALLEST_AMD_BYTES:
             pools.append(
                 Pool(
                     kind=DeviceKind.ROCM,

@@ -9,7 +9,7 @@ from engines.fit import Budget, Device, DeviceKind, Fit, NoFit, Room
 from engines.registry import engine_named
 from engines.shape import Shape
 from engines.sizing import format_bytes, on_offer
-from engines.spec import Feature, Spec, Task
+from engines.spec import Feature, Spec, Speculation, Task
 from engines.weights.base import fingerprint
 from gateway.config.schema import VariantConfig
 from gateway.memory import corrections
@@ -182,6 +182,7 @@ def draw(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> B
         sorted(spec.env.items()),
         variant.device,
         hardware,
+        *([] if spec.speculation is Speculation.AUTO else [spec.speculation.value]),
     )
     return Blueprint(
         spec=spec,

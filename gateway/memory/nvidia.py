@@ -92,6 +92,7 @@ def _pool(handle: Any, index: int, host: Pool) -> Pool:
         free_bytes=host.free_bytes if unified else free_bytes,
         held_bytes=held_bytes,
         selector=str(index),
+        capability=_if_supported(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         uuid=_if_supported(pynvml.nvmlDeviceGetUUID, handle) or "",
         pci_address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "",
         unified=unified,

@@ -22,6 +22,7 @@ class Pool:
     """What these processes hold of it, or `None` where the driver cannot tell."""
     selector: str | None = None
     """Its number in the driver's own list. Many releases of vLLM cannot take a UUID."""
+    capability: tuple[int, int] | None = None
     uuid: str = ""
     pci_address: str = ""
     unified: bool = False

@@ -50,7 +50,14 @@ int nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(int code) { return "Stand-in error"; }
 
 int nvmlSystemGetCudaDriverVersion_v2(int *version) {
-    *version = 12080;
+    *version = number(-1, "cuda");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCudaComputeCapability(void *handle, int *major, int *minor) {
+    int capability = number(index_of(handle), "capability");
+    *major = capability / 10;
+    *minor = capability % 10;
     return SUCCESS;
 }
 

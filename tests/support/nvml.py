@@ -4,9 +4,10 @@
     gateway = serve(config, env=cards.env)      # or, in this process: cards.attach(monkeypatch)
     cards.set(0, others=10 * GIB)               # another program takes memory
 
-The library reads a folder at every call: `count` and `init_error`, and for each card a numbered
-folder with `total`, `others`, `bus`, `memory_error`, `process_error` and one file for each process
-that holds memory, named by its id. Errors are NVML's codes.
+The library reads a folder at every call: `count`, `cuda` and `init_error`, and for each card a
+numbered folder with `total`, `others`, `bus`, `capability` (89 for 8.9), `memory_error`,
+`process_error` and one file for each process that holds memory, named by its id. Errors and the
+CUDA version (12080 for 12.8) are in NVML's codes.
 """
 
 import ctypes
@@ -22,7 +23,7 @@ _LIBRARY = "libnvidia-ml.so.1"
 
 
 class StandInCards:
-    def __init__(self, folder, totals):
+    def __init__(self, folder, totals, *, cuda=12080, capability=89):
         from tests.support.tools import common_tool  # not at the top: this is a script too
 
         self.folder = Path(folder)
@@ -39,8 +40,9 @@ class StandInCards:
         ]
         subprocess.run(command, check=True)
         _write(self.folder / "count", len(totals))
+        _write(self.folder / "cuda", cuda)
         for index, total in enumerate(totals):
-            self.set(index, total=total, bus=index + 1)
+            self.set(index, total=total, bus=index + 1, capability=capability)
 
     @property
     def env(self):
