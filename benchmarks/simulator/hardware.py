@@ -28,6 +28,11 @@ class Engine:
     """`None` for the GPU with most room."""
     wake_seconds: float | None = None
     """`None` if it cannot sleep."""
+    speculates: bool = False
+
+    def speedup(self, alone: float, running: int) -> float:
+        """What speculation gains. A crowd leaves less idle compute to check drafts with."""
+        return 1 + (alone - 1) / math.sqrt(running) if self.speculates else 1.0
 
     def total_speed(self, running: int) -> float:
         points = sorted(self.speed.items())
@@ -58,11 +63,12 @@ class Job:
     output_tokens: float
     on_first_token: Callable[[], None]
     on_finish: Callable[[], None]
+    speedup: float = 1.0
 
 
 @dataclass
 class Batch:
-    """Reads one prompt at a time, and otherwise gives every request tokens at the same rate."""
+    """Reads one prompt at a time, and otherwise gives every request steps at the same rate."""
 
     engine: Engine
     reading: deque[Job] = field(default_factory=deque)
@@ -86,7 +92,8 @@ class Batch:
     def pop_event(self) -> Callable[[], None]:
         if self.reading:
             job = self.reading.popleft()
-            heappush(self.writing, (self.written + job.output_tokens, next(self._order), job))
+            steps = job.output_tokens / self.engine.speedup(job.speedup, len(self.writing) + 1)
+            heappush(self.writing, (self.written + steps, next(self._order), job))
             event = job.on_first_token
         else:
             event = heappop(self.writing)[2].on_finish

@@ -12,6 +12,8 @@ MINUTE = 60.0
 ANSWER_TOKENS = (64, 512)
 SHORT_PROMPT_TOKENS = (32, 256)
 LONG_PROMPT_TOKENS = (2000, 4000)
+# How many times as fast as prose an answer that copies its prompt is, for a lone user.
+COPY_SPEEDUP = (1.5, 5.0)
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Phase:
     prompt_tokens: tuple[int, int] = SHORT_PROMPT_TOKENS
     pause_seconds: float = 0.0
     """The mean time between an answer and the same user's next request."""
+    copying: float = 0.0
+    """The share of answers that copy their prompts."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,22 @@ PAUSING_TRACES = {
     )
     for users, seconds in ((3, 5), (8, 15))
 }
+BY_TURNS = "copies and prose by turns"
+COPYING_TRACES = {
+    **{
+        f"{users} at once, {share:.0%} copies": Trace([Phase(0, 20 * MINUTE, users, copying=share)])
+        for users, share in ((1, 0.2), (1, 0.5), (1, 0.9), (4, 0.5), (16, 0.5))
+    },
+    BY_TURNS: Trace(
+        [Phase(n * 2 * MINUTE, (n + 1) * 2 * MINUTE, 1, copying=n % 2) for n in range(10)]
+    ),
+    "one who copies, then 8 who do not": Trace(
+        [
+            Phase(n * 2 * MINUTE, (n + 1) * 2 * MINUTE, 8 if n % 2 else 1, copying=1 - n % 2)
+            for n in range(10)
+        ]
+    ),
+}
 
 
 def mixed_day(seed: int, hours: float = 8) -> Trace:
@@ -79,10 +99,12 @@ def add_users(world: World, phase: Phase, seed: object = 0, **fields: Any) -> No
     def ask(chance: random.Random) -> None:
         if world.now < end:
             prompt, tokens = chance.randint(*phase.prompt_tokens), chance.randint(*ANSWER_TOKENS)
+            copies = phase.copying and chance.random() < phase.copying
+            speedup = chance.uniform(*COPY_SPEEDUP) if copies else 1.0
             then = partial(ask, chance)
             if phase.pause_seconds:
                 then = partial(world.after, chance.expovariate(1 / phase.pause_seconds), then)
-            world.send(tokens, then, prompt_tokens=prompt, **fields)
+            world.send(tokens, then, prompt_tokens=prompt, speedup=speedup, **fields)
 
     for user in range(phase.users):
         world.after(phase.start, partial(ask, random.Random(f"{seed} {phase.start} {user}")))

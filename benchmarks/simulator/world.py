@@ -38,6 +38,8 @@ class Answer:
     tokens: int
     sent_at: float
     then: Callable[[], None] | None = None
+    speedup: float = 1.0
+    """How many times as fast as prose an engine that speculates would write it, alone."""
     engine: str | None = None
     variant: int | None = None
     reason: Reason | None = None
@@ -103,10 +105,11 @@ class World:
         *,
         model: str = "m",
         prompt_tokens: int = 64,
+        speedup: float = 1.0,
         **fields: Any,
     ) -> Answer:
         request = Request(id=len(self.answers), model=model, prompt_tokens=prompt_tokens, **fields)
-        answer = Answer(request, tokens, self.now, then)
+        answer = Answer(request, tokens, self.now, then, speedup)
         self.answers.append(answer)
         self.apply(self.scheduler.submit(request, self.now))
         return answer
@@ -219,7 +222,5 @@ class World:
                 answer.then()
 
         luck = self._random.lognormvariate(0, NOISE)
-        job = Job(
-            (request.prompt_tokens - cached) * luck, answer.tokens * luck, first_token, finish
-        )
-        card.add(batch, job, self.now)
+        read, written = (request.prompt_tokens - cached) * luck, answer.tokens * luck
+        card.add(batch, Job(read, written, first_token, finish, answer.speedup), self.now)

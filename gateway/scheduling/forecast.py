@@ -77,6 +77,9 @@ class Forecast:
     def _useful_concurrency(self) -> int:
         speed = self.speed
         steps = [*(band for band in BANDS if band < self.slots), self.slots]
+        if speed.variation.spread:
+            # A lone user's rate tells of what that user asked for, and not of what a crowd costs.
+            steps = [n for n in steps if n >= LEAST_LIMIT]
         stated_up_to = max(speed.prior.speed, default=0) if speed.prior.stated else 0
         known = [
             n

@@ -49,13 +49,14 @@ def band_of(concurrency: float) -> int:
     return BANDS[bisect_left(_EDGES, concurrency)]
 
 
-def measurement(band: int, slowdown: float, weight: float) -> Belief:
+def measurement(band: int, slowdown: float, weight: float, variation: float) -> Belief:
     """A request in a crowd is at the mercy of the others, so it takes more of them to be sure.
 
     A band that remembers all that it can is taken as certain, however wrong the prior was.
+    `variation` is the spread that content adds for a lone request. It is less in a crowd.
     """
     unseen = max(1e-3, 1 / weight - 1 / MEMORY)
-    return Belief(math.log(slowdown), NOISE**2 * math.sqrt(band) * unseen)
+    return Belief(math.log(slowdown), (NOISE**2 * math.sqrt(band) + variation**2 / band) * unseen)
 
 
 def expected_steps(prior: Prior, own: Curve, peers: Sequence[Curve], *, on_gpu: bool) -> Curve:

@@ -12,6 +12,7 @@ from gateway.scheduling.inputs import Prior, Sample
 from gateway.scheduling.regression import TERMS, Regression
 from gateway.scheduling.slowdown import along_a_line, band_of, expected_steps, measurement
 from gateway.scheduling.smoothing import Curve, smooth
+from gateway.scheduling.variation import Variation
 
 # An answer this many times off its prediction shows that the engine or its work has changed, so
 # that bands measured before it cannot be compared with those measured after.
@@ -19,6 +20,10 @@ SURPRISE = 3.0
 # Errors are relative to the expected time, kept within this factor of the real one. Relative to
 # the real one, lucky answers would count for more, and flatter the engine with the most noise.
 SCALE_RANGE = 1.5
+# Both of those factors widen by this many standard deviations of the variation with content.
+DEVIATIONS = 3.0
+# Until it has this many lone answers, an error is the prior's and says nothing of their content.
+SETTLED = 2.0
 # Up to this mean concurrency, a request's first token has hardly waited for anyone else.
 ALONE = 1.02
 # A few peers tell as much as all 64 replicas would.
@@ -44,6 +49,7 @@ class Speed:
         """The model's other variants. They show how this hardware compares with the priors'."""
         self.typical = FIRST_GUESS
         """The request by which it is compared with its prior."""
+        self.variation = Variation()
         self._bands: dict[int, Regression] = {}
         self._corrections: dict[int, Correction] = {}
         self._measured: Curve = {}
@@ -118,7 +124,8 @@ class Speed:
         seconds = sample.total_seconds * pace / concurrency * there / here
         expected = sum(map(mul, self.terms(band), amounts)) if self._corrections else seconds
         # Dividing by a time makes errors relative, so long answers do not drown out short ones.
-        scale = min(max(expected, seconds / SCALE_RANGE), seconds * SCALE_RANGE)
+        leeway = math.exp(DEVIATIONS * self.variation.spread)
+        scale = min(max(expected, seconds / SCALE_RANGE / leeway), seconds * SCALE_RANGE * leeway)
         relative, total = [amount / scale for amount in amounts], seconds / scale
         rows = [(relative, total)]
         if concurrency < ALONE and sample.first_token_seconds > 0 and sample.output_tokens > 0:
@@ -126,10 +133,12 @@ class Speed:
             reading = [amount / scale for amount in own[:3]]
             first = [*reading, *(amount / sample.output_tokens for amount in relative[3:])]
             rows.append((first, total * sample.first_token_seconds / sample.total_seconds))
+        if concurrency < ALONE and weight == 1 and expected and self.evidence(1) >= SETTLED:
+            self.variation.observe(seconds / expected)
         self._bands.setdefault(band, Regression()).observe(rows, weight)
         self._unsolved.add(band)
         self.samples = self._last_samples[band] = self.samples + 1
-        if not expected / SURPRISE < seconds < expected * SURPRISE:
+        if not expected / SURPRISE / leeway < seconds < expected * SURPRISE * leeway:
             self._last_surprise = self.samples
 
     def refresh(self) -> None:
@@ -137,8 +146,9 @@ class Speed:
         while self._unsolved:
             band = self._unsolved.pop()
             self._corrections[band] = self._solve(band, self._bands[band])
+        spread = self.variation.spread
         self._measured = {
-            band: measurement(band, correction.overall, self._bands[band].weight)
+            band: measurement(band, correction.overall, self._bands[band].weight, spread)
             for band, correction in self._corrections.items()
         }
         self._curve = {}
@@ -153,11 +163,12 @@ class Speed:
     def store(self) -> dict[str, Any]:
         """In seconds and not in corrections, so that it still holds if the prior changes."""
         bands = {str(band): asdict(fit) for band, fit in self._bands.items()}
-        return {"samples": self.samples, "bands": bands}
+        return {"samples": self.samples, "bands": bands, "variation": asdict(self.variation)}
 
     def restore(self, stored: Mapping[str, Any]) -> None:
         bands = {band_of(int(n)): Regression.restore(fit) for n, fit in stored["bands"].items()}
         corrections = {n: self._solve(n, fit) for n, fit in bands.items()}
+        self.variation = Variation.restore(stored.get("variation", {}))
         self.samples, self._bands, self._corrections = int(stored["samples"]), bands, corrections
         self.refresh()
 

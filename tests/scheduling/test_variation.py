@@ -1,0 +1,93 @@
+"""With speculation, an answer that copies its prompt is several times as fast as prose."""
+
+import json
+import random
+from dataclasses import replace
+from itertools import chain
+
+import pytest
+
+from benchmarks.simulator import baselines
+from benchmarks.simulator.published import EXLLAMA, LLAMACPP, VLLM
+from benchmarks.simulator.scenarios import together
+from benchmarks.simulator.traces import COPY_SPEEDUP, COPYING_TRACES, ms_per_token, play
+from gateway.scheduling.effects import Shift
+from gateway.scheduling.formula import Work
+from gateway.scheduling.inputs import Prior
+from gateway.scheduling.speed import Speed
+from tests.scheduling.test_speed import teach
+
+SPECULATING = replace(LLAMACPP, speculates=True)
+
+
+def taught(copying, seed=0, answers=300):
+    """The speed of an engine on which prose takes 2 s, and its answers' mean time."""
+    speed, chance, times = Speed(Prior(speed={1: 100})), random.Random(seed), []
+    for _ in range(answers):
+        speedup = chance.uniform(*COPY_SPEEDUP) if chance.random() < copying else 1
+        times.append(2 / speedup * chance.lognormvariate(0, 0.1))
+        teach(speed, 10, 200, 0.01, times[-1])
+    return speed, sum(times) / answers
+
+
+@pytest.mark.parametrize("copying", [0.2, 0.5, 0.9])
+def test_a_prediction_is_the_mean_of_copies_and_prose(copying):
+    runs = [taught(copying, seed) for seed in range(8)]
+    predicted = sum(speed.seconds(Work(10, 200), 1) for speed, _ in runs)
+    assert predicted == pytest.approx(sum(mean for _, mean in runs), rel=0.07)
+
+
+def test_ordinary_noise_is_not_taken_for_variation_and_nor_is_one_stall():
+    speed, _ = taught(copying=0)
+    teach(speed, 10, 200, 0.01, 60)
+    assert speed.variation.spread == 0
+
+
+def test_prose_after_copies_is_no_surprise_but_a_collapse_is():
+    speed, _ = taught(copying=1)
+    teach(speed, 10, 200, 0.01, 2, concurrency=4)
+    teach(speed, 10, 200, 0.01, 2.5)
+    assert speed.samples_since(4) == 1
+    teach(speed, 10, 200, 0.01, 20)
+    assert speed.samples_since(4) == float("inf")
+
+
+def test_a_few_answers_leave_more_doubt_where_speed_varies():
+    varied, even = (taught(copying, answers=12)[0] for copying in (0.5, 0))
+    assert varied.doubt(1) > 2 * even.doubt(1)
+
+
+def test_variation_is_stored_and_a_profile_without_it_still_loads():
+    speed, _ = taught(copying=0.5)
+    stored, restored = json.loads(json.dumps(speed.store())), Speed(speed.prior)
+    restored.restore(stored)
+    assert restored.variation == speed.variation
+
+    del stored["variation"]
+    restored.restore(stored)
+    assert restored.variation.spread == 0
+    assert restored.tokens_per_second(1) == pytest.approx(speed.tokens_per_second(1), rel=0.01)
+
+    with pytest.raises(ValueError, match="out of range"):
+        restored.restore(stored | {"variation": {"variance": 1e9, "answers": 9}})
+
+
+def behind_the_best(engines, trace, seed):
+    world = together(engines, seed)
+    ours = ms_per_token(chain(*play(world, trace, seed)))
+    best = min(ms_per_token(chain(*baselines.alone(e, trace, seed))) for e in engines)
+    return ours / best - 1, sum(isinstance(effect, Shift) for _, effect in world.log)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_lone_users_copies_do_not_limit_a_later_crowd(seed):
+    trace = COPYING_TRACES["one who copies, then 8 who do not"]
+    assert behind_the_best([SPECULATING], trace, seed)[0] < 0.03
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_an_engine_that_is_slower_on_prose_is_found_and_kept_if_it_is_faster_on_the_mix(seed):
+    trace = COPYING_TRACES["1 at once, 50% copies"]
+    behind, shifts = behind_the_best([EXLLAMA, SPECULATING, VLLM], trace, seed)
+    assert behind < 0.05
+    assert shifts == 1
