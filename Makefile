@@ -8,10 +8,10 @@ SOURCES := pyproject.toml constraints.txt
 # Tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test test-full test-gpu lint format constraints
+.PHONY: help run test test-full test-gpu gpu-kit gpu-kit-rehearsal lint format constraints
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
 
 run: .venv/.run ## Serve MODEL; ARGS="--port 8001" adds flags
 	@exec $(BIN)/gearshift serve "$(MODEL)" $(ARGS)
@@ -24,6 +24,12 @@ test-full: .venv/.full ## Test with every real component too; the first run buil
 
 test-gpu: .venv/.dev ## Test on an NVIDIA GPU; ARGS="-k exllama" needs no network
 	$(BIN)/pytest -m gpu --timeout 3600 $(ARGS)
+
+gpu-kit: .venv/.dev ## Pack dist/gpu-kit, which tests on a GPU machine that has no network
+	$(BIN)/python -m gpu_kit.pack
+
+gpu-kit-rehearsal: gpu-kit ## Run that kit here, offline and without a GPU; ARGS=--quick compiles less
+	$(BIN)/python -m gpu_kit.rehearse $(ARGS)
 
 lint: .venv/.dev ## Check style, types and the rules between packages
 	$(BIN)/ruff check

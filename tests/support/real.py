@@ -53,9 +53,13 @@ def reranker_gguf() -> Path:
 
 
 @_kept
+def llamacpp_tree() -> Path:
+    return llamacpp_source(Progress())
+
+
 def tool_template() -> Path:
     """SmolLM2's own template has no tools."""
-    return llamacpp_source(Progress()) / "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja"
+    return llamacpp_tree() / "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja"
 
 
 @_kept
