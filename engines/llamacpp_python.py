@@ -20,10 +20,11 @@ from engines.shape import Shape
 from engines.sizing import llamacpp as sizing
 from engines.sizing.cache import require_cache_type
 from engines.sizing.flags import Flags
-from engines.spec import Feature, Spec
+from engines.spec import Feature, Spec, Speculation
 from engines.weights import locate
 from engines.weights.convert import as_gguf
 from engines.worker import adapter
+from engines.worker.ngrams import DRAFT_TOKENS
 
 _INSTALL = (
     "Add the extra gearshift[llamacpp], with `pip install '.[llamacpp]'` in Gearshift's source "
@@ -36,7 +37,7 @@ class LlamaCppPython(Engine):
     # No `formats`: it is used only when asked for, since a crash in it ends the gateway.
     traits = Traits(
         required=frozenset({"weights"}),
-        optional=frozenset({"kv_cache", "chat_template", "args"}),
+        optional=frozenset({"kv_cache", "speculation", "chat_template", "args"}),
         speed={1: 142.1},  # llama.cpp on an RTX 4090, from a published comparison
         prompt_speed=3100,
         start_seconds=5,
@@ -65,7 +66,9 @@ class LlamaCppPython(Engine):
 
     def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
         # The bindings cannot leave experts alone in RAM, so what spills is whole layers.
-        return sizing.fit(replace(spec, slots=1, args=("--n-cpu-moe", "0")), shape, budget)
+        # Its drafts need none of the memory that llama-server's do.
+        plain = replace(spec, slots=1, args=("--n-cpu-moe", "0"), speculation=Speculation.OFF)
+        return sizing.fit(plain, shape, budget)
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:
         assert spec.weights is not None
@@ -93,6 +96,7 @@ class LlamaCppPython(Engine):
             threads=_threads(launch.spec) or psutil.cpu_count(logical=False) or 1,
             gpu_layers=int(fit.options["gpu_layers"]),
             gpu_shares=_gpu_shares(fit),
+            draft_tokens=DRAFT_TOKENS if launch.spec.speculation is Speculation.AUTO else 0,
         )
         try:
             async with asyncio.timeout(launch.timeout_seconds):

@@ -4,6 +4,7 @@ import threading
 from contextlib import aclosing
 from dataclasses import replace
 from importlib import metadata
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from engines.errors import BadSpec, StartFailed, Unavailable
 from engines.fit import Budget, Room
 from engines.llamacpp_python import LlamaCppPython
+from engines.messages import Generation
 from engines.spec import Spec
 from tests.support import made_up, real
 from tests.support.gateway import one_model, read_stream
@@ -83,6 +85,31 @@ async def test_a_second_request_waits_and_cuts_off_nothing(tmp_path):
             first += [event async for event in events]
         assert "".join(delta.text for delta in first[:-1]) == "The capital of France is Paris."
         assert (await second).finish.usage.completion_tokens == 1
+
+
+@pytest.mark.full
+async def test_ngrams_save_passes_and_change_no_answer(tmp_path, monkeypatch):
+    import llama_cpp
+
+    decode = Mock(wraps=llama_cpp.llama_decode)
+    monkeypatch.setattr(llama_cpp, "llama_decode", decode)
+    rows = "".join(f"print('row {n}: the quick brown fox jumps over the dog')\n" for n in range(5))
+    copy = {"prompt": rows, "temperature": 0, "max_tokens": 45}
+    bodies = [
+        copy,
+        copy | {"temperature": 0.3, "seed": 1, "min_p": 0.1, "frequency_penalty": 0.1},
+        copy | {"stop": ["over"], "logprobs": 1},
+        copy | {"prompt": rows + "print('row 5: the quick", "max_tokens": 3},
+    ]
+    seen, passes = [], []
+    for speculation in ("off", "auto"):
+        async with started(launch_of(variant(speculation=speculation), tmp_path)) as instance:
+            decode.reset_mock()
+            wholes = [await answer(instance, Generation("completion", body)) for body in bodies]
+        seen.append([(whole.text, whole.finish) for whole in wholes])
+        passes.append(decode.call_count)
+    assert seen[1] == seen[0]
+    assert passes[1] < 0.8 * passes[0]
 
 
 @pytest.mark.full

@@ -21,6 +21,7 @@ from llguidance.llamacpp import lltokenizer_from_vocab
 from engines.errors import StartFailed
 from engines.worker.driver import Job, Step, Token
 from engines.worker.drivers.logits import forbidden, scored
+from engines.worker.ngrams import Ngrams
 from engines.worker.vocabulary import Vocabulary
 
 _SEQUENCE = 0
@@ -50,6 +51,8 @@ class Settings:
     gpu_layers: int
     gpu_shares: Mapping[int, float]
     """By the index of each GPU to use."""
+    draft_tokens: int
+    """The most to draft from n-grams at a step."""
 
 
 class Driver:
@@ -78,6 +81,10 @@ class Driver:
             self._memory = llama.llama_get_memory(self._context)
             self._window_tokens = llama.llama_model_n_swa(model)
             self.vocabulary = _vocabulary(llama.llama_model_get_vocab(model))
+            self._batch = llama.llama_batch_init(1 + settings.draft_tokens, 0, 1)
+            resources.callback(llama.llama_batch_free, self._batch)
+            can_draft = settings.draft_tokens and self._can_undo()
+            self._draft_tokens = settings.draft_tokens if can_draft else 0
             self._resources = resources.pop_all()
 
     def add(self, job: Job) -> None:
@@ -112,17 +119,51 @@ class Driver:
         for start in range(reused, len(job.prompt), self._batch_tokens):
             yield Step(job=job)
             self._read(job.prompt[start : start + self._batch_tokens])
+        ngrams, tokens = Ngrams(job.prompt), [self._sample(job, sampler, -1)]
         while True:
-            token = self._sample(job, sampler)
-            yield Step(job=job, tokens=[token], cached_tokens=reused)
-            self._read([token.id])
+            yield Step(job=job, tokens=tokens, cached_tokens=reused)
+            ngrams.extend(token.id for token in tokens)
+            left = len(job.prompt) + job.max_tokens - len(ngrams)
+            most = min(self._draft_tokens, left - 1)
+            tokens = self._verify(job, sampler, tokens[-1].id, ngrams.draft(most) if most else [])
+
+    def _verify(self, job: Job, sampler: Any, last: int, draft: list[int]) -> list[Token]:
+        """Read a token and a draft of the next ones, and sample for as long as the draft holds.
+
+        Each token is sampled as it would be with no draft, so the distribution is the same.
+        """
+        batch, start = self._batch, len(self._cached)
+        batch.n_tokens = 1 + len(draft)
+        for i, token in enumerate([last, *draft]):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, start + i, True
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, _SEQUENCE
+        self._decode(batch)
+        tokens = [self._sample(job, sampler, 0)]
+        for guess in draft:
+            if guess != tokens[-1].id or guess in job.end_tokens:
+                break
+            tokens.append(self._sample(job, sampler, len(tokens)))
+        self._cached += [last, *draft][: len(tokens)]
+        if len(tokens) <= len(draft) and not self._cut(len(self._cached)):
+            raise RuntimeError("llama.cpp could not undo a draft")
+        return tokens
+
+    def _can_undo(self) -> bool:
+        """Whether tokens can be taken back out of the cache. A recurrent state forbids it."""
+        self._read([0, 0])
+        undone = self._cut(1)
+        self._keep(0)
+        return undone
+
+    def _cut(self, count: int) -> bool:
+        return bool(llama.llama_memory_seq_rm(self._memory, _SEQUENCE, count, -1))
 
     def _keep(self, count: int) -> int:
         """Cut the cache to `count` tokens if it can be, else to none. Returns how many are left."""
         # A sliding window has dropped old tokens, and a recurrent state cannot be wound back.
         oldest = llama.llama_memory_seq_pos_min(self._memory, _SEQUENCE)
         slid = self._window_tokens and oldest > max(0, count - self._window_tokens)
-        if slid or not count or not llama.llama_memory_seq_rm(self._memory, _SEQUENCE, count, -1):
+        if slid or not count or not self._cut(count):
             llama.llama_memory_clear(self._memory, False)
             count = 0
         del self._cached[count:]
@@ -130,21 +171,23 @@ class Driver:
 
     def _read(self, tokens: list[int]) -> None:
         array = (llama.llama_token * len(tokens))(*tokens)
-        batch = llama.llama_batch_get_one(array, len(tokens))
-        if status := llama.llama_decode(self._context, batch):
-            raise RuntimeError(f"llama_decode returned {status}")
+        self._decode(llama.llama_batch_get_one(array, len(tokens)))
         self._cached += tokens
 
-    def _sample(self, job: Job, sampler: Any) -> Token:
+    def _decode(self, batch: Any) -> None:
+        if status := llama.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+
+    def _sample(self, job: Job, sampler: Any, place: int) -> Token:
         width = len(self.vocabulary)
-        logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, -1), (width,))
+        logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, place), (width,))
         original = logits.copy() if job.top_logprobs is not None else logits
         # The sampler reads llama.cpp's own buffer, so these changes are made in place.
         for biased, bias in job.sampling.logit_bias.items():
             logits[biased] += bias
         if job.constraint:
             logits[forbidden(job.constraint, width)] = -np.inf
-        token = llama.llama_sampler_sample(sampler, self._context, -1)
+        token = llama.llama_sampler_sample(sampler, self._context, place)
         if job.constraint:
             job.constraint.accept(token)
         if job.top_logprobs is None:
