@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import ClassVar, Protocol
 
 from engines.errors import Fault, Refused, Unavailable
-from engines.fit import Budget, Fit, NoFit
+from engines.fit import Budget, Device, Fit, NoFit
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals
 from engines.progress import Progress
 from engines.shape import Format, Shape
@@ -169,6 +169,10 @@ class Engine(ABC):
     def advice(self, spec: Spec) -> list[str]:
         """What would make this install of the engine work better. Blocks, briefly."""
         return []
+
+    def device_problem(self, spec: Spec, device: Device) -> str | None:
+        """Why the build that `probe` found cannot run on this device. Pure and quick."""
+        return None
 
     @abstractmethod
     def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]: ...

@@ -88,16 +88,29 @@ class Blueprint:
 
     def _place(self, room: Mapping[str, int]) -> Fit | NoFit:
         devices, spans = self.devices, self.engine.traits.spans_nodes
+        problems = self._device_problems()
         if self.chosen_devices:
+            if unsuited := [problems[name] for name in self.chosen_devices if name in problems]:
+                return NoFit(unsuited[0], no_device=True)
             budget = chosen_budget(self.chosen_devices, devices, room, spans=spans)
             return budget if isinstance(budget, NoFit) else self._best([budget])
         if self.obstacles and not self.missing_engine:  # one that runs nowhere is still sized
             devices = {n: d for n, d in devices.items() if d.node not in self.obstacles}
+        if problems:
+            devices = {name: device for name, device in devices.items() if name not in problems}
+            if all(device.kind is DeviceKind.CPU for device in devices.values()):
+                return NoFit(next(iter(problems.values())), no_device=True)
         best = self._best(default_budgets(devices, room, splits=self.engine.traits.splits))
         if isinstance(best, NoFit) and spans and self._outgrows_nodes(devices, room):
             spanning = self._best(spanning_budgets(devices, room))
             return spanning if isinstance(spanning, Fit) else best
         return best
+
+    def _device_problems(self) -> dict[str, str]:
+        """Why the engine cannot run on a device, such as a card that is too old for its build."""
+        devices = list(self.devices.items())
+        asked = ((name, self.engine.device_problem(self.spec, d)) for name, d in devices)
+        return {name: problem for name, problem in asked if problem}
 
     def _outgrows_nodes(self, devices: Mapping[str, Device], room: Mapping[str, int]) -> bool:
         """Whether no node could hold it even if empty. One that is only full is worth clearing."""
