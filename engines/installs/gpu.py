@@ -1,6 +1,6 @@
 """The GPUs that an engine must be built for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from engines.sizing import GIB
@@ -16,6 +16,8 @@ class Nvidia:
     """The newest CUDA that the driver supports: 12.2 for release 535, 13.0 for 580."""
     capabilities: tuple[tuple[int, int], ...]
     """The cards' compute capabilities, each once, from the oldest."""
+    best_name: str = field(default="The newest GPU here", compare=False)
+    """The product's name of a card with the last of them."""
 
 
 def nvidia() -> Nvidia | None:
@@ -26,14 +28,15 @@ def nvidia() -> Nvidia | None:
         pynvml.nvmlInit()
         try:
             cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            capabilities = sorted(set(map(pynvml.nvmlDeviceGetCudaComputeCapability, cards)))
-            version: int = pynvml.nvmlSystemGetCudaDriverVersion()
+            capability, name = pynvml.nvmlDeviceGetCudaComputeCapability, pynvml.nvmlDeviceGetName
+            names = {capability(card): name(card) for card in cards}
+            version: int = pynvml.nvmlSystemGetCudaDriverVersion_v2()
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return None
     cuda = version // 1000, version % 1000 // 10
-    return Nvidia(cuda, tuple(capabilities)) if capabilities else None
+    return Nvidia(cuda, tuple(sorted(names)), names[max(names)]) if names else None
 
 
 def cuda_version() -> tuple[int, int] | None:

@@ -6,47 +6,71 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
+from engines import cards
 from engines.errors import Unavailable
-from engines.installs import environment
-from engines.installs.gpu import cuda_version
+from engines.installs import environment, packages
+from engines.installs.gpu import nvidia
+from engines.installs.packages import numbers
 from engines.installs.programs import which
+from engines.installs.rollback import remove_superseded
 from engines.progress import Progress
 
 VERSION = "0.32.0"
-REQUIREMENTS = (f"vllm=={VERSION}", "--only-binary=vllm")
-_CUDA = (13, 0)  # what that release's torch is built for
-_NAME = "vllm"
+OLDEST = "0.8.3"  # The oldest whose flags, metrics and errors the adapter was written for.
+OLDEST_CARD = cards.TURING  # of the official wheel
+NAME = "vllm"
+_CUDA = (13, 0)  # what `VERSION`'s torch is built for
+_DRIVERS = {12: 525, 13: 580}  # the first release for each CUDA
 
 
 def find(executable: str | None) -> Path | None:
     """The one that was named; else the one that Gearshift installed, or the one on PATH."""
-    if not executable and (python := environment.installed(_NAME)):
+    if not executable and (python := environment.installed(NAME)):
         return python.with_name("vllm")
     return which(executable or "vllm")
 
 
-def install(progress: Progress) -> str:
+def install(progress: Progress, *, upgrade: bool = False) -> str:
     if sys.platform != "linux":
         raise Unavailable("vLLM's official wheel is for Linux and WSL2. Use llama.cpp here.")
+    python, gpus = environment.installed(NAME), nvidia()
+    if gpus and (best := gpus.capabilities[-1]) < OLDEST_CARD:
+        raise Unavailable(cards.too_old(gpus.best_name, best, "vLLM", OLDEST_CARD))
+    present = packages.version_in(python.parents[1], NAME) if python else None
+    runs = python is not None and not _driver_warning(python.parents[1])
+    if upgrade:
+        wanted = [f"vllm>={OLDEST}", *requirements()[1:]]
+        version = packages.newest(NAME, wanted, gpus.cuda if gpus else _CUDA)
+        if present and runs and numbers(present) >= numbers(version):
+            return f"vLLM {present} is already the newest release for this machine."
+        remove_superseded(NAME)
+    elif present and (numbers(present) > numbers(VERSION) or (runs and _driver_warning(None))):
+        version = present
+    else:
+        version = VERSION
     # It is installed all the same: an image is often built on a machine other than its own.
-    if warning := hardware_warning() or toolchain_warning():
+    if version == VERSION and (warning := hardware_warning(None) or toolchain_warning()):
         progress.say(warning)
-    if not environment.installed(_NAME):
-        progress.say(f"vLLM {VERSION}, with torch and CUDA, takes about 8 GB of disk.")
-    python = environment.python_environment(_NAME, requirements(), progress, check="import vllm")
-    return f"vLLM {VERSION} is installed: {python.with_name('vllm')}\n{warning or ''}".rstrip()
+    if version != present:
+        progress.say(f"vLLM {version}, with torch and CUDA, takes about 8 GB of disk.")
+    python = environment.python_environment(
+        NAME, requirements(version), progress, check="import vllm"
+    )
+    warning = hardware_warning(python.parents[1]) or toolchain_warning()
+    return f"vLLM {version} is installed: {python.with_name('vllm')}\n{warning or ''}".rstrip()
 
 
-def requirements() -> tuple[str, ...]:
+def requirements(version: str = VERSION) -> tuple[str, ...]:
     """To span nodes it needs Ray, and a cluster admits only its own version."""
+    wheel = (f"vllm=={version}", "--only-binary=vllm")
     try:
-        return (*REQUIREMENTS, f"ray=={metadata.version('ray')}")
+        return (*wheel, f"ray=={metadata.version('ray')}")
     except metadata.PackageNotFoundError:
-        return REQUIREMENTS
+        return wheel
 
 
 def is_official(program: Path) -> bool:
-    python = environment.installed(_NAME)
+    python = environment.installed(NAME)
     return python is not None and program == python.with_name("vllm")
 
 
@@ -61,17 +85,24 @@ def toolchain_warning() -> str | None:
     )
 
 
-def hardware_warning() -> str | None:
-    cuda = cuda_version()
-    if cuda is None:
+def hardware_warning(prefix: Path | None) -> str | None:
+    """For the official wheel in this environment; with none, for the pinned release."""
+    if nvidia() is None:
         return (
             "No working NVIDIA GPU was found, and vLLM's official wheel has no CPU kernels, so it "
             "cannot serve on this machine. Use llama.cpp, or name a build of vLLM for this "
             "hardware as the variant's `executable`."
         )
-    if cuda < _CUDA:
-        return (
-            f"vLLM {VERSION} needs CUDA {_CUDA[0]}, and this driver goes up to "
-            f"{cuda[0]}.{cuda[1]}. Update it to release 580 or later."
-        )
-    return None
+    return _driver_warning(prefix)
+
+
+def _driver_warning(prefix: Path | None) -> str | None:
+    major, gpus = ((prefix and packages.torch_cuda(prefix)) or _CUDA)[0], nvidia()
+    if gpus is None or gpus.cuda[0] >= major:
+        return None
+    release = f" to release {_DRIVERS[major]} or later" if major in _DRIVERS else ""
+    return (
+        f"This vLLM needs CUDA {major}, and the driver goes up to {gpus.cuda[0]}.{gpus.cuda[1]}. "
+        f"Update the driver{release}, or run `gearshift install vllm --upgrade` for the newest "
+        "vLLM that it can run."
+    )

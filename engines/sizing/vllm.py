@@ -9,6 +9,7 @@ Until it falls below a useful size that is no compromise, so it can make room fo
 - `kv_cache_bytes`: the pool on each device. Absent for a model that has no cache.
 - `tensor_parallel`, `pipeline_parallel`: their product is the number of devices.
 - `kv_cache`: one of `CACHE_TYPES`, if the user chose one.
+- `dtype`: on a card that lacks bfloat16, what to compute in.
 - `enforce_eager`: 1 if there is no room for CUDA graphs.
 """
 
@@ -30,7 +31,7 @@ from engines.sizing import (
 )
 from engines.sizing.flags import Flags
 from engines.sizing.ladder import Rung, contexts
-from engines.sizing.vllm_needs import Needs, needs_of
+from engines.sizing.vllm_needs import Needs, lacks_bfloat16, needs_of
 from engines.spec import Spec
 
 CACHE_TYPES = {"auto": None, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
@@ -73,6 +74,9 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
     needs = needs_of(shape, budget, flags, chosen.slots or _DEFAULT_SLOTS, element_bytes)
     if rooms[0].device.kind is DeviceKind.METAL:
         reason = "vLLM cannot use an Apple GPU. Set `device: host` for its CPU build."
+        return NoFit(reason, no_device=True)
+    if flags.text("--dtype") == "bfloat16" and lacks_bfloat16(budget):
+        reason = f"bfloat16 needs Ampere or newer, which {names(rooms)} is not. Remove `--dtype`."
         return NoFit(reason, no_device=True)
     if (count := needs.layout.shards * needs.stages) != len(rooms):
         return NoFit(f"`args` asks for {counted(count, 'device')}. List as many under `device`.")
@@ -157,6 +161,8 @@ def _fit(spec: Spec, needs: Needs, settings: _Settings, budget: Budget, fraction
     }
     if spec.kv_cache:
         options["kv_cache"] = spec.kv_cache
+    if needs.dtype:
+        options["dtype"] = needs.dtype
     if settings.graphs_dropped:
         options["enforce_eager"] = 1
 

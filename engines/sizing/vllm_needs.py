@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from engines import cards
 from engines.fit import Budget
 from engines.shape import Format, Shape
 from engines.sizing import DRIVER_BYTES, GIB, MIB, on_cpu
@@ -16,6 +17,7 @@ _LIBRARY_BYTES = 512 * MIB
 _NCCL_BYTES = 1792 * MIB
 _HOST_BYTES_PER_PROCESS = 1536 * MIB
 _CPU_BUILD_BYTES = 1792 * MIB  # its processes, less weights and cache: 1.6 GiB with SmolLM2-135M
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM refuses it for these
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,8 @@ class Needs:
     layout: Layout
     stages: int
     """Of the pipeline. `layout.shards` devices share each."""
+    dtype: str | None
+    """What it must be told to compute in, on a card that lacks bfloat16."""
     weights_bytes: int
     offloaded_bytes: int
     """Further weights, which the user's `--cpu-offload-gb` keeps in RAM."""
@@ -42,7 +46,11 @@ def needs_of(
 ) -> Needs:
     count, device, cpu = len(budget.compute), budget.compute[0].device, on_cpu(budget)
     shards = flags.count("--tensor-parallel-size", "-tp") or _tensor_parallel(shape, budget, flags)
-    float_bytes = 4 if flags.text("--dtype") in ("float32", "float") else 2
+    dtype = None
+    if not flags.has("--dtype") and lacks_bfloat16(budget):
+        # Older releases do not fall back by themselves, and newer ones look only at the first card.
+        dtype = "float32" if shape.architecture in _OVERFLOW_FLOAT16 else "float16"
+    float_bytes = 4 if (dtype or flags.text("--dtype")) in ("float32", "float") else 2
     weights_bytes = shape.loaded_bytes // count
     if shape.format is Format.SAFETENSORS and shape.layer_bits == shape.float_bits:
         weights_bytes = weights_bytes * float_bytes * 8 // shape.float_bits
@@ -59,11 +67,16 @@ def needs_of(
         shape=shape,
         layout=Layout(element_bytes, element_bytes, _BLOCK_TOKENS, batch, shards),
         stages=flags.count("--pipeline-parallel-size", "-pp") or max(1, count // shards),
+        dtype=dtype,
         weights_bytes=weights_bytes - offloaded,
         offloaded_bytes=offloaded,
         overhead_bytes=(_CPU_BUILD_BYTES if cpu else runtime) + activations + sampling,
         host_bytes=0 if cpu else _HOST_BYTES_PER_PROCESS * (count + 1) + offloaded * count,
     )
+
+
+def lacks_bfloat16(budget: Budget) -> bool:
+    return cards.any_before(cards.AMPERE, (room.device for room in budget.compute))
 
 
 def _tensor_parallel(shape: Shape, budget: Budget, flags: Flags) -> int:

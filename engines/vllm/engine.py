@@ -10,12 +10,14 @@ from dataclasses import replace
 
 import psutil
 
-from engines import headers
+from engines import cards, headers
 from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import CommandLine, read_help, refuse_listening_flags
 from engines.errors import BadWeights, StartFailed, Unavailable
-from engines.fit import Budget, DeviceKind, Fit, NoFit
+from engines.fit import Budget, Device, DeviceKind, Fit, NoFit
+from engines.installs import environment
 from engines.installs import vllm as installs
+from engines.installs.rollback import start_or_roll_back
 from engines.progress import Progress
 from engines.server import launched
 from engines.server.listing import read_listing
@@ -43,7 +45,7 @@ class Vllm(Engine):
         formats=frozenset({Format.SAFETENSORS, Format.AWQ, Format.GPTQ, Format.FP8}),
         required=frozenset({"weights"}),
         optional=frozenset(
-            {"kv_cache", "draft", "lora", "chat_template", "trust_remote_code"}
+            {"kv_cache", "draft", "speculation", "lora", "chat_template", "trust_remote_code"}
             | {"executable", "args", "env"}
         ),
         # From a published comparison up to 8; see docs/engines.md. Beyond, each doubling adds
@@ -54,6 +56,10 @@ class Vllm(Engine):
         splits=True,
         spans_nodes=True,
     )
+
+    def __init__(self) -> None:
+        self._oldest_card: dict[str | None, cards.Capability] = {}
+        """What `probe` found of each `executable`, since placement may not look for itself."""
 
     def validate(self, spec: Spec) -> None:
         require_cache_type(spec, sizing.CACHE_TYPES)
@@ -71,9 +77,15 @@ class Vllm(Engine):
 
     def probe(self, spec: Spec) -> str:
         release = Release.find(spec.executable)
-        if installs.is_official(release.program) and (problem := installs.hardware_warning()):
+        self._oldest_card[spec.executable] = release.oldest_card
+        official = installs.is_official(release.program)
+        if official and (problem := installs.hardware_warning(release.prefix)):
             raise Unavailable(problem)
         return release.identity
+
+    def device_problem(self, spec: Spec, device: Device) -> str | None:
+        least = self._oldest_card.get(spec.executable, installs.OLDEST_CARD)
+        return cards.device_problem(device, "vLLM", least)
 
     def advice(self, spec: Spec) -> list[str]:
         official = installs.is_official(Release.find(spec.executable).program)
@@ -102,7 +114,16 @@ class Vllm(Engine):
         )
 
     async def start(self, launch: Launch) -> Instance:
-        spec, release = launch.spec, Release.find(launch.spec.executable)
+        release = Release.find(launch.spec.executable)
+        if launch.spec.executable or not installs.is_official(release.program):
+            return await self._start(release, launch)
+        return await start_or_roll_back(
+            environment.installs(installs.NAME),
+            lambda folder: self._start(Release.at(folder / "bin" / "vllm"), launch),
+        )
+
+    async def _start(self, release: Release, launch: Launch) -> Instance:
+        spec = launch.spec
         on_cpu = launch.fit.devices[0].kind is DeviceKind.CPU
         if on_cpu and release.version and not release.is_cpu_build and sys.platform == "linux":
             raise StartFailed(
@@ -137,7 +158,7 @@ class Vllm(Engine):
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
         if native:
             raise Unavailable("vLLM has no native build. Leave out --native.")
-        return installs.install(progress)
+        return installs.install(progress, upgrade=upgrade)
 
 
 async def _help(release: Release, launch: Launch) -> str:

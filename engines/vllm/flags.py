@@ -41,6 +41,8 @@ def _memory(line: CommandLine, launch: Launch) -> None:
         line.prefer("--kv-cache-memory-bytes", options["kv_cache_bytes"])
     if "kv_cache" in options:
         line.require("--kv-cache-dtype", options["kv_cache"])
+    if "dtype" in options:
+        line.require("--dtype", options["dtype"])
     if options.get("enforce_eager"):
         line.require("--enforce-eager")
     if len(fit.devices) > 1:
@@ -79,6 +81,8 @@ def _known(line: CommandLine, flag: str, names: tuple[str, ...]) -> str | None:
 def _companions(line: CommandLine, launch: Launch) -> None:
     files, shape = launch.files, launch.shape
     assert shape is not None
+    # `speculation: auto` adds nothing here. With any kind of speculation on, vLLM refuses every
+    # request that has a `min_p` or a `logit_bias`, whatever the batch's size.
     if files.draft:  # vLLM tells a draft model from an EAGLE or Medusa head by itself.
         draft = {"model": str(files.draft), "num_speculative_tokens": _DRAFT_TOKENS}
         line.require("--speculative-config", json.dumps(draft))

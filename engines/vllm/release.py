@@ -1,15 +1,15 @@
 """Which vLLM a program is, read from package metadata: running it takes many seconds."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from engines import cards
 from engines.command_line import fingerprint
 from engines.errors import Unavailable
+from engines.installs import packages
 from engines.installs import vllm as installs
-
-OLDEST = (0, 8, 3)  # The oldest whose flags, metrics and errors the adapter was written for.
+from engines.installs.packages import numbers
 
 
 @dataclass(frozen=True)
@@ -27,22 +27,37 @@ class Release:
                 f"{problem or 'vLLM is not installed. '}Run `gearshift install vllm`, or name "
                 "your own `vllm` program as the variant's `executable`."
             )
-        prefix = program.resolve().parent.parent
-        metadata = next(prefix.glob("lib*/python3*/*-packages/vllm-*.dist-info"), None)
-        version = metadata.stem.removeprefix("vllm-") if metadata else None
+        version = (release := cls.at(program)).version
         # A build from a checkout without tags calls itself 0.1.dev, however new it is.
-        numbers = tuple(map(int, re.findall(r"\d+", version or "")[:3]))
-        if version and "dev" not in version and numbers < OLDEST:
+        if version and "dev" not in version and numbers(version) < numbers(installs.OLDEST):
             raise Unavailable(
                 f"{program} is vLLM {version}, which is too old: Gearshift needs "
-                f"{'.'.join(map(str, OLDEST))} or later. Upgrade it, or run "
+                f"{installs.OLDEST} or later. Upgrade it, or run "
                 "`gearshift install vllm`."
             )
-        return cls(program, version)
+        return release
+
+    @classmethod
+    def at(cls, program: Path) -> Self:
+        return cls(program, packages.version_in(program.resolve().parent.parent, installs.NAME))
 
     @property
     def identity(self) -> str:
         return self.version or fingerprint(self.program)
+
+    @property
+    def prefix(self) -> Path:
+        return self.program.resolve().parent.parent
+
+    @property
+    def oldest_card(self) -> cards.Capability:
+        if installs.is_official(self.program):
+            return installs.OLDEST_CARD
+        torch = numbers(packages.version_in(self.prefix, "torch") or "")
+        oldest = cards.oldest_for_torch(packages.torch_cuda(self.prefix), torch)
+        # No release has had kernels for Pascal, but a build from source can be made to.
+        is_release = self.version and "dev" not in self.version
+        return max(oldest, cards.VOLTA) if is_release else oldest
 
     @property
     def is_cpu_build(self) -> bool:

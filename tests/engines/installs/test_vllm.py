@@ -4,6 +4,7 @@ from importlib import metadata
 import pytest
 
 from engines.installs import environment, vllm
+from engines.installs.gpu import Nvidia
 from engines.installs.index import uv
 from tests.support.progress import Recorder
 
@@ -29,14 +30,14 @@ def wheel(cache, program, monkeypatch):
 def test_a_machine_that_cannot_run_the_wheel_is_told_first_and_last(
     wheel, monkeypatch, cuda, warning
 ):
-    monkeypatch.setattr(vllm, "cuda_version", lambda: cuda)
+    monkeypatch.setattr(vllm, "nvidia", lambda: cuda and Nvidia(cuda, ((8, 9),)))
     progress = Recorder()
     assert warning in vllm.install(progress)
     assert warning in progress.lines[0]
 
 
 def test_the_install_that_was_asked_for_comes_before_one_on_path(wheel, program, monkeypatch):
-    monkeypatch.setattr(vllm, "cuda_version", lambda: (13, 1))
+    monkeypatch.setattr(vllm, "nvidia", lambda: Nvidia((13, 1), ((8, 9),)))
     assert vllm.find(None) is None
     on_path = program("bin/vllm")
     assert vllm.find(None) == on_path
@@ -47,9 +48,10 @@ def test_the_install_that_was_asked_for_comes_before_one_on_path(wheel, program,
 
 def test_it_gets_the_gateways_own_version_of_ray_if_there_is_one(monkeypatch):
     monkeypatch.setattr(metadata, "version", {"ray": "2.99.1"}.get)
-    assert vllm.requirements() == (*vllm.REQUIREMENTS, "ray==2.99.1")
+    wheel = (f"vllm=={vllm.VERSION}", "--only-binary=vllm")
+    assert vllm.requirements() == (*wheel, "ray==2.99.1")
     monkeypatch.setattr(metadata, "version", lambda _: metadata.distribution("not-installed"))
-    assert vllm.requirements() == vllm.REQUIREMENTS
+    assert vllm.requirements() == wheel
 
 
 @pytest.mark.full

@@ -9,13 +9,15 @@ import psutil
 import pytest
 
 from engines.command_line import CommandLine
-from engines.errors import BadWeights, Fault, StartFailed, Unavailable
+from engines.errors import BadWeights, Fault, Refused, StartFailed, Unavailable
+from engines.messages import Generation
 from engines.sizing import GIB
 from engines.spec import Feature
 from engines.vllm import Vllm, flags
 from tests.support import real
 from tests.support.launching import launch_of, started
 from tests.support.lora import noisy_adapter
+from tests.support.scripted import answer, chat
 
 COMMON = "--max-model-len --enable-sleep-mode --reasoning-parser"
 HELP = {
@@ -107,6 +109,14 @@ def test_adapters_and_a_draft_are_passed_as_json(plan, tmp_path):
     assert json.loads(*given["--speculative-config"])["model"] == str(real.smol_folder())
 
 
+def test_it_does_not_speculate_unasked_even_with_an_mtp_head(plan):
+    launch = plan()
+    headed = replace(launch, shape=replace(launch.shape, mtp_layers=1))
+    assert "--speculative-config" not in values(headed)
+    theirs = values(plan(args=["--speculative-config", '{"method": "mtp"}']))
+    assert theirs["--speculative-config"] == ['{"method": "mtp"}']
+
+
 async def test_devices_on_several_nodes_make_a_pipeline_on_ray(plan):
     launch = plan(gpus=2)
     assert "--distributed-executor-backend" not in values(launch)
@@ -154,3 +164,20 @@ async def test_a_cpu_build_given_a_gpu_says_so_and_does_not_sleep(plan):
 async def test_a_gpu_build_is_not_started_on_the_cpu(plan):
     with pytest.raises(StartFailed, match="built for GPUs"):
         await Vllm().start(plan(gpus=0))
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)  # The first run builds vLLM.
+async def test_speculation_makes_the_real_vllm_refuse_common_requests(tmp_path):
+    """This is why it is off. Once a release serves these, it could be on."""
+    variant = real.vllm_variant(slots=2)
+    ngrams = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 4}
+    variant["args"] += ["--speculative-config", json.dumps(ngrams)]
+    copy = {"prompt": "The fox jumps over the dog.\n" * 8, "temperature": 0, "max_tokens": 20}
+    async with started(replace(launch_of(variant, tmp_path), timeout_seconds=900)) as instance:
+        for field in ({"min_p": 0.05}, {"logit_bias": {"100": 1}}):
+            with pytest.raises(Refused, match="not yet supported with speculative decoding"):
+                await answer(instance, chat(max_tokens=2, temperature=1, **field))
+        *deltas, finish = [e async for e in instance.generate(Generation("completion", copy))]
+    # A chunk then holds several tokens, and each is counted.
+    assert len(deltas) < finish.usage.completion_tokens == 20
