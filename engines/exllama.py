@@ -8,12 +8,14 @@ from typing import ClassVar
 
 import msgspec
 
-from engines import headers, worker
+from engines import cards, headers, worker
 from engines.base import Engine, Files, Instance, Launch, Loaded, Traits
 from engines.errors import BadWeights, Unavailable
-from engines.fit import Budget, Fit, NoFit
+from engines.fit import Budget, Device, Fit, NoFit
+from engines.installs import environment
 from engines.installs import exllama as installs
-from engines.installs.gpu import cuda_version
+from engines.installs.gpu import cuda_version, nvidia
+from engines.installs.rollback import start_or_roll_back
 from engines.messages import Generation
 from engines.process import inherited_variables
 from engines.progress import Progress
@@ -34,7 +36,9 @@ _READERS = {Format.EXL2: "exllamav2", Format.EXL3: "exllamav3", Format.GGUF: "ll
 # ExLlamaV2 on an RTX 4090, from a published comparison. None was found for V3, so it starts equal.
 _TRAITS = Traits(
     required=frozenset({"weights"}),
-    optional=frozenset({"kv_cache", "draft", "chat_template", "executable", "args", "env"}),
+    optional=frozenset(
+        {"kv_cache", "draft", "speculation", "chat_template", "executable", "args", "env"}
+    ),
     speed={1: 187.3, 8: 156.2},
     prompt_speed=4200,
     start_seconds=10,
@@ -44,10 +48,12 @@ _TRAITS = Traits(
 
 class ExLlama(Engine):
     release: ClassVar[installs.Release]
+    drafts_with_mtp: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self._one_at_a_time: dict[str | None, bool] = {}
         """What `probe` found of each `executable`, since `fit` may not look for itself."""
+        self._oldest_card: dict[str | None, cards.Capability] = {}
 
     def validate(self, spec: Spec) -> None:
         require_cache_type(spec, sizing.CACHE_TYPES)
@@ -73,27 +79,40 @@ class ExLlama(Engine):
         found = installs.versions(self.release, python, env)
         if self.release.flash_attention:
             self._one_at_a_time[spec.executable] = "flash-attn" not in found
+        self._oldest_card[spec.executable] = installs.oldest_card(self.release, python, found)
         names = (self.name, "torch", "flash-attn")
         return ", ".join(f"{name} {found[name]}" for name in names if name in found)
 
     def advice(self, spec: Spec) -> list[str]:
         if not self._one_at_a_time.get(spec.executable):
             return []
+        if (gpus := nvidia()) and gpus.capabilities[-1] < cards.AMPERE:
+            return []  # flash-attn would not run.
         return [
             f"Without flash-attn, {self.name} serves one request at a time. Add flash-attn to its "
             f"environment, or use that of a plain `gearshift install {self.name}`."
         ]
 
+    def device_problem(self, spec: Spec, device: Device) -> str | None:
+        least = self._oldest_card.get(spec.executable) or self.release.oldest_card(native=False)
+        return cards.device_problem(device, self.name, least)
+
     def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
         return adapter.features(shape)
 
     def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
-        if not self._one_at_a_time.get(spec.executable) or spec.slots == 1:
-            return sizing.fit(spec, shape, budget)
-        fit = sizing.fit(replace(spec, slots=1), shape, budget)
-        if isinstance(fit, NoFit):
+        cause = self._why_one_at_a_time(spec, budget) if spec.slots != 1 else None
+        slots = 1 if cause else spec.slots
+        fit = sizing.fit(replace(spec, slots=slots), shape, budget, mtp=self.drafts_with_mtp)
+        if isinstance(fit, NoFit) or not cause:
             return fit
-        return replace(fit, reason=f"{fit.reason} One request at a time, for lack of flash-attn.")
+        return replace(fit, reason=f"{fit.reason} One request at a time, {cause}.")
+
+    def _why_one_at_a_time(self, spec: Spec, budget: Budget) -> str | None:
+        devices = (room.device for room in budget.compute)
+        if self.release.flash_attention and cards.any_before(cards.AMPERE, devices):
+            return "since flash-attn needs an Ampere or newer card"
+        return "for lack of flash-attn" if self._one_at_a_time.get(spec.executable) else None
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:
         assert spec.weights is not None
@@ -103,8 +122,16 @@ class ExLlama(Engine):
         )
 
     async def start(self, launch: Launch) -> Instance:
+        python = installs.find(self.release, launch.spec.executable)
+        if launch.spec.executable:
+            return await self._start(python, launch)
+        return await start_or_roll_back(
+            environment.installs(self.name),
+            lambda folder: self._start(folder / "bin" / "python", launch),
+        )
+
+    async def _start(self, python: Path, launch: Launch) -> Instance:
         spec, shape = launch.spec, launch.shape
-        python = installs.find(self.release, spec.executable)
         argv = [str(python), str(_BOOT), self.name, *_flags(launch), *spec.args]
         with NamedTemporaryFile(suffix=".jinja", buffering=0) as template:
             if shape and shape.chat_template:
@@ -117,7 +144,7 @@ class ExLlama(Engine):
                 return instance
 
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
-        return installs.install(self.release, progress, native=native)
+        return installs.install(self.release, progress, native=native, upgrade=upgrade)
 
 
 class ExLlamaV2(ExLlama):
@@ -129,6 +156,7 @@ class ExLlamaV2(ExLlama):
 class ExLlamaV3(ExLlama):
     name = "exllamav3"
     release = installs.V3
+    drafts_with_mtp = True
     traits = replace(_TRAITS, formats=frozenset({Format.EXL3}))
 
 
@@ -154,5 +182,6 @@ def _flags(launch: Launch) -> Iterator[str]:
         "cache-tokens": fit.options["cache_tokens"],
         "kv-cache": fit.options["kv_cache"],
         "gpu-split": fit.options.get("gpu_split"),
+        "speculation": fit.options.get("speculation"),
     }
     return (f"--{name}={value}" for name, value in values.items() if value is not None)

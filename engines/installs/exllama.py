@@ -5,14 +5,16 @@ import platform
 import re
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from engines import worker
+from engines import cards, worker
 from engines.errors import Unavailable
-from engines.installs import environment
-from engines.installs.gpu import cuda_version
+from engines.installs import environment, packages
+from engines.installs.gpu import Nvidia, cuda_version, nvidia
+from engines.installs.packages import numbers
 from engines.installs.programs import which
+from engines.installs.rollback import remove_superseded
 from engines.progress import Progress
 
 _CUDA = (12, 8)  # of the prebuilt wheels, and of the usual builds of the torch versions below
@@ -49,6 +51,10 @@ class Release:
     torch: str
     tokenizers: str
     flash_attention: str | None = None
+    oldest_prebuilt: cards.Capability
+    """The oldest card that its wheels have kernels for."""
+    oldest_compiled: cards.Capability
+    """The oldest that its source supports."""
 
     @property
     def companions(self) -> list[str]:
@@ -58,6 +64,11 @@ class Release:
     @property
     def check(self) -> str:
         return _CHECK.format(modules=", ".join([self.name, *_names(self.companions)]))
+
+    def oldest_card(self, *, native: bool) -> cards.Capability:
+        """For Gearshift's own install of it."""
+        own = self.oldest_compiled if native else self.oldest_prebuilt
+        return max(own, cards.oldest_for_torch(_CUDA, numbers(self.torch)))
 
     def requirements(self, *, native: bool) -> list[str]:
         built = [f"{self.name}=={self.version}"] if native else self._wheels()
@@ -86,9 +97,17 @@ V2 = Release(
     torch="2.8.0",
     tokenizers=">=0.21,<1",
     flash_attention="2.8.3",
+    oldest_prebuilt=cards.PASCAL,
+    oldest_compiled=cards.PASCAL,
 )
 V3 = Release(
-    name="exllamav3", version="1.6.5", python="3.12", torch="2.10.0", tokenizers=">=0.21.1,<1"
+    name="exllamav3",
+    version="1.6.5",
+    python="3.12",
+    torch="2.10.0",
+    tokenizers=">=0.21.1,<1",
+    oldest_prebuilt=cards.AMPERE,
+    oldest_compiled=cards.TURING,
 )
 
 
@@ -125,7 +144,7 @@ def versions(release: Release, python: Path, env: Mapping[str, str]) -> dict[str
         ) from None
     remedy = f"or remove `executable` and run `gearshift install {release.name}`"
     for name, least in (("python", "3.11"), (release.name, release.version)):
-        if name in found and _numbers(found[name]) < _numbers(least):
+        if name in found and numbers(found[name]) < numbers(least):
             raise Unavailable(
                 f"{python} has {name} {found[name]}, and {least} or later is needed. "
                 f"Upgrade it, {remedy}."
@@ -135,36 +154,77 @@ def versions(release: Release, python: Path, env: Mapping[str, str]) -> dict[str
     return found
 
 
-def install(release: Release, progress: Progress, *, native: bool = False) -> str:
+def oldest_card(release: Release, python: Path, found: Mapping[str, str]) -> cards.Capability:
+    """For the environment whose `versions` these are."""
+    torch = cards.oldest_for_torch(packages.torch_cuda(python.parents[1]), numbers(found["torch"]))
+    prebuilt = _is_prebuilt(found[release.name])
+    return max(torch, release.oldest_prebuilt if prebuilt else release.oldest_compiled)
+
+
+def install(
+    release: Release, progress: Progress, *, native: bool = False, upgrade: bool = False
+) -> str:
     """With `native`, the extension is compiled here in place of being downloaded."""
+    name, python = release.name, environment.installed(release.name)
+    present = packages.version_in(python.parents[1], name) if python else None
+    native |= upgrade and present is not None and not _is_prebuilt(present)
+    gpus = _suitable_gpus(release, native=native)
+    if gpus.capabilities[-1] < cards.AMPERE:
+        release = replace(release, flash_attention=None)
+    known = [release.version, *([present.partition("+")[0]] if present else [])]
+    if upgrade:
+        wanted = [name, f"torch=={release.torch}", *release.companions]
+        known.append(packages.newest(name, wanted, gpus.cuda, release.python))
+    release = replace(release, version=max(known, key=numbers))
+    if upgrade and present:
+        if numbers(present) == numbers(release.version) and native != _is_prebuilt(present):
+            return f"{name} {release.version} is already the newest release for this machine."
+        remove_superseded(name)
+    if native:
+        progress.say("Checking will compile the extension with nvcc, which takes many minutes.")
+    try:
+        python = environment.python_environment(
+            name,
+            release.requirements(native=native),
+            progress,
+            check=release.check,
+            python=release.python,
+        )
+    except Unavailable as error:
+        if native or not upgrade:
+            raise
+        raise Unavailable(
+            f"{error}\nIf {release.version} has no wheel for torch {release.torch}, add --native."
+        ) from error
+    return f"{name} {release.version} with torch {release.torch}, in {python.parents[1]}"
+
+
+def _suitable_gpus(release: Release, *, native: bool) -> Nvidia:
+    """Raises `Unavailable` unless this machine has a card that the install could run on."""
     own = "For an install of your own, such as one for ROCm, set the variant's `executable`."
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise Unavailable(f"{release.name} can be installed on x86-64 Linux only. {own}")
-    if (cuda := cuda_version()) is None:
+    if (gpus := nvidia()) is None:
         raise Unavailable(
             f"{release.name} needs an NVIDIA GPU, and none was found. Check that nvidia-smi lists "
             f"one; llamacpp runs without. {own}"
         )
-    if cuda[0] < _CUDA[0]:
+    best = gpus.capabilities[-1]
+    if best < (least := release.oldest_card(native=native)):
+        compiles = best >= release.oldest_card(native=True)
+        hint = " Or add --native, which compiles it for that card." if compiles else ""
+        raise Unavailable(cards.too_old(gpus.best_name, best, release.name, least) + hint)
+    if gpus.cuda[0] < _CUDA[0]:
         raise Unavailable(
             f"{release.name} needs a driver for CUDA {_CUDA[0]}, and this one is for "
-            f"{cuda[0]}.{cuda[1]}. Update the NVIDIA driver."
+            f"{gpus.cuda[0]}.{gpus.cuda[1]}. Update the NVIDIA driver."
         )
-    if native:
-        progress.say("Checking will compile the extension with nvcc, which takes many minutes.")
-    python = environment.python_environment(
-        release.name,
-        release.requirements(native=native),
-        progress,
-        check=release.check,
-        python=release.python,
-    )
-    return f"{release.name} {release.version} with torch {release.torch}, in {python.parents[1]}"
+    return gpus
+
+
+def _is_prebuilt(version: str) -> bool:
+    return "+cu" in version
 
 
 def _names(requirements: list[str]) -> list[str]:
     return [re.split(r"[<>=]", requirement)[0] for requirement in requirements]
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version.partition("+")[0])]

@@ -5,14 +5,17 @@
 - `cache_tokens`: the pool that all requests share, a multiple of 256.
 - `kv_cache`: one of `CACHE_TYPES`.
 - `gpu_split`: with several GPUs, the GiB that each may give, such as "20.5,11.2".
+- `speculation`: "ngrams" or "mtp", if it is to draft with no draft model.
 """
 
 from engines.fit import Budget, DeviceKind, Fit, NoFit
 from engines.shape import Shape
 from engines.sizing import DRIVER_BYTES, GIB, MIB, format_bytes, names, on_offer, round_up
 from engines.sizing.cache import Layout
-from engines.sizing.ladder import contexts, ladder
-from engines.spec import Spec
+from engines.sizing.flags import Flags
+from engines.sizing.ladder import Rung, contexts, ladder
+from engines.spec import Spec, Speculation
+from engines.worker.ngrams import DRAFT_TOKENS
 
 _PAGE_TOKENS = 256
 # Q6 is 8-bit keys with 4-bit values. Each block of 32 carries a 16-bit scale.
@@ -26,9 +29,11 @@ _DEFAULT_SLOTS = 4
 _CHUNK_TOKENS = 2048  # the libraries' default for reading a prompt
 _TORCH_BYTES = 256 * MIB  # a margin for what torch's allocator keeps cached
 _HOST_BYTES = 2 * GIB  # a margin for Python with a CUDA build of torch
+_METHODS = {"mtp": "its MTP head", "ngrams": "n-grams"}
 
 
-def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+def fit(spec: Spec, shape: Shape | None, budget: Budget, *, mtp: bool = False) -> Fit | NoFit:
+    """`mtp` is true if the library can draft with a model's MTP head."""
     assert shape is not None
     gpus = budget.compute
     if gpus[0].device.kind not in (DeviceKind.CUDA, DeviceKind.ROCM):
@@ -48,15 +53,16 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
             [spec.kv_cache] if spec.kv_cache else ["fp16", "q8"],
         )
     )
-    for rung in rungs:
-        layout = CACHE_TYPES[rung.cache_type]
-        kv_bytes = rung.slots * sum(
-            layout.request_bytes(model, rung.context) for model in (shape, shape.draft)
-        )
+
+    def total_bytes(rung: Rung, drafting_bytes: int) -> int:
         # The worker adds a page, since a job works a few tokens past its end.
-        need = weights_bytes + kv_bytes + layout.request_bytes(shape, _PAGE_TOKENS)
+        page_bytes = CACHE_TYPES[rung.cache_type].request_bytes(shape, _PAGE_TOKENS)
+        size = weights_bytes + _pool_bytes(shape, rung) + page_bytes + drafting_bytes
         # A layer is not divided, so each boundary between GPUs can waste the size of one.
-        need += (len(gpus) - 1) * need // max(1, len(shape.layers))
+        return size + (len(gpus) - 1) * size // max(1, len(shape.layers))
+
+    for rung in rungs:
+        need = total_bytes(rung, _drafting_bytes(spec, shape, rung) if shape.draft else 0)
         if min(spare) > 0 and need <= sum(spare):
             break
     else:
@@ -66,11 +72,21 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
             "ExLlama cannot run from RAM: use fewer bits, `kv_cache: q4` or a shorter `context`."
         )
 
-    shares = [overhead + need * room // sum(spare) for room in spare]
     options: dict[str, int | float | str] = {
         "cache_tokens": rung.slots * round_up(rung.context, _PAGE_TOKENS),
         "kv_cache": rung.cache_type,
     }
+    compromises, reason = rung.given_up(rungs[0]), f"Fits wholly on {names(gpus)}."
+    # Speculation gets only what is left over: no context or slot is given up for it.
+    for method in (methods := _methods(spec, shape, mtp=mtp)):
+        drafting = total_bytes(rung, _drafting_bytes(spec, shape, rung, mtp=method == "mtp"))
+        if drafting <= sum(spare):
+            need, options["speculation"] = drafting, method
+            reason += f" Speculates with {_METHODS[method]}."
+            break
+    if methods and "speculation" not in options:
+        compromises += ("speculation turned off",)
+    shares = [overhead + need * room // sum(spare) for room in spare]
     if len(gpus) > 1:
         driver_bytes = DRIVER_BYTES[gpus[0].device.kind]
         options["gpu_split"] = ",".join(f"{(s - driver_bytes) / GIB:.2f}" for s in shares)
@@ -81,11 +97,37 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
         context=rung.context,
         slots=rung.slots,
         weights_bytes=shape.loaded_bytes,
-        kv_bytes=kv_bytes,
-        compromises=rung.given_up(rungs[0]),
-        reason=f"Fits wholly on {names(gpus)}.",
+        kv_bytes=_pool_bytes(shape, rung),
+        compromises=compromises,
+        reason=reason,
         options=options,
     )
+
+
+def _methods(spec: Spec, shape: Shape, *, mtp: bool) -> list[str]:
+    """The ways in which it could draft with no draft model, from the best."""
+    if shape.draft or spec.speculation is Speculation.OFF:
+        return []
+    has_head = mtp and shape.mtp_layers and not Flags(spec.args).has("--tensor-parallel")
+    return ["mtp", "ngrams"] if has_head else ["ngrams"]
+
+
+def _pool_bytes(shape: Shape, rung: Rung) -> int:
+    layout = CACHE_TYPES[rung.cache_type]
+    return rung.slots * sum(layout.request_bytes(m, rung.context) for m in (shape, shape.draft))
+
+
+def _drafting_bytes(spec: Spec, shape: Shape, rung: Rung, *, mtp: bool = False) -> int:
+    """A spare page for each further slot, recurrent states to go back to, and a head's cache."""
+    layout = CACHE_TYPES[rung.cache_type]
+    state_bytes = sum(layout.request_bytes(model, 0) for model in (shape, shape.draft))
+    page_bytes = sum(layout.request_bytes(m, _PAGE_TOKENS) for m in (shape, shape.draft))
+    tokens = Flags(spec.args).count("--draft-tokens") or DRAFT_TOKENS
+    size = (rung.slots - 1) * (page_bytes - state_bytes) + rung.slots * tokens * state_bytes
+    if mtp:
+        layers = (layout.layer_bytes(cache, rung.context + _PAGE_TOKENS) for cache in shape.caches)
+        size += rung.slots * shape.mtp_layers * max(layers)
+    return size
 
 
 def _scratch_bytes(shape: Shape) -> int:

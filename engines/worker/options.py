@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from engines.errors import BadSpec
+from engines.worker.ngrams import DRAFT_TOKENS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class Options:
     """The GiB that each GPU may give."""
     tensor_parallel: bool
     draft_tokens: int
+    speculation: str | None
+    """How to draft with no draft model: "ngrams", or "mtp" if the library can load the head."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,8 +40,8 @@ def user_flags() -> argparse.ArgumentParser:
     """Those that a variant's `args` may hold."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--tensor-parallel", action="store_true")
-    # The libraries' default is 4, and they check at most 8 positions in one pass.
-    parser.add_argument("--draft-tokens", type=int, choices=range(1, 8), default=4)
+    # The libraries check at most 8 positions in one pass.
+    parser.add_argument("--draft-tokens", type=int, choices=range(1, 8), default=DRAFT_TOKENS)
     return parser
 
 
@@ -54,4 +57,5 @@ def read_options(argv: Sequence[str]) -> Options:
     parser.add_argument("--cache-tokens", type=int, required=True)
     parser.add_argument("--kv-cache", default="fp16")
     parser.add_argument("--gpu-split", type=lambda text: [float(n) for n in text.split(",")])
+    parser.add_argument("--speculation", choices=("ngrams", "mtp"))
     return Options(**vars(parser.parse_args(argv)))

@@ -34,10 +34,11 @@ class ExLlama(ABC):
         self.slots = options.slots
         self.warnings: tuple[str, ...] = ()
         self._span_tokens = -(-options.context // PAGE_TOKENS) * PAGE_TOKENS
+        self._draft_tokens = options.draft_tokens if options.draft or options.speculation else 0
         # Both libraries work a few tokens past a job's end, which for a prompt that all but fills
-        # the context is on one more page.
-        self.cache_tokens = options.cache_tokens + PAGE_TOKENS
-        self._draft_tokens = options.draft_tokens if options.draft else 0
+        # the context is on one more page. With drafts, that is so of any job that could fill it.
+        spare_pages = options.slots if self._draft_tokens else 1
+        self.cache_tokens = options.cache_tokens + spare_pages * PAGE_TOKENS
         self._jobs: dict[Job, Any] = {}
 
     @abstractmethod
@@ -99,7 +100,7 @@ class ExLlama(ABC):
                     raise StartFailed(f"The model loaded, but cannot generate: {step.error}")
         self.remove(job)
 
-    def _allowance(self, job: Job, overrun_tokens: int) -> int:
+    def _allowance(self, job: Job, overrun_tokens: int = 0) -> int:
         """A job reserves pages for all it may write. Within its share, none waits for another."""
         return max(1, min(job.max_tokens, self._span_tokens - len(job.prompt) - overrun_tokens))
 

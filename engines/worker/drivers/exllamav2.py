@@ -13,6 +13,7 @@ from engines.worker.driver import Job, Sampling
 from engines.worker.drivers.exllama import PAGE_TOKENS, ExLlama, reserves_bytes, vocabulary_of
 from engines.worker.drivers.logits import forbidden
 from engines.worker.grammar import Constraint
+from engines.worker.ngrams import Ngrams
 from engines.worker.options import Options
 
 _CACHES = {
@@ -80,7 +81,7 @@ class Driver(ExLlama):
         return model, library.ExLlamaV2Cache_TP(model, base=cache_type, max_seq_len=tokens)
 
     def _new_generator(self) -> Any:
-        return ExLlamaV2DynamicGenerator(
+        return _Generator(
             model=self._model,
             cache=self._cache,
             tokenizer=self._tokenizer,
@@ -88,18 +89,21 @@ class Driver(ExLlama):
             draft_model=self._draft,
             draft_cache=self._draft_cache,
             num_draft_tokens=self._draft_tokens,
+            use_ngram_draft=bool(self._draft_tokens and not self._draft),
             paged=self._paged,
         )
 
     def _new_job(self, job: Job, **common: Any) -> Any:
         constraint = job.constraint
-        return ExLlamaV2DynamicJob(
+        queued = ExLlamaV2DynamicJob(
             # It stops a draft's length short of this number.
-            max_new_tokens=self._allowance(job, self._draft_tokens) + self._draft_tokens,
+            max_new_tokens=self._allowance(job) + self._draft_tokens,
             gen_settings=self._settings(job.sampling),
             filters=[_Filter(self._model, self._tokenizer, constraint)] if constraint else None,
             **common,
         )
+        queued.ngrams = Ngrams()
+        return queued
 
     def _settings(self, sampling: Sampling) -> Any:
         """Every field whose default is not neutral is set here."""
@@ -117,6 +121,23 @@ class Driver(ExLlama):
             token_presence_penalty=sampling.presence_penalty,
             token_bias=bias,
         )
+
+
+class _Generator(ExLlamaV2DynamicGenerator):  # type: ignore[misc]
+    def iterate_ngram_gen(self, results: list[Any]) -> Any:
+        """Draft only while every job repeats itself, as ExLlamaV3 does.
+
+        The library's own method drafts at every step, match or no match, so prose and crowds
+        would pay for five positions and get one token.
+        """
+        drafts = []
+        for job in self.active_jobs:
+            if job.is_prefill_done():
+                tokens = job.sequences[0].sequence_ids.torch()
+                job.ngrams.extend(tokens[0, len(job.ngrams) :].tolist())
+                drafts.append(job.ngrams.draft(self.num_draft_tokens))
+        width = min(map(len, drafts), default=0)
+        return torch.tensor([draft[:width] for draft in drafts]) if width else None
 
 
 class _Filter(ExLlamaV2Filter):  # type: ignore[misc]

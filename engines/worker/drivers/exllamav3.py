@@ -1,6 +1,5 @@
 """ExLlamaV3, for EXL3 weights."""
 
-from pathlib import Path
 from typing import Any
 
 import exllamav3 as library
@@ -9,25 +8,32 @@ import torch
 from engines.worker.driver import Job
 from engines.worker.drivers.exllama import GIB, ExLlama, reserves_bytes, vocabulary_of
 from engines.worker.grammar import Constraint
+from engines.worker.ngrams import MATCH_TOKENS
 from engines.worker.options import Options
 
 _KEY_AND_VALUE_BITS = {"q8": (8, 8), "q6": (8, 4), "q4": (4, 4)}  # as in ExLlamaV2
+# An MTP head drafts at every step, so its drafts shorten as the batch grows, to keep a pass within
+# this many positions: 4 tokens for one job, 3 for two, 1 for three or four, and none for more.
+_MTP_POSITIONS = 8
 
 
 class Driver(ExLlama):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._model, self._cache = self._unloaded(options.weights, options.kv_cache)
-        config = self._model.config
+        config = library.Config.from_directory(str(options.weights))
+        config.override_dynamic_seq_len(self.context)
+        self._model = library.Model.from_config(config)
+        self._cache = self._new_cache(self._model, options.kv_cache)
         # This adds the end tokens of generation_config.json to the config's list.
         self._tokenizer = library.Tokenizer.from_config(config)
         self.vocabulary = vocabulary_of(
             self._tokenizer, self._tokenizer.tokenizer, config.eos_token_id_list
         )
         reserves = [size / GIB for size in reserves_bytes(options)]
-        self._draft, self._draft_cache = None, None
-        if options.draft:
-            self._draft, self._draft_cache = self._unloaded(options.draft, options.kv_cache)
+        self._draft, self._draft_cache = self._drafter(config, options), None
+        self._by_mtp = self._draft is not None and not options.draft
+        if self._draft is not None:
+            self._draft_cache = self._new_cache(self._draft, options.kv_cache)
             self._draft.load(reserve_per_device=list(reserves), max_batch_size=self.slots)
         shared = options.tensor_parallel and options.gpu_split
         self._model.load(
@@ -39,11 +45,19 @@ class Driver(ExLlama):
         )
         self._begin()
 
-    def _unloaded(self, folder: Path, kv_cache: str) -> tuple[Any, Any]:
+    def _drafter(self, config: Any, options: Options) -> Any:
+        """The draft model, or else the MTP head if the library can draft with it. Not loaded."""
+        if options.draft:
+            draft_config = library.Config.from_directory(str(options.draft))
+            draft_config.override_dynamic_seq_len(self.context)
+            return library.Model.from_config(draft_config)
+        if options.speculation != "mtp" or "mtp" not in config.model_classes:
+            return None
+        head = library.Model.from_config(config, component="mtp")
+        return None if head.caps.get("recurrent_states") else head
+
+    def _new_cache(self, model: Any, kv_cache: str) -> Any:
         """A cache must exist before its model loads, since that is what allocates it."""
-        config = library.Config.from_directory(str(folder))
-        config.override_dynamic_seq_len(self.context)
-        model = library.Model.from_config(config)
         precision = {}
         if bits := _KEY_AND_VALUE_BITS.get(kv_cache):
             precision = {
@@ -51,14 +65,13 @@ class Driver(ExLlama):
                 "k_bits": bits[0],
                 "v_bits": bits[1],
             }
-        cache = library.Cache(
+        return library.Cache(
             model,
             max_num_tokens=self.cache_tokens,
             max_batch_size=self.slots,
             max_history=self._draft_tokens,  # Recurrent layers must undo rejected drafts.
             **precision,
         )
-        return model, cache
 
     def _new_generator(self) -> Any:
         return library.Generator(
@@ -69,12 +82,16 @@ class Driver(ExLlama):
             draft_model=self._draft,
             draft_cache=self._draft_cache,
             num_draft_tokens=self._draft_tokens,
+            # It drafts from n-grams only while every job in the batch has a match.
+            ngram_match_min=MATCH_TOKENS if self._draft_tokens and self._draft is None else 0,
+            draft_max_rows=_MTP_POSITIONS if self._by_mtp else 0,
+            dynamic_draft_tokens=self._by_mtp,  # It stops drafting where the head is unsure.
         )
 
     def _new_job(self, job: Job, **common: Any) -> Any:
         sampling = job.sampling
         return library.Job(
-            max_new_tokens=self._allowance(job, 1 + self._draft_tokens),
+            max_new_tokens=self._allowance(job, 1),
             sampler=library.ComboSampler(
                 temperature=sampling.temperature,
                 top_k=sampling.top_k,

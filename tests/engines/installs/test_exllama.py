@@ -8,6 +8,7 @@ from packaging.utils import parse_wheel_filename
 from engines.errors import Unavailable
 from engines.installs import exllama
 from engines.installs.exllama import V2, V3
+from engines.installs.gpu import Nvidia
 from engines.progress import Progress
 
 both = pytest.mark.parametrize("release", [V2, V3], ids=lambda release: release.name)
@@ -22,11 +23,12 @@ def machine(monkeypatch, tmp_path):
         asked.append((name, requirements, check, python))
         return tmp_path / "env" / "bin" / "python"
 
-    def machine(cuda):
+    def machine(cuda, cards=((8, 9),)):
         monkeypatch.setenv("GEARSHIFT_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(exllama.platform, "system", lambda: "Linux")
         monkeypatch.setattr(exllama.platform, "machine", lambda: "x86_64")
         monkeypatch.setattr(exllama, "cuda_version", lambda: cuda)
+        monkeypatch.setattr(exllama, "nvidia", lambda: cuda and Nvidia(cuda, cards, "A card"))
         monkeypatch.setattr(exllama.environment, "python_environment", python_environment)
         return asked
 
@@ -63,6 +65,31 @@ def test_nothing_is_downloaded_for_a_machine_that_cannot_run_it(machine, cuda, r
     with pytest.raises(Unavailable, match=remedy):
         exllama.install(V2, Progress())
     assert not asked
+
+
+@pytest.mark.parametrize(
+    ("release", "cuda", "card", "refusal"),
+    [
+        (V2, (12, 2), (6, 1), r"A card has compute capability 6\.1.* needs 7\.0.*that card\.$"),
+        (V3, (13, 0), (6, 1), r"needs 8\.0 .*`engine: llamacpp` on that card\.$"),
+        (V3, (12, 4), (7, 5), r"needs 8\.0 .*Or add --native"),
+    ],
+)
+def test_nothing_is_downloaded_for_a_card_that_is_too_old(machine, release, cuda, card, refusal):
+    asked = machine(cuda, (card,))
+    with pytest.raises(Unavailable, match=refusal):
+        exllama.install(release, Progress())
+    assert not asked
+
+
+@pytest.mark.parametrize(
+    ("cuda", "cards", "flash"),
+    [((12, 2), ((7, 5),), False), ((12, 4), ((6, 1), (8, 6)), True), ((13, 0), ((12, 0),), True)],
+)
+def test_flash_attention_comes_only_for_a_card_that_runs_it(machine, cuda, cards, flash):
+    asked = machine(cuda, cards)
+    exllama.install(V2, Progress())
+    assert any("flash_attn" in requirement for requirement in asked[0][1]) is flash
 
 
 @both

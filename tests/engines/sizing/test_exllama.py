@@ -1,6 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
-from engines.sizing import GIB, exllama
+from engines.exllama import ExLlamaV2, ExLlamaV3
+from engines.shape import Cache, Layer
+from engines.sizing import GIB, MIB, exllama
+from engines.spec import Speculation
 from tests.support.made_up import LLAMA_8B, LLAMA_70B
 
 
@@ -9,7 +14,7 @@ from tests.support.made_up import LLAMA_8B, LLAMA_70B
 )
 def test_the_pool_holds_every_slots_context(shape_of, fit_on, cache, gib):
     fit = fit_on(exllama, shape_of(LLAMA_8B, "exl2"), 23.5, context=8192, kv_cache=cache)
-    assert fit.options == {"cache_tokens": 32768, "kv_cache": cache}
+    assert fit.options == {"cache_tokens": 32768, "kv_cache": cache, "speculation": "ngrams"}
     assert fit.kv_bytes == gib * GIB
 
 
@@ -29,3 +34,30 @@ def test_a_split_stays_within_each_card(shape_of, fit_on):
     first, second = map(float, fit.options["gpu_split"].split(","))
     assert first * GIB < fit.footprint["gpu0"] <= 31.5 * GIB
     assert second * GIB < fit.footprint["gpu1"] <= 11.5 * GIB
+
+
+def test_a_head_is_used_where_it_can_be_and_its_cache_is_counted(shape_of, fit_on):
+    shape = replace(shape_of(LLAMA_8B, "exl3"), mtp_layers=1)
+
+    def plan(engine, shape=shape, **settings):
+        fit = fit_on(engine, shape, 23.5, context=8192, **settings)
+        return fit.options.get("speculation"), fit.footprint["gpu0"]
+
+    off, plain_bytes = plan(ExLlamaV3(), speculation=Speculation.OFF)
+    # A page of 256 tokens is 1 MiB in each of 32 layers.
+    assert (off, plan(ExLlamaV2())) == (None, ("ngrams", plain_bytes + 3 * 32 * MIB))
+    assert plan(ExLlamaV3()) == ("mtp", plain_bytes + 3 * 32 * MIB + 4 * 33 * MIB)
+    assert plan(ExLlamaV3(), args=("--tensor-parallel",))[0] == "ngrams"
+    assert plan(ExLlamaV3(), replace(shape, draft=shape))[0] is None
+
+
+def test_states_to_go_back_to_are_counted_but_cost_no_context(shape_of, fit_on):
+    dense = shape_of(LLAMA_8B, "exl3")
+    recurrent = Layer(dense.layers[0].weights_bytes, cache=Cache(state_size=2**20))
+    hybrid = replace(dense, layers=(recurrent,) * 32)
+    plain = fit_on(exllama, hybrid, 23.5, speculation=Speculation.OFF)
+    roomy = fit_on(exllama, hybrid, 23.5)
+    assert roomy.footprint["gpu0"] - plain.footprint["gpu0"] == 4 * plain.kv_bytes
+    tight = fit_on(exllama, hybrid, plain.footprint["gpu0"] / GIB + 0.1)
+    assert (tight.context, tight.slots, tight.options) == (plain.context, 4, plain.options)
+    assert tight.compromises == ("speculation turned off",)

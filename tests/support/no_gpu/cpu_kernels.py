@@ -37,6 +37,18 @@ class Extension:
 
     count_match_tensor = count_match
 
+    class BC_SAM:
+        """V3's suffix automaton, by brute force."""
+
+        def accept_tensor(self, tokens):
+            """Where the longest ending of the tokens first occurred, if that was earlier."""
+            text, span = "".join(map(chr, tokens[0].tolist())), (-1, -1)
+            for length in range(1, len(text)):
+                if (start := text.find(text[-length:], 0, -1)) < 0:
+                    break
+                span = start, start + length
+            return span
+
     def cache_rotate(self, cache, order, _buffer):
         """V2 gives one cycle of pages. V3 gives moves, as (to, from), with -1 for a spare page."""
         if order[0] >= 0:

@@ -3,7 +3,8 @@
 The library's cache holds token ids in place of keys, and each history is read back from there. So
 a wrong page, position or copy changes the answer, as it would on a GPU.
 
-A history that has the token STAND_IN_POISON makes the pass fail.
+A history that has the token STAND_IN_POISON makes the pass fail. STAND_IN_PASSES names a file that
+gets the rows and width of each pass.
 """
 
 import json
@@ -23,6 +24,9 @@ def forward(folder, keys, tokens, starts, pages):
     """`keys` is one layer's tensor, by position; `pages` is `None` for an unpaged cache."""
     ids = keys.flatten(0, 1).flatten(1).view(torch.int32)[:, 0]
     logits = []
+    if path := os.environ.get("STAND_IN_PASSES"):
+        with Path(path).open("a") as passes:
+            print(*tokens.shape, file=passes)
     for row, new in enumerate(tokens):
         places = torch.arange(int(starts[row]) + len(new))
         if pages is not None:

@@ -28,11 +28,13 @@ class Worker:
     def __init__(self, engine, folder):
         self.engine, self.folder = engine, folder
         self.weights = tiny_llama(folder / "tiny")
+        self.unused_tokens = int(engine == "exllamav3")  # at the end of the context
 
     @asynccontextmanager
     async def __call__(self, gpus=1, env=None, **settings):
         env = {
             "STAND_IN_CALLS": str(self.folder / "calls"),
+            "STAND_IN_PASSES": str(self.folder / "passes"),
             "STAND_IN_GPUS": str(gpus),
             **(env or {}),
         }
@@ -45,6 +47,12 @@ class Worker:
         """The arguments of the last call whose name ends so."""
         calls = map(json.loads, (self.folder / "calls").read_text().splitlines())
         return [call for call in calls if call["call"].endswith(ending)][-1]
+
+    def passes(self):
+        """The rows and width of each forward pass since this was last asked."""
+        lines = (self.folder / "passes").read_text().splitlines()
+        (self.folder / "passes").write_text("")
+        return [tuple(map(int, line.split())) for line in lines]
 
 
 @pytest.fixture(params=["exllamav2", "exllamav3"])
@@ -139,6 +147,81 @@ async def test_a_draft_model_changes_no_answer_up_to_the_end_of_the_context(work
         constrained = await answer(instance, chat(response_format=COLOUR))
         assert json.loads(constrained.text) in ("red", "green")
     assert worker.call("Generator.__init__")["num_draft_tokens"] == 3
+
+
+def repetitive(max_tokens=80, **fields):
+    """Held to two letters, the model soon repeats itself, though never for long."""
+    body = {"prompt": "ab" * 120, "max_tokens": max_tokens, "seed": 1, "temperature": 0}
+    return Generation("completion", body | {"logit_bias": {"97": 100, "98": 100}} | fields)
+
+
+async def varied_answers(instance):
+    run = {"type": "json_schema", "json_schema": {"schema": {"enum": ["ab" * 20, "ba" * 20]}}}
+    requests = [
+        repetitive(),
+        repetitive(temperature=2, min_p=0.05),
+        repetitive(frequency_penalty=0.2, repetition_penalty=1.01),
+        repetitive(logprobs=2),
+        repetitive(logit_bias={"97": 100}, stop=["a" * 23]),
+        repetitive(99, logit_bias={"97": 100}, prompt="a" * (CONTEXT - 30)),
+        chat(response_format=run, temperature=0, max_tokens=60),
+    ]
+    wholes = [await answer(instance, request) for request in requests]
+    return [(w.text, w.finish.reason, w.finish.usage.completion_tokens) for w in wholes]
+
+
+@pytest.mark.parametrize("env", [{}, {"STAND_IN_NO_FLASH": "1"}], ids=["paged", "unpaged"])
+async def test_ngrams_save_passes_and_change_no_answer(worker, env):
+    async with worker(env=env, speculation="off") as instance:
+        expected = await varied_answers(instance)
+    plain = worker.passes()
+    assert expected[5] == ("a" * (room := 30 - worker.unused_tokens), "length", room)
+    async with worker(env=env) as instance:
+        assert await varied_answers(instance) == expected
+        assert len(worker.passes()) < 0.8 * len(plain)
+        crowd = await asyncio.gather(*(answer(instance, repetitive()) for _ in range(4)))
+    assert {whole.text for whole in crowd} == {expected[0][0]}
+
+
+async def test_nothing_is_drafted_for_new_text_nor_for_a_batch_that_holds_some(worker):
+    fresh = Generation("completion", {"prompt": "Once", "max_tokens": 200, "seed": 1})
+    async with worker() as instance:
+        worker.passes()
+        await asyncio.gather(answer(instance, fresh), answer(instance, repetitive()))
+    assert {width for rows, width in worker.passes() if rows == 2} == {1}
+
+
+async def test_a_full_batch_of_answers_that_may_fill_the_context_runs_at_once(worker):
+    prompts = [letter * (CONTEXT - 40) for letter in "abcd"]
+    async with worker() as instance:
+        wholes = await asyncio.gather(*(answer(instance, greedy(p, 99)) for p in prompts))
+    assert [whole.finish.usage.completion_tokens for whole in wholes] == [
+        40 - worker.unused_tokens
+    ] * 4
+    assert max(rows for rows, _ in worker.passes()) == 4
+
+
+async def test_v3_drafts_with_an_mtp_head_and_less_far_in_a_crowd(tmp_path):
+    worker = Worker("exllamav3", tmp_path)
+    async with worker(speculation="off") as instance:
+        expected = await varied_answers(instance)
+    give_an_mtp_head(worker.weights)
+    async with worker() as instance:
+        worker.passes()
+        assert await varied_answers(instance) == expected
+        await asyncio.gather(*(answer(instance, repetitive()) for _ in range(4)))
+    assert worker.call("Generator.__init__")["draft_model"] == "Head"
+    passes = worker.passes()
+    assert (1, 5) in passes
+    assert {width for rows, width in passes if rows == 4} == {2}
+
+
+def give_an_mtp_head(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
+    header = json.dumps({"mtp.norm.weight": {"dtype": "F16", "shape": [1], "data_offsets": [0, 2]}})
+    whole = len(header).to_bytes(8, "little") + header.encode() + bytes(2)
+    (folder / "mtp.safetensors").write_bytes(whole)
 
 
 async def test_v2_without_flash_attention_says_so_and_queues(tmp_path):
