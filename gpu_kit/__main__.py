@@ -1,6 +1,7 @@
 """The kit's `run` command. It needs only the standard library and psutil."""
 
 import argparse
+import fcntl
 import json
 import os
 import shutil
@@ -85,6 +86,11 @@ def _results(workspace: Workspace) -> dict[str, Result]:
 
 def _open(workspace: Workspace) -> None:
     """A newer kit is set up again, and keeps the builds, weights and results of the last."""
+    workspace.root.mkdir(parents=True, exist_ok=True)
+    try:  # The lock lasts until this process ends.
+        fcntl.flock(os.open(workspace.root, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another run is using {workspace.root}. Wait for it, or name another --work.")
     record = workspace.root / "run.json"
     current = {"mode": workspace.mode, "packed": workspace.manifest["packed"]}
     earlier = json.loads(record.read_text()) if record.exists() else {}

@@ -1,5 +1,6 @@
 """The card as NVML shows it, read apart from Gearshift, and the stage that compares the two."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -29,7 +30,10 @@ _CONTEXT_BYTES = GIB
 @cache
 def _handle() -> Any:
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetHandleByIndex(0)
+    card = os.environ["CUDA_VISIBLE_DEVICES"]
+    if card.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(card))
+    return pynvml.nvmlDeviceGetHandleByUUID(card)
 
 
 def capability() -> str:
@@ -113,7 +117,7 @@ def check_nvml(workspace: Workspace, result: Result) -> None:
             result.check("It sees what another program takes.", taken <= 2 * GIB + _CONTEXT_BYTES)
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(_handle())
             share = next((each.usedGpuMemory for each in processes if each.pid == pid), None)
-            result.note(f"NVML gives that process's share as {gib(share) if share else 'unknown'}.")
+            result.note(f"Its share by NVML: {f'{gib(share)} GiB' if share else 'not told'}.")
         eventually(lambda: seen()["others_bytes"] <= card["others_bytes"] + 64 * MIB, 15)
         result.check("It sees the memory come back.", seen()["free_bytes"] >= idle.free - 64 * MIB)
 

@@ -20,7 +20,8 @@ _CONVERTERS = {
 }
 _RUN_MODULE = "import runpy; runpy.run_module({!r}, run_name='__main__', alter_sys=True)"
 _STAND_IN_EXTENSION = "import cpu_kernels; cpu_kernels.Extension({!r}); "
-_NO_GPU = re.compile(r"stub library|no NVIDIA driver|No CUDA GPUs|driver on your system is too old")
+# What the stub driver and the stand-in extension raise.
+_NO_GPU = re.compile(r"^\S*Error: .*(?:driver is a stub library|needs a GPU)", re.MULTILINE)
 
 
 def quantised(workspace: Workspace, engine: str, size: str) -> Path:
@@ -88,12 +89,10 @@ def exl(workspace: Workspace, result: Result, engine: str, size: str) -> None:
         return
     if not unquantised(workspace, size).exists():
         _repeat_safetensors(workspace, original(workspace, size), unquantised(workspace, size))
-    if not (workspace.rehearsing and _NO_GPU.search(ended.stderr)):
+    if not (workspace.rehearsing and _NO_GPU.search(ended.stderr.rpartition("Traceback")[2])):
         ending = "\n".join(ended.stderr.splitlines()[-15:])
         raise StageFailed(f"The converter wrote no weights; see the stage's log.\n{ending}")
-    result.check(
-        "The converter takes its flags and the model, and runs until it needs a GPU.", True
-    )
+    result.note("The converter took its flags, configuration and tokenizer, and then needed a GPU.")
     result.skip("The quantising itself.")
 
 

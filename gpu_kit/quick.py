@@ -1,4 +1,4 @@
-"""A quick rehearsal's compiler launcher: `quick.py JOURNAL SAMPLE COMPILER ARGS...`.
+"""A quick rehearsal's compiler launcher: `quick.py JOURNAL ENGINE COMPILER ARGS...`.
 
 Nothing is optimised. CUDA files outside the sample are checked for syntax, and get no device code.
 Of ExLlamaV3, which is too large even for that, files outside the sample are left out.
@@ -6,6 +6,7 @@ Of ExLlamaV3, which is too large even for that, files outside the sample are lef
 
 import os
 import re
+import subprocess
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -19,6 +20,7 @@ SAMPLES = {
         r"|quantize_tiles_inst_k4)\.(cu|cpp)$"
     ),
 }
+_TORCH = "#include <torch/extension.h>"
 
 
 class Depth(StrEnum):
@@ -55,7 +57,22 @@ def _main(journal: str, engine: str, compiler: str, *args: str) -> None:
     if source.endswith(".cu"):
         args = tuple(arg for arg in args if not re.fullmatch(r"-O\w+|-lineinfo", arg))
         flags += ["-fdevice-syntax-only" if depth is Depth.SYNTAX else "--Ofast-compile=max"]
+    elif engine == "exllamav2" and Path(source).read_text().lstrip().startswith(_TORCH):
+        flags += _precompiled([compiler, *args, *flags], source, Path(journal).parent)
     os.execv(compiler, [compiler, *args, *flags])
+
+
+def _precompiled(command: list[str], source: str, folder: Path) -> list[str]:
+    """torch's header is most of the work of each file that begins with it, so it is done once."""
+    target = folder / "torch" / "extension.h.gch"
+    if not target.exists():
+        target.parent.mkdir(exist_ok=True)
+        header, draft = target.with_name(f"{os.getpid()}.h"), target.with_name(str(os.getpid()))
+        header.write_text(f"{_TORCH}\n")
+        changes = {source: str(header), command[command.index("-o") + 1]: str(draft)}
+        subprocess.run([changes.get(word, word) for word in command], check=True)
+        draft.replace(target)
+    return [f"-I{folder}"]
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def run(workspace: Workspace, result: Result) -> None:
 
         def each_engine(name: str) -> bool:
             for engine in _ENGINES:
-                traffic.load(gateway, engine)
+                traffic.ask(gateway, "Hello", 1, pin=engine)  # It waits for a start or a restart.
             return all(phase(name, 1, 2, pin=engine) == {engine} for engine in _ENGINES)
 
         result.check("Each engine answers under the one name.", each_engine("Pinned"))

@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 
 from gpu_kit.results import Result
 
-_TEST_SECONDS = 120
+# The first test waits for its engine, and Triton compiles kernels as they are first used.
+_TEST_SECONDS = 240
 
 
 def run(

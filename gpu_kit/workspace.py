@@ -105,7 +105,7 @@ class Workspace:
         return variables | {
             VARIABLE: json.dumps([str(self.kit), str(self.root), self.mode, self.jobs]),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-            "CUDA_VISIBLE_DEVICES": "0",
+            "CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
             "GEARSHIFT_CACHE_DIR": str(self.cache),
             "GEARSHIFT_DEV_CACHE": str(self.root),
             "GEARSHIFT_STATE_DIR": str(self.root / "state"),
