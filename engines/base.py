@@ -76,6 +76,8 @@ class Loaded:
     kv_bytes: int | None = None
     spilled_bytes: int | None = None
     context: int | None = None
+    build: str | None = None
+    """What `Engine.describe` says of the install that it was started from."""
     warnings: tuple[str, ...] = ()
     """Ways in which it runs worse than planned, such as having found no GPU."""
 
@@ -166,6 +168,10 @@ class Engine(ABC):
         """
         return ""
 
+    def describe(self, spec: Spec) -> str | None:
+        """Which install would serve, for people, if `probe` does not say. Blocks, briefly."""
+        return None
+
     def advice(self, spec: Spec) -> list[str]:
         """What would make this install of the engine work better. Blocks, briefly."""
         return []
@@ -188,6 +194,9 @@ class Engine(ABC):
     @abstractmethod
     async def start(self, launch: Launch) -> Instance:
         """Return once it is ready, or raise `StartFailed`. Failed or cancelled, leaves nothing."""
+
+    def tune(self, spec: Spec, progress: Progress) -> None:  # noqa: B027 (optional)
+        """Make a faster install than the one that has just started, if it can. Blocks for long."""
 
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
         """Put the engine in an environment of its own, and say what was installed. Blocks.

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -84,16 +84,22 @@ async def read_help(argv: Sequence[str], identity: str, launch: Launch) -> str:
     remembered = cache_dir() / "help-1" / f"{key}.txt"
     with suppress(OSError, UnicodeDecodeError):
         return remembered.read_text()
-    variables = {**inherited_variables(launch.withheld), **launch.spec.env}
+    if not (text := await output_of(argv, launch)):
+        return ""
+    with suppress(OSError):
+        write_atomically(remembered, text.encode())
+    return text
+
+
+async def output_of(
+    argv: Sequence[str], launch: Launch, env: Mapping[str, str] = {}, *, failing: bool = False
+) -> str:
+    """What a short run of the engine's program prints. Empty if it fails, unless it is meant to."""
+    variables = {**inherited_variables(launch.withheld), **env, **launch.spec.env}
     process = await Process.spawn(argv, env=variables, log_file=Path(os.devnull))
     try:
         with suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), _HELP_SECONDS)
     finally:
         await process.stop()
-    if process.status != 0:
-        return ""
-    text = process.output.text()
-    with suppress(OSError):
-        write_atomically(remembered, text.encode())
-    return text
+    return process.output.text() if failing or process.status == 0 else ""

@@ -26,6 +26,7 @@ class Device:
     """What picks it out in `CUDA_VISIBLE_DEVICES` or `HIP_VISIBLE_DEVICES`."""
     capability: tuple[int, int] | None = None
     """An NVIDIA card's compute capability, such as (8, 9), if its driver says."""
+    pci_address: str = ""
 
     @property
     def node(self) -> str:

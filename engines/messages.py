@@ -27,6 +27,8 @@ class Generation(Struct, frozen=True):
     """The start of the answer, already written. Only what follows it comes back."""
     adapter: str | None = None
     """The name of the LoRA adapter to apply."""
+    reasoning: str = ""
+    """The reasoning already written, for an engine that can continue it."""
 
 
 class ToolCallDelta(Struct, frozen=True):
@@ -95,3 +97,5 @@ class Signals(Struct, frozen=True):
     waiting: int
     kv_usage: float | None = None
     """From 0 to 1."""
+    withheld: int = 0
+    """Tokens written so far while some request was held back. Its silence is then no stall."""

@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Only `make test-gpu` sees a real GPU, and the engines that the user has installed."""
+    os.environ["GEARSHIFT_TUNE"] = "off"  # No test starts a compiler unless it means to.
     if config.option.markexpr != "gpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
         os.environ["GEARSHIFT_CACHE_DIR"] = str(DEV_CACHE / "cache")

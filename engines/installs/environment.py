@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from engines.atomic import is_whole, make_once
@@ -33,6 +34,14 @@ def installs(name: str) -> list[Path]:
 
 def latest(name: str) -> Path | None:
     return next(iter(installs(name)), None)
+
+
+def revision() -> frozenset[Path]:
+    """Changes whenever an install comes into use or leaves it."""
+    with suppress(OSError):
+        names = [folder.name for folder in (cache_dir() / "engines").iterdir()]
+        return frozenset(filter(None, map(latest, names)))
+    return frozenset()
 
 
 def mark(folder: Path, kind: str) -> Path:

@@ -1,26 +1,27 @@
-"""Compiles llama-server for this machine's own processor and GPU."""
+"""Compiles llama-server for this machine's own processor and GPU: the tuned build."""
 
-import os
 import re
 import shutil
 from pathlib import Path
 
+import msgspec
 import psutil
 
+from engines.atomic import write_atomically
+from engines.cgroups import usable_cpus
 from engines.errors import Unavailable
 from engines.folders import cache_dir
-from engines.installs import environment, source
-from engines.installs.gpu import cuda_version
+from engines.installs import builds, environment, source, toolchain
+from engines.installs.builds import NATIVE, PROGRAM, Backend, Build, Machine, program_in
 from engines.installs.tethered import CommandFailed, run
 from engines.progress import Progress
-
-NAME = "llamacpp-native"
 
 # One static program, with nothing that the build would have to download.
 _OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DBUILD_SHARED_LIBS=OFF",
     "-DGGML_NATIVE=ON",
+    "-DGGML_CCACHE=OFF",
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",
@@ -28,73 +29,80 @@ _OPTIONS = (
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_ALL_WARNINGS=OFF",
 )
+_ADJUSTMENTS = Path(__file__).with_suffix(".cmake")
 # The largest of llama.cpp's files take a compiler between 1 and 2 GiB.
 _JOB_BYTES = 2 << 30
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
+_LISTED_GPU = re.compile(r"^ +\w+\d: .* MiB", re.M)
 
 
-def build(progress: Progress) -> Path:
+def wanted(machine: Machine) -> Build:
+    return Build(
+        native=True,
+        release=source.current().version,
+        backends=machine.backends,
+        cuda=machine.cuda,
+        capabilities=machine.nvidia.capabilities if machine.nvidia and machine.cuda else (),
+        instructions=machine.instructions,
+    )
+
+
+def home(machine: Machine) -> Path:
+    return environment.home(NATIVE, _recipe(wanted(machine)))
+
+
+def build(progress: Progress, *, own_compilers: bool = False) -> Path:
     """Return the folder that holds `bin/llama-server`."""
-    options = [*_OPTIONS, *_gpu_options()]
-    recipe = [source.VERSION, *options]
+    machine = Machine.detect()
+    target = wanted(machine)
 
     def fill(folder: Path) -> None:
         # Kept until the build succeeds, so that another try compiles only what is left.
-        objects = cache_dir() / "builds" / folder.name
-        _require_compiler()
-        cmake, ninja = _build_tools(progress)
+        objects = cache_dir() / "builds" / f"{folder.name}{'-own' if own_compilers else ''}"
+        if own_compilers:
+            tools = toolchain.users_own(target, progress)
+        else:
+            tools = toolchain.from_conda_forge(target, folder, progress)
         tree = source.llamacpp_source(progress)
         try:
             with progress.step("Configuring the build"):
-                generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
-                run([cmake, "-S", tree, "-B", objects, *generator, *options])
-            _compile(ninja, objects, progress)
-            run([objects / "bin" / "llama-server", "--version"])
+                options = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={tools.ninja}", *tools.options]
+                options += _options(target)
+                run([tools.cmake, "-S", tree, "-B", objects, *options], env=tools.env)
+            _compile(tools, objects, progress)
+            _check(program_in(objects), machine)
         except CommandFailed as error:
             raise Unavailable(
-                f"The build failed. Mend the cause and run the command again to resume it, or "
-                f"delete {objects} to begin afresh:\n{error}"
+                "The build failed. Mend the cause and run `gearshift install llamacpp --native` "
+                f"to resume it, or delete {objects} to begin afresh:\n{error}"
             ) from error
-        (folder / "bin").mkdir()
-        shutil.copy2(objects / "bin" / "llama-server", folder / "bin")
+        program_in(folder).parent.mkdir(exist_ok=True)
+        shutil.copy2(program_in(objects), program_in(folder))
+        write_atomically(folder / builds.MANIFEST, msgspec.json.encode(target))
         shutil.rmtree(objects)
 
-    return environment.make(NAME, recipe, fill, progress)
+    return environment.make(NATIVE, _recipe(target), fill, progress)
 
 
-def _gpu_options() -> list[str]:
+def _recipe(target: Build) -> list[str]:
+    return [msgspec.json.encode(target, order="sorted").decode()]
+
+
+def _options(target: Build) -> list[str]:
     """Metal needs no option: llama.cpp turns it on by itself on a Mac."""
-    if cuda_version() is None:
-        return []
-    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
-    nvcc = shutil.which(os.environ.get("CUDACXX") or "nvcc") or shutil.which(toolkit / "bin/nvcc")
-    if nvcc is None:
-        raise Unavailable(
-            "This machine has an NVIDIA GPU but no CUDA toolkit, so a native build would leave the "
-            "GPU unused. Install the toolkit and put `nvcc` on PATH, or run `gearshift install "
-            "llamacpp` for a CUDA build that is ready made."
-        )
-    return ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}"]
+    options = list(_OPTIONS)
+    if target.release == source.PINNED.version:  # They rest on the details of its files.
+        options.append(f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={_ADJUSTMENTS}")
+    if Backend.VULKAN in target.backends:
+        options.append("-DGGML_VULKAN=ON")
+    if Backend.CUDA in target.backends:
+        cards = ";".join(f"{major}{minor}-real" for major, minor in target.capabilities)
+        options += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={cards}", "-DGGML_CUDA_NCCL=OFF"]
+    return options
 
 
-def _require_compiler() -> None:
-    if not (os.environ.get("CXX") or any(map(shutil.which, ("c++", "g++", "clang++")))):
-        raise Unavailable(
-            "A native build needs a C++ compiler. Install one with `sudo apt install "
-            "build-essential`, `sudo dnf install gcc-c++` or `xcode-select --install`."
-        )
-
-
-def _build_tools(progress: Progress) -> tuple[Path, Path]:
-    cmake, ninja = shutil.which("cmake"), shutil.which("ninja")
-    if cmake and ninja:
-        return Path(cmake), Path(ninja)
-    python = environment.python_environment("build-tools", ["cmake>=3.21", "ninja"], progress)
-    return python.with_name("cmake"), python.with_name("ninja")
-
-
-def _compile(ninja: Path, objects: Path, progress: Progress) -> None:
-    jobs = max(1, min(os.cpu_count() or 1, psutil.virtual_memory().available // _JOB_BYTES))
+def _compile(tools: toolchain.Toolchain, objects: Path, progress: Progress) -> None:
+    jobs = max(1, min(usable_cpus(), psutil.virtual_memory().available // _JOB_BYTES))
     tenths = 0
 
     def follow(line: str) -> bool:
@@ -106,6 +114,17 @@ def _compile(ninja: Path, objects: Path, progress: Progress) -> None:
                 progress.say(f"Compiled {done} of {total} files")
         return status is not None
 
-    with progress.step(f"Compiling llama-server, {jobs} files at a time (about 20 CPU minutes)"):
-        command: list[str | Path] = [ninja, "-C", objects, f"-j{jobs}", "llama-server"]
-        run(command, env={"NINJA_STATUS": "[%f/%t] "}, consume=follow)
+    with progress.step(f"Compiling llama-server, {jobs} files at a time"):
+        command: list[str | Path] = [tools.ninja, "-C", objects, f"-j{jobs}", PROGRAM]
+        run(command, env=tools.env | {"NINJA_STATUS": "[%f/%t] "}, consume=follow)
+
+
+def _check(program: Path, machine: Machine) -> None:
+    """It must run, and must not give up a GPU that the present build uses."""
+
+    def finds_a_gpu(program: Path) -> bool:
+        return _LISTED_GPU.search(run([program, "--list-devices"])) is not None
+
+    present = list(builds.installed(machine))[:1] if machine.backends else []
+    if not finds_a_gpu(program) and any(finds_a_gpu(program_in(folder)) for folder in present):
+        raise CommandFailed("The new build finds no GPU, and the present one does.")

@@ -1,18 +1,23 @@
 """The adapter: from a variant's settings to a running llama-server."""
 
+import asyncio
 import secrets
-import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from engines import headers
 from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import CommandLine, fingerprint, read_help, refuse_listening_flags
 from engines.errors import StartFailed, Unexplained
 from engines.fit import Budget, Fit, NoFit
+from engines.installs import builds
 from engines.installs import llamacpp as installs
-from engines.installs.gpu import cuda_version
+from engines.installs.builds import Build, program_in
+from engines.installs.rollback import start_or_roll_back
 from engines.llamacpp import flags
+from engines.llamacpp.devices import confine
 from engines.llamacpp.instance import NEUTRAL_SAMPLING, LlamaCppInstance
 from engines.llamacpp.placement import read_placement
 from engines.progress import Progress
@@ -29,6 +34,7 @@ from engines.weights.convert import as_gguf, lora_as_gguf
 # llama-server logs from a thread that it does not wait for, so on a busy machine about one failed
 # start in fifty loses its last lines. Without them, even running out of memory goes unrecognised.
 _TRIES_FOR_A_CAUSE = 2
+_DRAFT_ALONE = "GEARSHIFT_DRAFT_ALONE"  # See native.cmake.
 
 
 class LlamaCpp(Engine):
@@ -37,7 +43,8 @@ class LlamaCpp(Engine):
         formats=frozenset({Format.GGUF, Format.SAFETENSORS}),
         required=frozenset({"weights"}),
         optional=frozenset(
-            {"kv_cache", "draft", "mmproj", "lora", "chat_template", "executable", "args", "env"}
+            {"kv_cache", "draft", "speculation", "mmproj", "lora", "chat_template"}
+            | {"executable", "args", "env"}
         ),
         # From a published comparison; see docs/engines.md.
         speed={1: 142.1, 8: 198.6, 16: 214.0},
@@ -56,26 +63,24 @@ class LlamaCpp(Engine):
         return with_template(spec, headers.inspect(spec, as_gguf=True))
 
     def probe(self, spec: Spec) -> str:
-        program = installs.present(spec.executable)
+        program = installs.find(spec.executable)
         # The same before and after it installs itself, so that a first run's profile is kept.
-        if program is None or installs.is_ready_made(program):
+        if program is None or program.match(f"engines/{builds.READY_MADE}/*/bin/*"):
             return "conda-forge's build"
         return fingerprint(program)
 
+    def describe(self, spec: Spec) -> str:
+        if own := installs.users_own(spec.executable):
+            return str(own)
+        best = installs.folders()[:1]
+        return str(Build.read(best[0])) if best else "conda-forge's build, on first use"
+
     def advice(self, spec: Spec) -> list[str]:
-        program = installs.find(spec.executable)
-        if cuda_version():
-            if program and installs.is_for_the_cpu_alone(program):
-                return [
-                    "This llama.cpp was installed when there was no GPU, and cannot use one. Run "
-                    "`gearshift install llamacpp` to get the CUDA build."
-                ]
-            return []
-        if sys.platform == "darwin" or (program and not installs.is_ready_made(program)):
+        if installs.users_own(spec.executable) or not installs.is_tuning_due():
             return []
         return [
-            "conda-forge's llama.cpp is built for any processor. `gearshift install llamacpp "
-            "--native` builds one for this one, which can be several times faster."
+            "llama.cpp is not tuned for this machine yet. That happens in the background once a "
+            "model is served, or now with `gearshift install llamacpp --native`."
         ]
 
     def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
@@ -91,9 +96,13 @@ class LlamaCpp(Engine):
     def prepare(self, spec: Spec, progress: Progress) -> Files:
         assert spec.weights is not None
         installs.ensure(spec.executable, progress)
+        check = partial(installs.ensure_architecture, spec.executable, progress=progress)
         weights = locate(spec.weights)
+        if weights.is_gguf:  # before the download
+            check(headers.read_shape(weights).architecture)
+        check(_architecture(gguf := as_gguf(weights, progress, check)))
         return Files(
-            weights=as_gguf(weights, progress),
+            weights=gguf,
             draft=as_gguf(locate(spec.draft), progress) if spec.draft else None,
             mmproj=locate(spec.mmproj, projector=True).fetch(progress) if spec.mmproj else None,
             lora={
@@ -103,44 +112,75 @@ class LlamaCpp(Engine):
         )
 
     async def start(self, launch: Launch) -> Instance:
-        for _ in range(_TRIES_FOR_A_CAUSE):
-            with suppress(Unexplained):
-                return await self._start(launch)
-        return await self._start(launch)
-
-    async def _start(self, launch: Launch) -> Instance:
-        spec, shape, fit = launch.spec, launch.shape, launch.fit
-        assert shape is not None
-        program = installs.find(spec.executable)
-        if program is None:
+        if own := installs.users_own(launch.spec.executable):
+            return await _start(launch, own, str(own))
+        assert launch.files.weights is not None
+        gguf = launch.files.weights
+        if not (folders := await asyncio.to_thread(lambda: installs.folders(_architecture(gguf)))):
             raise StartFailed("llama-server has gone. Run `gearshift install llamacpp`.")
-        help_text = await read_help([str(program), "--help"], fingerprint(program), launch)
-        line = CommandLine(help_text, spec.args)
-        flags.fill(line, launch)
-        key = None
-        if ".sock" in help_text or not help_text:
-            line.require("--host", "{socket}")
-        else:  # Any user of the machine can reach a port, but not read our child's environment.
-            key = secrets.token_urlsafe()
-            line.require("--host", "127.0.0.1")
-            line.require("--port", "{port}")
+        return await start_or_roll_back(
+            folders, lambda folder: _start(launch, program_in(folder), str(Build.read(folder)))
+        )
 
-        argv, env = [str(program), *line.words()], {"LLAMA_API_KEY": key} if key else {}
-        async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
-            listing = await read_listing(server.connection, spec.model)
-            loaded = read_placement(server.process.output.text(), shape, fit)
-            instance = LlamaCppInstance(
-                server,
-                spec.model,
-                replace(loaded, context=listing.context_within(fit.context)),
-                adapters=list(launch.files.lora),
-                configured=[
-                    n for n in NEUTRAL_SAMPLING if line.is_given(f"--{n.replace('_', '-')}")
-                ],
-            )
-            if shape.task is Task.CHAT:
-                await instance.test_continuation()
-            return instance
+    def tune(self, spec: Spec, progress: Progress) -> None:
+        if not installs.users_own(spec.executable):
+            installs.tune(progress)
 
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
-        return installs.install(progress, native=native)
+        return installs.install(progress, compiled=native, upgrade=upgrade)
+
+
+def _architecture(gguf: Path) -> str:
+    return headers.read_shape(locate(str(gguf))).architecture
+
+
+async def _start(launch: Launch, program: Path, build: str) -> Instance:
+    if "mtp_tokens" in launch.fit.options:
+        # llama.cpp keeps the heads of more architectures than it can run.
+        with suppress(StartFailed):
+            return await _start_once(launch, program, build)
+        options = {name: v for name, v in launch.fit.options.items() if name != "mtp_tokens"}
+        launch = replace(launch, fit=replace(launch.fit, options=options))
+    for _ in range(_TRIES_FOR_A_CAUSE):
+        with suppress(Unexplained):
+            return await _start_once(launch, program, build)
+    return await _start_once(launch, program, build)
+
+
+async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
+    spec, shape, fit = launch.spec, launch.shape, launch.fit
+    assert shape is not None
+    help_text = await read_help([str(program), "--help"], fingerprint(program), launch)
+    line = CommandLine(help_text, spec.args)
+    drafts_alone = "ngram_tokens" in fit.options and await asyncio.to_thread(
+        builds.holds, program, _DRAFT_ALONE.encode()
+    )
+    flags.fill(line, launch, drafts_alone=drafts_alone)
+    names, env = await confine(program, line, launch)
+    if drafts_alone:
+        env[_DRAFT_ALONE] = "1"
+    key = None
+    if ".sock" in help_text or not help_text:
+        line.require("--host", "{socket}")
+    else:  # Any user of the machine can reach a port, but not read our child's environment.
+        key = env["LLAMA_API_KEY"] = secrets.token_urlsafe()
+        line.require("--host", "127.0.0.1")
+        line.require("--port", "{port}")
+
+    argv = [str(program), *line.words()]
+    async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
+        listing = await read_listing(server.connection, spec.model)
+        loaded = read_placement(server.process.output.text(), shape, fit, names)
+        instance = LlamaCppInstance(
+            server,
+            spec.model,
+            replace(loaded, context=listing.context_within(fit.context), build=build),
+            adapters=list(launch.files.lora),
+            configured=[n for n in NEUTRAL_SAMPLING if line.is_given(f"--{n.replace('_', '-')}")],
+            has_logprobs=not launch.files.draft or flags.is_recent(line),
+        )
+        if shape.task is Task.CHAT:
+            await instance.test_continuation()
+        if "shared_cache" in fit.options:
+            await instance.share_cache(int(fit.options["total_context"]))
+        return instance

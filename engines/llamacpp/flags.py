@@ -3,21 +3,29 @@
 import re
 
 from engines.base import Launch
+from engines.cgroups import core_limit
 from engines.command_line import CommandLine
 from engines.fit import DeviceKind
 from engines.spec import Task
 
 _DEFAULT_LOGICAL_BATCH = 2048
 _SPARE_THREADS = 8
+# A match this long is seldom chance, so prose wastes few guesses. See docs/benchmarks.md.
+_NGRAM_MATCH_TOKENS = 6
 
 
-def fill(line: CommandLine, launch: Launch) -> None:
+def fill(line: CommandLine, launch: Launch, *, drafts_alone: bool = False) -> None:
+    """`drafts_alone` is true of a build that stops speculating while it has several requests."""
     line.require("--model", launch.files.weights)
     line.require("--alias", launch.spec.model.replace(",", " "))
     _memory(line, launch)
     _task(line, launch)
     _companions(line, launch)
+    _speculation(line, launch, drafts_alone)
 
+    # llama.cpp counts the machine's cores, and threads that wait for a core hold up all the others.
+    if cores := core_limit():
+        line.require("--threads", cores)
     # A thread is tied up by each idle connection, and for a while by each cancelled request.
     line.prefer("--threads-http", 2 * launch.fit.slots + _SPARE_THREADS)
     line.prefer("--no-ui") or line.prefer("--no-webui")
@@ -34,15 +42,17 @@ def fill(line: CommandLine, launch: Launch) -> None:
 def _memory(line: CommandLine, launch: Launch) -> None:
     options = launch.fit.options
     line.require("--ctx-size", options["total_context"])
-    line.require("--parallel", launch.fit.slots)
+    shares = "shared_cache" not in options or line.prefer("--kv-unified")
+    line.require("--parallel", launch.fit.slots if shares else 1)
     line.require("--n-gpu-layers", options["gpu_layers"])
-    line.require("--ubatch-size", options["batch"])
+    older_batch = None if is_recent(line) else options.get("older_batch")
+    line.require("--ubatch-size", older_batch or options["batch"])
     line.require("--batch-size", max(int(options["batch"]), _DEFAULT_LOGICAL_BATCH))
     line.require("--cache-type-k", options["kv_cache"])
     line.require("--cache-type-v", options["kv_cache"])
     if not line.help or re.search(r"--flash-attn \S*on\|off", line.help):
         line.require("--flash-attn", options["flash_attention"])
-    elif options["flash_attention"] == "on":
+    elif options["flash_attention"] != "off":
         line.prefer("--flash-attn")
     if "cpu_moe_layers" in options and not line.is_given("--cpu-moe"):
         line.require("--n-cpu-moe", options["cpu_moe_layers"])
@@ -86,6 +96,29 @@ def _companions(line: CommandLine, launch: Launch) -> None:
             line.prefer("--no-mmproj-offload")
     for path in files.lora.values():
         line.repeat("--lora", path)
+
+
+def is_recent(line: CommandLine) -> bool:
+    """Whether it is from late 2026 or after. Builds do not report their version reliably.
+
+    Before that, a token that had been guessed came back with a logprob of 0.
+    """
+    return line.offers("--spec-draft-sampling")
+
+
+def _speculation(line: CommandLine, launch: Launch, drafts_alone: bool) -> None:
+    options = launch.fit.options
+    if "ngram_tokens" not in options or not is_recent(line):
+        return
+    # The other n-gram methods share what they have seen between requests, and so between users.
+    methods = ["ngram-simple"]
+    line.require("--spec-ngram-simple-size-n", _NGRAM_MATCH_TOKENS)
+    line.require("--spec-ngram-simple-size-m", options["ngram_tokens"])
+    # Published figures have an MTP head double one user's speed, and cost a crowd a quarter.
+    if "mtp_tokens" in options and (drafts_alone or launch.fit.slots == 1):
+        methods.append("draft-mtp")
+        line.require("--spec-draft-n-max", options["mtp_tokens"])
+    line.require("--spec-type", ",".join(methods))
 
 
 def _on_cpu(launch: Launch) -> bool:

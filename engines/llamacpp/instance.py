@@ -4,14 +4,16 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
 from engines.base import Loaded
 from engines.errors import EngineError, Fault, Refused
+from engines.llamacpp.shared_cache import SharedCache
 from engines.llamacpp.stopping import StoppingAnswer
 from engines.messages import Generation, Signals
 from engines.server import Server, ServerInstance
 from engines.server.answer import Answer
+from engines.server.forced_call import Events
 from engines.server.request import alternatives_wanted, plain
 
 # Left alone, it keeps the top 40 tokens, applies a min_p, and applies the temperature last.
@@ -23,6 +25,7 @@ NEUTRAL_SAMPLING = {
         b'["penalties","dry","top_n_sigma","temperature","top_k","typ_p","top_p","min_p","xtc"]'
     ),
 }
+_COUNT = {"messages": [{"role": "user", "content": "Count."}]}
 _ANY_OBJECT = {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}
 
 
@@ -46,6 +49,7 @@ class LlamaCppInstance(ServerInstance):
         adapters: Sequence[str] = (),
         configured: Collection[str] = (),
         may_sleep: bool = False,
+        has_logprobs: bool = True,
     ) -> None:
         """`adapters` are in the order loaded; `configured` names defaults that the user set."""
         super().__init__(server, model, loaded)
@@ -53,12 +57,27 @@ class LlamaCppInstance(ServerInstance):
         self._adapters = adapters
         self._defaults = {k: v for k, v in NEUTRAL_SAMPLING.items() if k not in configured}
         self._may_sleep = may_sleep
+        self._has_logprobs = has_logprobs
+        self._shared_cache: SharedCache | None = None
 
     async def test_continuation(self) -> None:
         """Builds from before `continue_final_message` would begin a new turn instead."""
-        asked = Generation("chat", {"messages": [{"role": "user", "content": "Count."}]}, "1, 2")
-        with suppress(EngineError):
-            self.can_continue = (await self._prompt(asked)).endswith(asked.prefix)
+        self.can_continue = await self._continues(Generation("chat", _COUNT, "1, 2"))
+
+    async def share_cache(self, tokens: int) -> None:
+        """From now on, keep the requests that run together within this many tokens."""
+        self._shared_cache = SharedCache(
+            tokens,
+            super().generate,
+            self.count_tokens,
+            continues_text=self.can_continue,
+            continues_reasoning=await self._continues(Generation("chat", _COUNT, reasoning="So")),
+        )
+
+    def generate(self, request: Generation) -> Events:
+        if self._shared_cache:
+            return self._shared_cache.generate(request)
+        return super().generate(request)
 
     def payload(self, request: Generation) -> dict[str, Any]:
         if request.prefix and request.kind == "chat" and not self.can_continue:
@@ -73,8 +92,14 @@ class LlamaCppInstance(ServerInstance):
             body["response_format"] = _ANY_OBJECT
         # Its own field works beside `tools`, where `logprobs` is refused. Zero would mean none.
         if (alternatives := alternatives_wanted(request)) is not None:
+            if not self._has_logprobs:
+                raise Refused(
+                    "This llama-server gives wrong logprobs when it has a draft model. Remove "
+                    "`draft`, or run `gearshift install llamacpp --upgrade`."
+                )
             body["n_probs"] = max(1, alternatives)
         body.pop("logprobs", None)
+        body.pop("post_sampling_probs", None)  # It would change what logprobs mean.
         body.pop("top_logprobs", None)
         if self._adapters:  # Unless told otherwise, it applies them all.
             body["lora"] = [
@@ -103,8 +128,18 @@ class LlamaCppInstance(ServerInstance):
             # On some builds, /metrics loads the model again.
             if self._may_sleep and (await self.connection.look_up("/props")).get("is_sleeping"):
                 return Signals(running=0, waiting=0)
-            return await super().signals()
+            found = await super().signals()
+            if self._shared_cache and self._shared_cache.withheld_tokens:
+                withheld = self._shared_cache.withheld_tokens
+                return structs.replace(found or Signals(0, 0), withheld=withheld)
+            return found
         return None
+
+    async def _continues(self, request: Generation) -> bool:
+        with suppress(EngineError):
+            prompt: str = await self._prompt(request)
+            return prompt.endswith(request.prefix or request.reasoning)
+        return False
 
     async def _prompt(self, request: Generation) -> Any:
         body = self.payload(request)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from engines.base import Loaded
@@ -17,11 +18,14 @@ _Buffers: TypeAlias = Counter[tuple[str, str]]
 """Bytes by device name and kind of buffer."""
 
 
-def read_placement(log: str, shape: Shape, fit: Fit) -> Loaded:
-    """Buffers are believed, not "offloaded 49/49 layers", which is printed even with no GPU."""
+def read_placement(log: str, shape: Shape, fit: Fit, names: Sequence[str] = ()) -> Loaded:
+    """Buffers are believed, not "offloaded 49/49 layers", which is printed even with no GPU.
+
+    `names` are llama.cpp's for the fit's devices, if it was told which to use.
+    """
     gpus = [device.name for device in fit.devices if device.kind is not DeviceKind.CPU]
     host = f"{fit.devices[0].node}/host".lstrip("/")
-    sections = [_buffers(text, gpus, host) for text in log.split(_MODEL_BEGINS)]
+    sections = [_buffers(text, gpus, host, names) for text in log.split(_MODEL_BEGINS)]
     # `--fit` first tries models that have no weights. The real one follows, then any draft.
     models = [found for found in sections if _by_device(found, "model").total()]
     if not models:
@@ -56,10 +60,11 @@ def read_placement(log: str, shape: Shape, fit: Fit) -> Loaded:
     )
 
 
-def _buffers(text: str, gpus: list[str], host: str) -> _Buffers:
+def _buffers(text: str, gpus: list[str], host: str, names: Sequence[str]) -> _Buffers:
     found: _Buffers = Counter()
     for backend, kind, mib in _BUFFER.findall(text):
-        key, size = (_device(backend, gpus, host), kind), round(float(mib) * MIB)
+        device = gpus[names.index(backend)] if backend in names else _device(backend, gpus, host)
+        key, size = (device, kind), round(float(mib) * MIB)
         # A compute buffer is printed again whenever it is reserved anew; the others add up.
         found[key] = max(found[key], size) if kind == "compute" else found[key] + size
     return found

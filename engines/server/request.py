@@ -26,11 +26,13 @@ def body_of(request: Generation, model: str) -> dict[str, Any]:
     body = {**request.body, "model": model, **_STREAMED}
     for name in _RESERVED.intersection(body):
         del body[name]
-    if not request.prefix:
+    if not (request.prefix or request.reasoning):
         return body
     body.pop("echo", None)
     if request.kind == "chat":
         turn = {"role": "assistant", "content": request.prefix}
+        if request.reasoning:
+            turn["reasoning_content"] = request.reasoning
         body["messages"] = [*plain(body["messages"]), turn]
         body.update(continue_final_message=True, add_generation_prompt=False)
     elif isinstance(prompt := plain(body["prompt"]), str):

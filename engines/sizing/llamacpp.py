@@ -2,26 +2,31 @@
 
 `Fit.options`:
 
-- `total_context`: for `-c`, which is shared out among an explicit `-np` of `Fit.slots`.
+- `total_context`: for `-c`, which is divided among an explicit `-np` of `Fit.slots`.
+- `shared_cache`: 1 if the slots share all of that instead, under `--kv-unified`.
 - `kv_cache`: one of `CACHE_TYPES`, for `-ctk` and `-ctv`.
-- `flash_attention`: "on" or "off".
+- `flash_attention`: "on", "auto" or "off".
+- `ngram_tokens` and `mtp_tokens`: how far to guess ahead by each means, if at all.
 - `batch`: for `-ub`.
+- `older_batch`: in its place, for a build that keeps room for the logits of a whole batch.
 - `gpu_layers`: for `-ngl`; 0 on the CPU.
 - `prompt_cache_mib`: for `--cache-ram`.
 - `cpu_moe_layers`: for `--n-cpu-moe`, if experts stay in RAM.
 - `tensor_split`: with several GPUs, the layers on each, such as "41,40".
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
-from engines.fit import Budget, Fit, NoFit
+from engines.fit import Budget, DeviceKind, Fit, NoFit
 from engines.shape import Shape
 from engines.sizing import MIB, format_bytes, names, on_cpu, on_offer
 from engines.sizing.flags import Flags
 from engines.sizing.ladder import Rung, contexts, ladder
 from engines.sizing.llamacpp_buffers import Buffers
 from engines.sizing.llamacpp_offload import Offload, offload, overheads
-from engines.spec import Spec, Task
+from engines.spec import Spec, Speculation, Task
 
 CACHE_TYPES = {"f32": 4, "f16": 2, "bf16": 2} | {
     name: block_bytes / 32
@@ -37,33 +42,114 @@ CACHE_TYPES = {"f32": 4, "f16": 2, "bf16": 2} | {
 """Bytes per element."""
 
 _DEFAULT_SLOTS = 4
+# Up to this many tokens in all, each slot gets a cache of its own.
+_PRIVATE_CACHE_TOKENS = 32_768
 _DEFAULT_BATCH = 512
+# Weights in RAM are copied to the GPU once for each batch of a prompt. A published benchmark of a
+# spilled mixture of experts on an RTX 3090 reads 380 tokens a second at 512, and 1,113 at this.
+_SPILLED_BATCH = 2048
+# A model that spills anyway may write this much slower, for a longer context and larger batches.
+_SPILLED_PACE_KEPT = 0.8
+# Measured; see docs/benchmarks.md.
+_NGRAM_TOKENS = 16
+_MTP_TOKENS = 3  # llama.cpp's own figure for its benchmarks of MTP heads
+_SMALLEST_FLASH_HEAD = 40  # CUDA has no kernel for less, such as MiniLM's 32
 _DEFAULT_PROMPT_CACHE_MIB = 8192
 _GPU_BUILD_HOST_BYTES = 512 * MIB  # a margin for the driver's libraries in RAM
 _LAYER_FLAGS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
+_SHARING_FLAGS = ("-kvu", "--kv-unified")
+
+_Choice: TypeAlias = tuple[Rung, Buffers]
 
 
 def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
     assert shape is not None
     flags = Flags(spec.args)
-    rungs = _rungs(spec, shape, flags)
-    for rung in rungs:
-        buffers = _buffers(shape, rung, flags)
+    choices = list(_choices(spec, shape, flags, budget))
+
+    def attempt(choice: _Choice, *, may_spill: bool = False) -> Fit | NoFit:
+        rung, buffers = choice
         if on_cpu(budget):
             result = _on_cpu(buffers, rung, budget)
         else:
-            result = _on_gpus(buffers, rung, budget, flags, may_spill=rung is rungs[-1])
-        if isinstance(result, Fit):
-            return replace(result, compromises=rung.given_up(rungs[0]) + result.compromises)
-    return result
+            result = _on_gpus(buffers, rung, budget, flags, may_spill=may_spill)
+        if isinstance(result, NoFit):
+            return result
+        return replace(result, compromises=_given_up(choice, choices[0]) + result.compromises)
+
+    for choice in choices[:-1]:
+        if isinstance(result := attempt(choice), Fit):
+            return result
+    leanest = attempt(choices[-1], may_spill=True)
+    if isinstance(leanest, Fit) and leanest.spilled_bytes:
+        for choice in _roomier(choices, flags):
+            result = attempt(choice, may_spill=True)
+            if isinstance(result, Fit) and result.pace >= _SPILLED_PACE_KEPT * leanest.pace:
+                return result
+    return leanest
 
 
-def _rungs(spec: Spec, shape: Shape, flags: Flags) -> list[Rung]:
+def _choices(spec: Spec, shape: Shape, flags: Flags, budget: Budget) -> Iterator[_Choice]:
+    """From the most generous settings to the least."""
     slots = flags.count("-np", "--parallel") or spec.slots
-    context = spec.context
+    context, shared = spec.context, flags.has(*_SHARING_FLAGS)
     if total := flags.count("-c", "--ctx-size"):
         slots = slots or 1
-        context = max(1, total // slots)
+        context = total if shared else max(1, total // slots)
+    # Whoever asks for a number of slots gets that many whole contexts.
+    shared |= shape.task is Task.CHAT and not slots and not flags.has("-no-kvu", "--no-kv-unified")
+    slots_cost_memory = not shared or any(c.window or c.state_size for c in shape.caches)
+    slot_counts = range(_DEFAULT_SLOTS, 0 if slots_cost_memory else _DEFAULT_SLOTS - 1, -1)
+    rungs = ladder(
+        contexts(context, shape),
+        [slots] if slots else slot_counts,
+        _cache_types(spec, shape, flags),
+    )
+    speculates = (
+        spec.speculation is Speculation.AUTO
+        and shape.task is Task.CHAT
+        and not (spec.draft or flags.has("--spec-type", "--spec-default", "-md", "--model-draft"))
+    )
+    # A head guesses at every step, which pays only where checking a guess costs next to nothing.
+    has_head = speculates and shape.mtp_layers and budget.compute[0].device.kind is DeviceKind.CUDA
+    for position, rung in enumerate(rungs):
+        buffers = replace(
+            _buffers(shape, rung, flags, budget),
+            shared=shared and rung.slots > 1,
+            draft_tokens=_NGRAM_TOKENS if speculates else 0,
+        )
+        if position == 0:
+            short = rung.slots * rung.context <= _PRIVATE_CACHE_TOKENS
+            private = short and buffers.shared and not flags.has(*_SHARING_FLAGS)
+            best = replace(buffers, shared=False) if private else buffers
+            if has_head:
+                yield rung, replace(best, mtp_tokens=_MTP_TOKENS)
+            if private:
+                yield rung, best
+        yield rung, buffers
+
+
+def _roomier(choices: list[_Choice], flags: Flags) -> Iterator[_Choice]:
+    """The leanest settings with each longer context again, and with large batches first."""
+    last_rung, leanest = choices[-1]
+    sizes = [leanest]
+    if leanest.shape.task is Task.CHAT and not flags.has("-ub", "--ubatch-size"):
+        sizes.insert(0, replace(leanest, batch=_SPILLED_BATCH, scored_tokens=leanest.batch))
+    for context in dict.fromkeys(rung.context for rung, _ in choices):
+        for buffers in sizes:
+            yield last_rung._replace(context=context), replace(buffers, context=context)
+
+
+def _given_up(choice: _Choice, wanted: _Choice) -> tuple[str, ...]:
+    (rung, buffers), (wanted_rung, wanted_buffers) = choice, wanted
+    changes = {
+        "MTP head left unused": buffers.mtp_tokens < wanted_buffers.mtp_tokens,
+        "cache shared between slots": buffers.shared and not wanted_buffers.shared,
+    }
+    return (*(text for text in changes if changes[text]), *rung.given_up(wanted_rung))
+
+
+def _cache_types(spec: Spec, shape: Shape, flags: Flags) -> list[str]:
     # A quantised cache needs flash attention, and heads that are whole blocks of 32.
     quantisable = (
         _flash_attention(flags)
@@ -71,26 +157,28 @@ def _rungs(spec: Spec, shape: Shape, flags: Flags) -> list[Rung]:
         and any(cache.heads for cache in shape.caches)
         and all(cache.key_size % 32 == cache.value_size % 32 == 0 for cache in shape.caches)
     )
-    cache_types = [spec.kv_cache] if spec.kv_cache else ["f16", "q8_0"] if quantisable else ["f16"]
-    slot_counts = [slots] if slots else range(_DEFAULT_SLOTS, 0, -1)
-    return list(ladder(contexts(context, shape), slot_counts, cache_types))
+    return [spec.kv_cache] if spec.kv_cache else ["f16", "q8_0"] if quantisable else ["f16"]
 
 
 def _flash_attention(flags: Flags) -> bool:
     return flags.text("-fa", "--flash-attn") not in ("off", "false", "0", "disabled")
 
 
-def _buffers(shape: Shape, rung: Rung, flags: Flags) -> Buffers:
+def _buffers(shape: Shape, rung: Rung, flags: Flags, budget: Budget) -> Buffers:
     # Pooling over all tokens needs the whole input in one batch.
     whole = shape.task is not Task.CHAT and shape.pooling != "last"
+    value_bytes = CACHE_TYPES.get(flags.text("-ctv", "--cache-type-v") or rung.cache_type, 2)
+    head_size = max((c.key_size for c in shape.caches), default=0)
+    head_size = head_size or shape.width // max(1, shape.heads)
+    has_kernel = on_cpu(budget) or head_size >= _SMALLEST_FLASH_HEAD
     return Buffers(
         shape=shape,
         context=rung.context,
         slots=rung.slots,
         batch=flags.count("-ub", "--ubatch-size") or (rung.context if whole else _DEFAULT_BATCH),
         key_bytes=CACHE_TYPES.get(flags.text("-ctk", "--cache-type-k") or rung.cache_type, 2),
-        value_bytes=CACHE_TYPES.get(flags.text("-ctv", "--cache-type-v") or rung.cache_type, 2),
-        flash_attention=_flash_attention(flags),
+        value_bytes=value_bytes,
+        flash_attention=_flash_attention(flags) and (has_kernel or value_bytes < 2),
         full_windows=flags.has("--swa-full"),
     )
 
@@ -179,6 +267,14 @@ def _fit(
     # The cache of past prompts grows in RAM as it is used. Nothing is promised for it, so it may
     # have only a quarter of what is left.
     spare_mib = (budget.host.free_bytes - footprint[budget.host.device.name]) // MIB
+    # Left to `auto`, llama.cpp does without it on a GPU that has no kernel for this model.
+    flash = "off" if not buffers.flash_attention else "on" if buffers.value_bytes < 2 else "auto"
+    asked_for = {
+        "shared_cache": int(buffers.shared),
+        "older_batch": buffers.scored_tokens,
+        "ngram_tokens": buffers.draft_tokens,
+        "mtp_tokens": buffers.mtp_tokens,
+    }
     return Fit(
         devices=tuple(room.device for room in budget.compute),
         footprint=footprint,
@@ -190,9 +286,10 @@ def _fit(
         options={
             "total_context": buffers.total_context,
             "kv_cache": rung.cache_type,
-            "flash_attention": "on" if buffers.flash_attention else "off",
+            "flash_attention": flash,
             "batch": buffers.batch,
             "prompt_cache_mib": min(_DEFAULT_PROMPT_CACHE_MIB, spare_mib // 1024 * 256),
+            **{name: value for name, value in asked_for.items() if value},
             **options,
         },
     )

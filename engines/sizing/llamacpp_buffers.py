@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engines.shape import Shape
+from engines.shape import Cache, Shape
 from engines.sizing import MIB, round_up
 from engines.sizing.cache import Layout
 
@@ -21,20 +21,27 @@ class Buffers:
     value_bytes: float
     flash_attention: bool = True
     full_windows: bool = False
+    scored_tokens: int | None = None
+    """How many of a batch's tokens have room for logits, if not all."""
+    shared: bool = False
+    """The slots share one context's worth of cache."""
+    draft_tokens: int = 0
+    """The most tokens that speculation guesses at once."""
+    mtp_tokens: int = 0
+    """Likewise, by the model's own head; zero if that is not used."""
 
     @property
     def total_context(self) -> int:
-        """llama.cpp divides this among the slots, each share a whole number of pages."""
-        return self.slots * round_up(self.context, _PAGE_TOKENS)
+        """Unless it is shared, llama.cpp divides this among the slots, in whole pages."""
+        return (1 if self.shared else self.slots) * round_up(self.context, _PAGE_TOKENS)
 
     @property
     def kv_bytes(self) -> int:
-        return self.slots * self._layout.request_bytes(self.shape, self.context)
+        return sum(self._cache_bytes(cache) * count for cache, count in self.shape.caches.items())
 
     def layer_kv_bytes(self) -> list[int]:
-        layout = self._layout
-        sizes = {cache: layout.layer_bytes(cache, self.context) for cache in self.shape.caches}
-        return [self.slots * sizes[layer.cache] for layer in self.shape.layers]
+        sizes = {cache: self._cache_bytes(cache) for cache in self.shape.caches}
+        return [sizes[layer.cache] for layer in self.shape.layers]
 
     @property
     def compute_bytes(self) -> int:
@@ -47,21 +54,25 @@ class Buffers:
 
     @property
     def output_bytes(self) -> int:
-        return self.slots * self.shape.vocabulary * _FLOAT_BYTES
+        return self.slots * (1 + self.draft_tokens) * self.shape.vocabulary * _FLOAT_BYTES
 
     @property
     def draft_kv_bytes(self) -> int:
         """A draft's cache stays at 16 bits, whatever the model's."""
         layout = Layout(2, 2, _PAGE_TOKENS, self._layout.window_slack)
-        return self.slots * layout.request_bytes(self.shape.draft, self.context)
+        size = layout.request_bytes(self.shape.draft, self.context)
+        if self.mtp_tokens:
+            widest = max(layout.layer_bytes(cache, self.context) for cache in self.shape.caches)
+            size += self.shape.mtp_layers * widest
+        return size * (1 if self.shared else self.slots)
 
     @property
     def companion_bytes(self) -> int:
         """The draft, the projector and the adapters, with their own buffers."""
         shape = self.shape
         size = shape.loaded_bytes - shape.weights_bytes
-        if shape.draft:
-            size += self.draft_kv_bytes + self._compute_bytes(shape.draft)
+        if shape.draft or self.mtp_tokens:
+            size += self.draft_kv_bytes + self._compute_bytes(shape.draft or shape)
         return size + (_PROJECTOR_SCRATCH_BYTES if shape.projector_bytes else 0)
 
     @property
@@ -69,9 +80,20 @@ class Buffers:
         slack = None if self.full_windows else self.batch
         return Layout(self.key_bytes, self.value_bytes, _PAGE_TOKENS, slack)
 
+    def _cache_bytes(self, cache: Cache) -> int:
+        """Each slot has a window and a recurrent state of its own, even in a shared cache."""
+        layout, attention = self._layout, cache._replace(state_size=0)
+        # The state is kept after each token that the head guesses, to go back to.
+        states = self.slots * (1 + self.mtp_tokens) * layout.layer_bytes(cache, 0)
+        if not self.shared:
+            return states + self.slots * layout.layer_bytes(attention, self.context)
+        windows = cache.window and cache.window * self.slots
+        return states + layout.layer_bytes(attention._replace(window=windows), self.context)
+
     def _compute_bytes(self, shape: Shape) -> int:
         """The graph reuses one buffer, so this is its widest step, in floats for each token."""
         head = shape.vocabulary + 2 * shape.width if any(c.heads for c in shape.caches) else 0
+        head = head * (self.scored_tokens or self.batch) // self.batch
         feed_forward = 3 * shape.feed_forward + 3 * shape.width
         scores = 0 if self.flash_attention else shape.heads * self.context + 4 * shape.width
         mask = self.context * 3 // 2  # in 32 bits, and again in 16

@@ -16,11 +16,11 @@ from engines.progress import Progress
 from engines.sizing import format_bytes
 from engines.weights import locate
 from engines.weights.base import Weights, fingerprint
-from engines.weights.converter import converter, write
+from engines.weights.converter import Check, converter, write
 from engines.weights.disk import require_space
 
 
-def as_gguf(weights: Weights, progress: Progress) -> Path:
+def as_gguf(weights: Weights, progress: Progress, check: Check = lambda _: None) -> Path:
     """The weights as llama.cpp reads them: as they are if GGUF, else at q8_0. Blocks."""
     if weights.is_gguf:
         return weights.fetch(progress)
@@ -32,7 +32,7 @@ def as_gguf(weights: Weights, progress: Progress) -> Path:
 
     def convert(folder: Path) -> None:
         size_bytes = converted(read_shape(weights)).weights_bytes
-        _convert(weights, command, "q8_0", size_bytes, folder, progress)
+        _convert(weights, command, "q8_0", size_bytes, folder, progress, check)
 
     return _once([weights], convert, progress)
 
@@ -61,7 +61,7 @@ def lora_as_gguf(adapter: Weights, base: Weights, progress: Progress) -> Path:
 
 def _once(inputs: list[Weights], convert: Callable[[Path], None], progress: Progress) -> Path:
     """Keyed by content alone, so that every spelling of a source finds the same file."""
-    key = fingerprint(source.VERSION, *(weights.identity for weights in inputs))
+    key = fingerprint(source.PINNED.version, *(weights.identity for weights in inputs))
     folder = cache_dir() / "converted" / key
     try:
         if is_whole(folder) and not any(folder.glob("*.gguf")):
@@ -81,6 +81,7 @@ def _convert(
     size_bytes: int,
     folder: Path,
     progress: Progress,
+    check: Check = lambda _: None,
 ) -> None:
     """Say the cost first. `prepare` then downloads what is needed, and gives the command."""
 
@@ -95,7 +96,7 @@ def _convert(
     command = [*prepare(), "--outtype", precision]
     check_space()  # the downloads may have gone to the same disk
     try:
-        write(command, folder / f"{_name(weights)}-{precision}.gguf", size_bytes, progress)
+        write(command, folder / f"{_name(weights)}-{precision}.gguf", size_bytes, progress, check)
     except CommandFailed as error:
         raise BadWeights(
             f"llama.cpp could not convert {weights.source}. Use a GGUF of it that is ready made, "

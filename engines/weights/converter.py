@@ -1,9 +1,10 @@
 """Installs and runs llama.cpp's own converters."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeAlias
 
 from engines.installs import conda, environment
 from engines.installs.source import llamacpp_source
@@ -22,6 +23,9 @@ _PACKAGES = (
 )
 _CHILD = Path(__file__).with_name("converter_child.py")
 
+Check: TypeAlias = Callable[[str], None]
+"""Hears llama.cpp's name for the architecture before anything is written, and may raise."""
+
 
 def converter(script: str, progress: Progress) -> list[str | Path]:
     """The command that runs one of llama.cpp's scripts, installed if need be."""
@@ -34,7 +38,9 @@ def converter(script: str, progress: Progress) -> list[str | Path]:
     return [python, "-I", _CHILD, llamacpp_source(progress) / script]
 
 
-def write(command: Sequence[str | Path], target: Path, size_bytes: int, progress: Progress) -> None:
+def write(
+    command: Sequence[str | Path], target: Path, size_bytes: int, progress: Progress, check: Check
+) -> None:
     """Have a converter write `target`, which appears only when whole. Raises `CommandFailed`."""
     partial = target.with_suffix(".partial")
     counted_bytes = 0
@@ -44,6 +50,9 @@ def write(command: Sequence[str | Path], target: Path, size_bytes: int, progress
 
         def follow(line: str) -> bool:
             nonlocal advance, counted_bytes
+            if line.startswith("@architecture "):
+                check(line.split()[1])
+                return True
             if written_bytes := partial.stat().st_size if partial.exists() else 0:
                 if not counted_bytes:
                     step.close()

@@ -56,9 +56,22 @@ def _keep_the_pooler_of_a_bert_reranker() -> None:
     bert.index_tensors = index
 
 
+def _announce_the_architecture() -> None:
+    sys.path.insert(1, str(Path(sys.argv[0]).with_name("gguf-py")))
+    writer = import_module("gguf").GGUFWriter
+    add_architecture = writer.add_architecture
+
+    def announce(self: Any) -> None:
+        print("@architecture", self.arch, flush=True)
+        add_architecture(self)
+
+    writer.add_architecture = announce
+
+
 if __name__ == "__main__":
     del sys.argv[0]
     sys.path.insert(0, str(Path(sys.argv[0]).parent))
+    _announce_the_architecture()
     _refuse_code_from_weights()
     _keep_the_pooler_of_a_bert_reranker()
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -120,12 +120,12 @@ def _engines() -> Iterator[Finding]:
         if "weights" not in engine.traits.required:
             continue  # it is the user's own server
         try:
-            engine.probe(spec)
+            version = engine.probe(spec)
         except EngineError as error:
             named = str(error).lower().startswith(name)
             yield Finding(Verdict.ADVICE, str(error) if named else f"{name}: {error}")
         else:
-            yield Finding(Verdict.GOOD, f"{name} is available.")
+            yield Finding(Verdict.GOOD, f"{name} is available: {engine.describe(spec) or version}.")
             yield from (Finding(Verdict.ADVICE, tip) for tip in engine.advice(spec))
 
 
@@ -138,6 +138,8 @@ def _variants(config: Config, survey: Survey) -> list[Finding]:
         for tip in blueprint.engine.advice(blueprint.spec)
     ]
     findings = [finding for each in planned for finding in _variant(each)]
+    builds = {(each.blueprint.spec.engine, each.blueprint.build): None for each in planned}
+    findings += [Finding(Verdict.GOOD, f"{name}: {build}.") for name, build in builds if build]
     return findings + [Finding(Verdict.ADVICE, tip) for tip in dict.fromkeys(tips)]
 
 

@@ -81,6 +81,8 @@ def _model(model: ModelStatus) -> Iterator[RenderableType]:
             f"{variant.running}/{variant.slots or '-'}",
             _speeds(variant),
         )
+        if variant.build and variant.pid:
+            notes.append(_text(f"  {name}: served by {variant.build}", "dim"))
         notes += [_text(f"  {name}: {note}", "yellow") for note in _notes(variant)]
     yield table
     yield from notes

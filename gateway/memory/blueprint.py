@@ -26,6 +26,8 @@ class Blueprint:
     shape: Shape | None
     features: frozenset[Feature]
     version: str
+    build: str = ""
+    """Which install of the engine would serve, for people."""
     identity: str
     """Changes with the engine's version, the weights, the settings and the hardware."""
     flaw: str | None
@@ -172,7 +174,7 @@ class Blueprint:
 def draw(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> Blueprint:
     """Read a variant's headers and probe its engine. Blocks. Its own faults are not raised."""
     engine = engine_named(spec.engine)
-    shape, version, flaw, missing_engine = None, "", None, None
+    shape, version, build, flaw, missing_engine = None, "", "", None, None
     features: frozenset[Feature] = frozenset()
     try:
         engine.validate(spec)
@@ -182,6 +184,7 @@ def draw(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> B
         flaw = str(error)
     try:
         version = engine.probe(spec)
+        build = engine.describe(spec) or version
     except EngineError as error:
         missing_engine = str(error)
 
@@ -203,6 +206,7 @@ def draw(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> B
         shape=shape,
         features=frozenset(f for f in Feature if variant.supports.get(f, f in features)),
         version=version,
+        build=build,
         identity=identity,
         flaw=flaw,
         missing_engine=missing_engine,

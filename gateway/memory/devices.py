@@ -115,4 +115,12 @@ class Devices:
 
 def _detected(name: str, pool: Pool) -> Device:
     kind = UnifiedDevice if pool.unified else Device
-    return kind(name, pool.kind, pool.total_bytes, pool.label, pool.selector, pool.capability)
+    return kind(
+        name,
+        pool.kind,
+        pool.total_bytes,
+        pool.label,
+        pool.selector,
+        pool.capability,
+        pool.pci_address,
+    )

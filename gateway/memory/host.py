@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from engines.cgroups import control_groups
 from engines.fit import DeviceKind
 from gateway.memory.pool import Pool
 
@@ -20,7 +21,7 @@ _V1 = (
 
 
 def find(root: Path) -> Pool:
-    groups = list(_control_groups(root))
+    groups = list(control_groups("memory", root))
 
     def free_bytes() -> int:
         rooms = [limit - used for limit, used in _limits(groups)]
@@ -33,17 +34,6 @@ def find(root: Path) -> Pool:
         free_bytes=free_bytes,
         held_bytes=_held_bytes,
     )
-
-
-def _control_groups(root: Path) -> Iterator[Path]:
-    """This process's group and all above it, since any of them may set the limit."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-                group = Path(path.lstrip("/"))
-                yield from (mount / part for part in (group, *group.parents))
 
 
 def _limits(groups: list[Path]) -> Iterator[tuple[int, int]]:

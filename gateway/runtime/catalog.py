@@ -7,6 +7,7 @@ from contextlib import suppress
 from time import monotonic
 
 from engines.fit import NoFit
+from engines.installs.environment import revision
 from engines.spec import Spec
 from gateway.config.schema import Config, VariantConfig
 from gateway.config.specs import specs_of
@@ -15,7 +16,7 @@ from gateway.memory.blueprint import Blueprint
 from gateway.runtime.background import Tasks, in_thread
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.job import Model
-from gateway.runtime.journal import Journal
+from gateway.runtime.journal import Journal, Notice
 from gateway.runtime.lineup import Lineup, for_scheduler, roles
 from gateway.runtime.machines import Machines
 from gateway.runtime.profiles import Profiles
@@ -25,6 +26,7 @@ from gateway.spelling import suggest
 # An engine may be installed, or the hub come back, while the gateway runs.
 FIRST_RECHECK_SECONDS = 10.0
 LONGEST_RECHECK_SECONDS = 300.0
+WATCH_INSTALLS_SECONDS = 2.0
 
 
 class Catalog:
@@ -53,6 +55,7 @@ class Catalog:
         for model in self.config.models:
             self._first_surveys[model] = self._tasks.spawn(self._refresh(model))
         self._tasks.spawn(self._recheck_unavailable())
+        self._tasks.spawn(self._follow_installs(revision()))
 
     async def model(self, name: str) -> Model:
         owner = self.config.names.get(name)
@@ -72,8 +75,19 @@ class Catalog:
             await accepted()
             await self._adopt(config, lineups)
 
-    async def _refresh(self, model: str) -> None:
-        await self._adopt(self.config, [await self._survey(self.config, model)])
+    async def _refresh(self, model: str, *, reprobe: bool = False) -> None:
+        await self._adopt(self.config, [await self._survey(self.config, model, reprobe=reprobe)])
+
+    async def _follow_installs(self, known: object) -> None:
+        """Variants change over to a tuned or upgraded engine as they would in a reload."""
+        while True:
+            await asyncio.sleep(WATCH_INSTALLS_SECONDS)
+            if (now := await in_thread(revision)) != known:
+                known = now
+                await asyncio.wait(self._first_surveys.values())
+                async with self._changing:
+                    for model in list(self.lineups):
+                        await self._refresh(model, reprobe=True)
 
     async def _recheck_unavailable(self) -> None:
         seconds = FIRST_RECHECK_SECONDS
@@ -88,14 +102,14 @@ class Catalog:
                     if len(lineup.usable) < len(lineup.units):
                         await self._refresh(lineup.name)
 
-    async def _survey(self, config: Config, model: str) -> Lineup:
+    async def _survey(self, config: Config, model: str, *, reprobe: bool = False) -> Lineup:
         """Read a model's weights and probe its engines, changing nothing yet.
 
         A variant that is as it was keeps its units, and so its running engine.
         """
         settings = config.models[model]
         wanted = [(spec, variant) for spec, variant in specs_of(config) if spec.model == model]
-        blueprints = await asyncio.gather(*itertools.starmap(self._blueprint, wanted))
+        blueprints = await asyncio.gather(*(self._blueprint(*each, reprobe) for each in wanted))
         units = []
         for (spec, variant), blueprint, role in zip(
             wanted, blueprints, roles(settings, blueprints), strict=True
@@ -157,13 +171,25 @@ class Catalog:
         learnt = {u.blueprint.identity: (u.spec, scheduler.profile(u.id)) for u in usable}
         return all([await in_thread(self._profiles.save, key, *learnt[key]) for key in learnt])
 
-    async def _blueprint(self, spec: Spec, variant: VariantConfig) -> Blueprint:
-        same = (u.blueprint for u in self._units(spec) if u.spec == spec and u.config == variant)
-        old = next(same, None)
-        if old and not old.unavailable:
+    async def _blueprint(self, spec: Spec, variant: VariantConfig, reprobe: bool) -> Blueprint:
+        same = [u for u in self._units(spec) if u.spec == spec and u.config == variant]
+        old = same[0].blueprint if same else None
+        if old and not old.unavailable and not reprobe:
             return old
         new = await self._machines.draw(spec, variant)
-        return old if old and old.unavailable == new.unavailable else new
+        if old is None or old.unavailable:
+            return old if old and old.unavailable == new.unavailable else new
+        # Only this machine's installs are watched, so only its engines are compared.
+        local = [u for u in same if u.run and not any(d.node for d in u.run.fit.devices)]
+        outdated = any(
+            u.run and u.run.instance.loaded.build not in (None, new.build) for u in local
+        )
+        if new.unavailable or (new.version == old.version and not outdated):
+            old.build = old.build if new.unavailable else new.build
+            return old
+        message = f"{spec.model} / {spec.variant} changes over to {new.build}."
+        self._journal.write(Notice(level="info", message=message))
+        return new
 
     def _units(self, spec: Spec) -> list[Unit]:
         lineup = self.lineups.get(spec.model)

@@ -4,10 +4,10 @@ from typing import Protocol
 
 from engines.base import Sink
 from engines.messages import Delta, Finish, Generation
+from engines.transcript import Transcript
 from gateway.runtime.desk import Turn
 from gateway.runtime.job import Route
 from gateway.runtime.passage import Passage
-from gateway.runtime.transcript import Transcript
 
 
 class Recipient(Sink, Protocol):

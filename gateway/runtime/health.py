@@ -82,6 +82,7 @@ class Health:
         except TimeoutError:
             run.signals = None
         if run.signals and unit.run is run:
+            run.pulse.withheld(run.signals.withheld)
             self._dispatcher.apply(
                 self._scheduler.observe_signals(unit.id, run.signals, monotonic())
             )

@@ -1,12 +1,14 @@
 """Where engines run. This is the local machine; a cluster adds others behind the same methods."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from engines.base import Files, Instance, Launch
+from engines.errors import EngineError
 from engines.fit import Device, Fit
 from engines.progress import Progress
 from engines.registry import engine_named
@@ -15,9 +17,11 @@ from gateway.config.schema import Config, VariantConfig
 from gateway.config.specs import specs_of
 from gateway.memory.blueprint import Blueprint, draw
 from gateway.memory.devices import Devices
-from gateway.runtime.background import in_thread
+from gateway.runtime.background import Tasks, in_thread
 from gateway.runtime.unit import Unit
 from gateway.scheduling.inputs import Reading
+
+log = logging.getLogger(__name__)
 
 LOG_TAIL_BYTES = 256 * 2**10
 
@@ -31,6 +35,7 @@ class Machines:
         self._progress = progress
         self._local: Devices | None = None
         self._in_use = asyncio.Lock()
+        self._tuning = Tasks()
 
     @property
     def problems(self) -> list[str]:
@@ -50,6 +55,7 @@ class Machines:
         return found
 
     async def close(self) -> None:
+        await self._tuning.cancel()
         if self._local:
             self._local.close()
 
@@ -79,7 +85,15 @@ class Machines:
     async def launch(self, launch: Launch) -> Instance:
         # Quick by now, and it mends a cache that was emptied since the variant was prepared.
         files = await self.fetch(launch.spec)
-        return await engine_named(launch.spec.engine).start(replace(launch, files=files))
+        instance = await engine_named(launch.spec.engine).start(replace(launch, files=files))
+        self._tuning.spawn(self._tune(launch.spec))
+        return instance
+
+    async def _tune(self, spec: Spec) -> None:
+        try:
+            await in_thread(engine_named(spec.engine).tune, spec, self._progress)
+        except EngineError as error:
+            log.warning("%s could not be tuned, and serves as it is. %s", spec.engine, error)
 
     async def stop(self, instance: Instance) -> None:
         await instance.stop()
@@ -105,8 +119,8 @@ def launch_of(unit: Unit, fit: Fit, config: Config) -> Launch:
 
 def last_lines(file: Path, lines: int) -> str:
     try:
-        with file.open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            return "".join(log.read().decode(errors="replace").splitlines(keepends=True)[-lines:])
+        with file.open("rb") as tail:
+            tail.seek(max(0, tail.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
+            return "".join(tail.read().decode(errors="replace").splitlines(keepends=True)[-lines:])
     except FileNotFoundError:
         return ""

@@ -8,12 +8,12 @@ from msgspec import structs
 from engines.base import Instance
 from engines.errors import EngineError
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking
+from engines.transcript import Transcript
 from gateway.config.schema import Config
 from gateway.runtime.delivery import Collector, Delivery, Recipient
 from gateway.runtime.desk import Desk, Turn
 from gateway.runtime.job import Job, Route
 from gateway.runtime.passage import Passage
-from gateway.runtime.transcript import Transcript
 
 T = TypeVar("T")
 

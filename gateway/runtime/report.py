@@ -58,6 +58,7 @@ def _variant_status(unit: Unit, scheduler: Scheduler) -> VariantStatus:
         name=unit.spec.variant,
         replica=unit.replica,
         engine=unit.spec.engine,
+        build=unit.build,
         role=unit.role,
         state=view.state,
         detail=view.detail,

@@ -74,6 +74,7 @@ class Pulse:
         self.aborted: Exception | None = None
         self._last_prompt_read = 0.0
         self._first_unanswered = 0.0
+        self._withheld_tokens = 0
         self._prompt_speed: float | None = None
 
     def begin(self, prompt_tokens: int) -> Attempt:
@@ -100,6 +101,12 @@ class Pulse:
         if attempt.reading_prompt and attempt.prompt_tokens > SHORT_PROMPT_TOKENS:
             self._last_prompt_read = monotonic()
         attempt.reading_prompt = False
+
+    def withheld(self, tokens: int) -> None:
+        """The engine's count of what it wrote while holding requests back. A rise shows life."""
+        if tokens > self._withheld_tokens:
+            self._withheld_tokens = tokens
+            self.last_event = self._last_prompt_read = monotonic()
 
     def prompt_timed(self, tokens: int, seconds: float) -> None:
         if tokens >= SHORT_PROMPT_TOKENS and seconds > 0:

@@ -27,6 +27,8 @@ class VariantStatus(Struct, frozen=True, kw_only=True):
     name: str
     replica: int
     engine: str
+    build: str = ""
+    """Which install of the engine serves, or would."""
     role: Role
     state: State
     detail: str

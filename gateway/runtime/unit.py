@@ -72,6 +72,10 @@ class Unit:
         return self.spec.context
 
     @property
+    def build(self) -> str:
+        return (self.run and self.run.instance.loaded.build) or self.blueprint.build
+
+    @property
     def log_file(self) -> Path:
         copy = f".{self.replica}" if self.replica else ""
         # A name may hold any character, and a file name only 255 bytes.

@@ -45,7 +45,8 @@ def test_without_a_configuration_missing_engines_are_only_advice(run):
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="the ready-made build uses Metal")
-def test_a_native_build_is_suggested_on_a_cpu(run, tmp_path, monkeypatch):
+def test_it_says_which_build_serves_and_that_a_tuned_one_is_due(run, tmp_path, monkeypatch):
+    monkeypatch.delenv("GEARSHIFT_TUNE")
     cards = StandInCards(tmp_path / "nvml", [])
     cards.break_driver(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
     cards.attach(monkeypatch)
@@ -53,8 +54,9 @@ def test_a_native_build_is_suggested_on_a_cpu(run, tmp_path, monkeypatch):
         "engine": "llamacpp",
         "weights": str(made_up.gguf(tmp_path / "m.gguf", made_up.TINY)),
     }
-    advice = marked(run({"a": variant, "b": variant})[1], "!")
-    assert advice.count("gearshift install llamacpp --native") == 1
+    _, lines = run({"a": variant, "b": variant})
+    assert marked(lines, "!").count("gearshift install llamacpp --native") == 1
+    assert marked(lines, "✓").count("llamacpp: conda-forge's build") == 1
 
 
 def test_every_variants_problem_is_listed_with_its_cure(run, tmp_path):

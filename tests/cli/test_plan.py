@@ -84,7 +84,7 @@ def test_the_table_has_a_bar_for_each_device_and_fits_a_terminal(plan, seventy, 
     for name, value in {"TTY_COMPATIBLE": "1", "COLUMNS": "80"}.items():
         monkeypatch.setenv(name, value)
     text = re.sub(r"\x1b\[[\d;]*m", "", plan("--config", seventy, "--vram", "24GiB"))
-    assert re.search(r"^! Q4_K_M +llamacpp +Q4_K_M +39\.6 GiB +8,192 +1 +1\.3 GiB$", text, re.M)
+    assert re.search(r"^! Q4_K_M +llamacpp +Q4_K_M +39\.6 GiB +8,192 +4 +1\.3 GiB$", text, re.M)
     assert len(re.findall(r"^    (gpu0|host) [█▓▒·░]{32} ", text, re.M)) == 4
     assert max(map(len, text.splitlines())) <= 80
 

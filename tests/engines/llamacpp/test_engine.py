@@ -26,9 +26,9 @@ def real_help():
     return subprocess.check_output([real.llama_server(), "--help"], text=True)
 
 
-def command(launch, help_text=None):
+def command(launch, help_text=None, **build):
     line = CommandLine(help_text or real_help(), launch.spec.args)
-    flags.fill(line, launch)
+    flags.fill(line, launch, **build)
     return " ".join(line.words()) + " "
 
 
@@ -50,6 +50,27 @@ def test_an_old_build_gets_old_spellings_and_no_verbosity_that_would_log_prompts
     words = command(launch_of(real.llamacpp_variant(), tmp_path), OLD_HELP)
     assert "--flash-attn --" in words and "--no-webui" in words
     assert not {"--verbosity", "--fit", "--cache-ram"} & set(words.split())
+
+
+def test_speculation_is_for_builds_whose_logprobs_survive_it(tmp_path):
+    def method(help_text, options=(), alone=False, **settings):
+        launch = launch_of(real.llamacpp_variant(**settings), tmp_path)
+        fit = replace(launch.fit, options={**launch.fit.options, **dict(options)})
+        words = command(replace(launch, fit=fit), help_text, drafts_alone=alone).split()
+        return [words[n + 1] for n, word in enumerate(words) if word == "--spec-type"]
+
+    recent, head = f"{real_help()}\n--spec-draft-sampling MODE", {"mtp_tokens": 3}
+    assert method(OLD_HELP) == method(recent, speculation="off") == []
+    assert method(recent) == method(recent, head) == ["ngram-simple"]
+    both = ["ngram-simple,draft-mtp"]
+    assert method(recent, head, alone=True) == method(recent, head, slots=1) == both
+    assert method(recent, args=["--spec-type", "ngram-mod"]) == ["ngram-mod"]
+
+
+def test_threads_stay_within_a_containers_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(flags, "core_limit", lambda: 3)
+    assert "--threads 3 " in command(launch_of(real.llamacpp_variant(args=[]), tmp_path))
+    assert "--threads 3 " not in command(launch_of(real.llamacpp_variant(), tmp_path))
 
 
 def test_an_engine_that_may_sleep_is_not_polled(tmp_path):

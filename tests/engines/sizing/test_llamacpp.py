@@ -6,37 +6,73 @@ from hypothesis import strategies as st
 
 from engines.fit import Fit, NoFit
 from engines.sizing import GIB, llamacpp
-from engines.spec import Task
+from engines.spec import Speculation, Task
 from tests.support.made_up import LLAMA_3B, LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, TINY
 
 
 @pytest.mark.parametrize(
-    ("card", "cache", "slots", "context", "layers"),
+    ("card", "cache", "context", "layers"),
     [
-        (23.5, "f16", 4, 32768, 33),
-        (15.5, "q8_0", 4, 32768, 33),
-        (11.5, "q8_0", 2, 32768, 33),
-        (7.5, "q8_0", 1, 32768, 33),
-        (6.5, "q8_0", 1, 16384, 33),
-        (5.7, "q8_0", 1, 8192, 33),
-        (3.5, "q8_0", 1, 8192, 17),
+        (23.5, "f16", 32768, 33),
+        (11.5, "f16", 32768, 33),
+        (7.5, "q8_0", 32768, 33),
+        (6.5, "q8_0", 16384, 33),
+        (5.7, "q8_0", 8192, 33),
+        (5.2, "q8_0", 8192, 30),
     ],
 )
-def test_settings_give_way_in_order(shape_of, fit_on, card, cache, slots, context, layers):
+def test_settings_give_way_in_order(shape_of, fit_on, card, cache, context, layers):
     fit = fit_on(llamacpp, shape_of(LLAMA_8B), card)
-    assert (fit.options["kv_cache"], fit.slots, fit.context) == (cache, slots, context)
-    assert (fit.options["gpu_layers"], fit.options["total_context"]) == (layers, slots * context)
+    assert (fit.options["kv_cache"], fit.slots, fit.context) == (cache, 4, context)
+    assert (fit.options["gpu_layers"], fit.options["total_context"]) == (layers, context)
     assert bool(fit.spilled_bytes) == (fit.pace < 1) == (layers < 33)
 
 
 def test_everything_given_up_is_told(shape_of, fit_on):
     assert fit_on(llamacpp, shape_of(LLAMA_8B), 23.5).compromises == ()
-    assert fit_on(llamacpp, shape_of(LLAMA_8B), 3.5).compromises == (
+    assert fit_on(llamacpp, shape_of(replace(LLAMA_8B, context=8192)), 3.5).compromises == (
+        "cache shared between slots",
         "cache quantised to q8_0",
-        "slots lowered to 1",
-        "context lowered to 8,192",
-        "16 of 33 layers in RAM (1.9 GiB)",
+        "18 of 33 layers in RAM (2.2 GiB)",
     )
+
+
+def test_slots_share_a_long_context_unless_their_number_is_chosen(shape_of, fit_on):
+    def cache(**settings):
+        fit = fit_on(llamacpp, shape_of(LLAMA_8B), 23.5, **settings)
+        return fit.slots, "shared_cache" in fit.options, fit.kv_bytes / GIB
+
+    assert cache() == (4, True, 4)
+    assert cache(slots=4) == cache(args=("--no-kv-unified",)) == (4, False, 16)
+    assert cache(context=8192) == (4, False, 4)
+    assert cache(args=("-c", "16384", "-np", "8", "-kvu")) == (8, True, 2)
+
+
+def test_a_model_that_spills_anyway_keeps_its_context_and_reads_in_large_batches(shape_of, fit_on):
+    shape = shape_of(QWEN3_30B_A3B)
+    fit, leanest = fit_on(llamacpp, shape, 9.5), fit_on(llamacpp, shape, 9.5, context=8192)
+    assert (fit.context, fit.options["batch"]) == (32768, 2048)
+    assert 0.8 * leanest.pace < fit.pace < leanest.pace
+
+
+def test_flash_attention_is_forced_only_for_a_quantised_cache(shape_of, fit_on):
+    def flash(model, **settings):
+        return fit_on(llamacpp, shape_of(model), 23.5, **settings).options["flash_attention"]
+
+    assert (flash(LLAMA_8B), flash(LLAMA_8B, kv_cache="q8_0")) == ("auto", "on")
+    assert flash(replace(LLAMA_8B, head_size=32), context=512) == "off"
+
+
+def test_a_head_is_planned_for_only_on_a_gpu_with_room_for_it(shape_of, fit_on):
+    plain = shape_of(LLAMA_8B)
+    shape = replace(plain, mtp_layers=1)
+    with_head, without = fit_on(llamacpp, shape, 23.5), fit_on(llamacpp, plain, 23.5)
+    assert with_head.options["mtp_tokens"] and with_head.kv_bytes == without.kv_bytes * 33 // 32
+    tight = fit_on(llamacpp, shape, without.footprint["gpu0"] / GIB + 0.01)
+    assert tight.compromises == ("MTP head left unused",)
+    assert "mtp_tokens" not in fit_on(llamacpp, shape).options
+    off = fit_on(llamacpp, shape, 23.5, speculation=Speculation.OFF)
+    assert not {"mtp_tokens", "ngram_tokens"} & off.options.keys()
 
 
 def test_what_the_user_set_stays_and_weights_spill_instead(shape_of, fit_on):
@@ -104,7 +140,7 @@ def test_an_embedding_input_is_read_in_one_batch(shape_of, fit_on):
 def test_too_little_ram_is_a_refusal_with_the_numbers(shape_of, fit_on):
     assert "of RAM beside" in fit_on(llamacpp, shape_of(LLAMA_70B), 23.5, ram=8).reason
     assert fit_on(llamacpp, shape_of(LLAMA_70B), ram=16) == NoFit(
-        "It needs 41.2 GiB of RAM for 1 slot of 8,192 tokens (39.6 GiB is weights), and host has "
+        "It needs 41.3 GiB of RAM for 4 slots of 8,192 tokens (39.6 GiB is weights), and host has "
         "16.0 GiB."
     )
 

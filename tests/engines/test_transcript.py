@@ -1,7 +1,7 @@
 import pytest
 
 from engines.messages import Delta, Finish, Generation, ToolCallDelta, Usage
-from gateway.runtime.transcript import Transcript
+from engines.transcript import Transcript
 
 
 def sent(*deltas, prefix="", **body):

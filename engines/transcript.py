@@ -12,13 +12,26 @@ _CONSTRAINTS = (
 _PLAIN = {"type": "text"}
 
 
+def is_constrained(request: Generation) -> bool:
+    body = request.body
+    return (
+        body.get("response_format", _PLAIN) != _PLAIN
+        or body.get("tool_choice", "auto") not in ("auto", "none")
+        or any(key in body for key in _CONSTRAINTS)
+    )
+
+
 class Transcript:
-    def __init__(self, request: Generation, estimated_prompt_tokens: int) -> None:
+    def __init__(
+        self, request: Generation, estimated_prompt_tokens: int, *, keeps_reasoning: bool = False
+    ) -> None:
+        """Without `keeps_reasoning`, the next engine is given the text alone."""
         self.request = request
         self.tokens = 0
         """One for each piece, until an engine has counted them."""
         self._pieces: list[str] = []
-        self._thoughts = 0
+        self._reasoning: list[str] | None = [] if keeps_reasoning else None
+        self._dropped_tokens = 0
         self._called_tools = False
         self._prefix_tokens = 0
         self._inherited_tokens = 0
@@ -29,30 +42,29 @@ class Transcript:
         self.tokens += 1
         if delta.text:
             self._pieces.append(delta.text)
-        elif delta.reasoning:
-            self._thoughts += 1
+        if delta.reasoning and self._reasoning is not None:
+            self._reasoning.append(delta.reasoning)
+        elif delta.reasoning and not delta.text:
+            self._dropped_tokens += 1
         if delta.tool_calls:
             self._called_tools = True
 
     @property
     def obstacle(self) -> str | None:
         """Why an answer that has begun cannot be continued, if it cannot."""
-        body = self.request.body
         if self._called_tools:
             return "it was inside a tool call"
-        if not self._pieces:
+        if not (self._pieces or self._reasoning):
             return "it was still reasoning"
-        if (
-            body.get("response_format", _PLAIN) != _PLAIN
-            or body.get("tool_choice", "auto") not in ("auto", "none")
-            or any(key in body for key in _CONSTRAINTS)
-        ):
-            return "its output is constrained"
-        return None
+        return "its output is constrained" if is_constrained(self.request) else None
 
     @property
     def with_prefix(self) -> Generation:
-        return structs.replace(self.request, prefix=self.request.prefix + "".join(self._pieces))
+        return structs.replace(
+            self.request,
+            prefix=self.request.prefix + "".join(self._pieces),
+            reasoning="".join(self._reasoning or ()),
+        )
 
     def remainder(self, prefix_tokens: int | None) -> Generation | None:
         """The request for the rest, or `None` if the budget is spent.
@@ -60,8 +72,8 @@ class Transcript:
         `prefix_tokens` is the length of the text sent, if the next engine could count it.
         """
         if prefix_tokens:
-            self.tokens = prefix_tokens + self._thoughts
-        self._prefix_tokens = self.tokens - self._thoughts
+            self.tokens = prefix_tokens + self._dropped_tokens
+        self._prefix_tokens = self.tokens - self._dropped_tokens
         self._inherited_tokens = self.tokens
         rest = self.with_prefix
         if (budget := rest.body.get("max_tokens")) is None:
