@@ -29,7 +29,7 @@ _OPTIONS = (
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_ALL_WARNINGS=OFF",
 )
-_ADJUSTMENTS = Path(__file__).with_suffix(".cmake")
+_ADJUSTMENTS = Path(__file__).with_name("tuning") / "tuning.cmake"
 # The largest of llama.cpp's files take a compiler between 1 and 2 GiB.
 _JOB_BYTES = 2 << 30
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")

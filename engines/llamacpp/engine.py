@@ -34,7 +34,7 @@ from engines.weights.convert import as_gguf, lora_as_gguf
 # llama-server logs from a thread that it does not wait for, so on a busy machine about one failed
 # start in fifty loses its last lines. Without them, even running out of memory goes unrecognised.
 _TRIES_FOR_A_CAUSE = 2
-_DRAFT_ALONE = "GEARSHIFT_DRAFT_ALONE"  # See native.cmake.
+_DRAFT_ALONE = "GEARSHIFT_DRAFT_ALONE"  # See tuning.cmake.
 
 
 class LlamaCpp(Engine):

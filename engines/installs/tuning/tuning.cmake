@@ -70,5 +70,15 @@ function(draft_only_alone)
     set_target_properties(server-context PROPERTIES SOURCES "${sources}")
 endfunction()
 
+# ggml-cpu.c hands two operations to the kernels in this folder, which hand back what they cannot do.
+function(use_own_kernels)
+    set(hooks ggml_compute_forward_flash_attn_ext=gearshift_flash_attention llamafile_sgemm=gearshift_product)
+    set_source_files_properties("${CMAKE_SOURCE_DIR}/ggml/src/ggml-cpu/ggml-cpu.c"
+        TARGET_DIRECTORY ggml-cpu PROPERTIES COMPILE_DEFINITIONS "${hooks}")
+    file(GLOB kernels "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/*.cpp")
+    target_sources(ggml-cpu PRIVATE ${kernels})
+endfunction()
+
+cmake_language(DEFER CALL use_own_kernels)
 cmake_language(DEFER CALL draft_only_alone)
 cmake_language(DEFER CALL compile_quickly)
