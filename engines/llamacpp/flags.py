@@ -10,8 +10,10 @@ from engines.spec import Task
 
 _DEFAULT_LOGICAL_BATCH = 2048
 _SPARE_THREADS = 8
-# A match this long is seldom chance, so prose wastes few guesses. See docs/benchmarks.md.
-_NGRAM_MATCH_TOKENS = 6
+# How many tokens must match earlier text before the rest is guessed. See docs/benchmarks.md.
+_NGRAM_MATCH_TOKENS = 4
+# A wrong guess costs a mixture of experts more weights to read, and a recurrent model a replay.
+_CAUTIOUS_MATCH_TOKENS = 12
 
 
 def fill(line: CommandLine, launch: Launch, *, drafts_alone: bool = False) -> None:
@@ -112,7 +114,11 @@ def _speculation(line: CommandLine, launch: Launch, drafts_alone: bool) -> None:
         return
     # The other n-gram methods share what they have seen between requests, and so between users.
     methods = ["ngram-simple"]
-    line.require("--spec-ngram-simple-size-n", _NGRAM_MATCH_TOKENS)
+    shape = launch.shape
+    assert shape is not None
+    cautious = shape.active_experts < 1 or any(cache.state_size for cache in shape.caches)
+    match_tokens = _CAUTIOUS_MATCH_TOKENS if cautious else _NGRAM_MATCH_TOKENS
+    line.require("--spec-ngram-simple-size-n", match_tokens)
     line.require("--spec-ngram-simple-size-m", options["ngram_tokens"])
     # Published figures have an MTP head double one user's speed, and cost a crowd a quarter.
     if "mtp_tokens" in options and (drafts_alone or launch.fit.slots == 1):

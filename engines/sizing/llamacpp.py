@@ -51,7 +51,7 @@ _SPILLED_BATCH = 2048
 # A model that spills anyway may write this much slower, for a longer context and larger batches.
 _SPILLED_PACE_KEPT = 0.8
 # Measured; see docs/benchmarks.md.
-_NGRAM_TOKENS = 16
+_NGRAM_TOKENS = 12
 _MTP_TOKENS = 3  # llama.cpp's own figure for its benchmarks of MTP heads
 _SMALLEST_FLASH_HEAD = 40  # CUDA has no kernel for less, such as MiniLM's 32
 _DEFAULT_PROMPT_CACHE_MIB = 8192

@@ -1,0 +1,1 @@
+"""How fast llama.cpp runs under Gearshift with no flags, on real models and this machine's CPU."""
