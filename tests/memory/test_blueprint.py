@@ -128,16 +128,16 @@ def test_a_missing_engine_is_still_sized_but_damaged_weights_are_not(llamacpp, t
 
 
 def test_a_measurement_corrects_the_estimate_and_is_remembered(llamacpp):
-    blueprint, offer = drawn(llamacpp), room(gpu0=10)
+    blueprint, offer = drawn(llamacpp, slots=4), room(gpu0=10)
     first = blueprint.fit(offer)
     held = first.footprint["gpu0"] + 2 * GIB
     blueprint.correct(first, Loaded(), {"gpu0": held})
-    for each in (blueprint, drawn(llamacpp)):
+    for each in (blueprint, drawn(llamacpp, slots=4)):
         assert each.fit(room(gpu0=20)).footprint["gpu0"] == held + 128 * MIB
         assert each.fit(offer).compromises == ("cache quantised to q8_0",)
     blueprint.correct(blueprint.fit(room(gpu0=20)), Loaded(), {"gpu0": held})
     assert blueprint.fit(room(gpu0=20)).footprint["gpu0"] == held + 128 * MIB
-    assert drawn(llamacpp, slots=4).fit(offer).footprint == first.footprint
+    assert drawn(llamacpp).fit(offer).footprint == first.footprint
 
 
 def test_an_engines_own_report_stands_in_for_the_driver(llamacpp):
