@@ -23,8 +23,8 @@ from engines.headers.gguf import read_header
 from engines.sizing import GIB
 from gateway.config.load import load_config
 from gateway.config.specs import specs_of
-from gateway.memory.blueprint import draw
 from gateway.memory.devices import Devices
+from gateway.memory.variant import resolve
 from tests.support import made_up
 
 
@@ -82,7 +82,7 @@ def main() -> None:
         config = load_config(file)
         devices, room = Devices(config.device_memory).all, {"gpu0": 24 * GIB, "host": 64 * GIB}
         for spec, variant in specs_of(config):
-            fit = partial(draw(spec, variant, devices).fit, room)
+            fit = partial(resolve(spec, variant, devices).fit, room)
             seconds = median_seconds(fit, 200, time.process_time)
             print(f"       one fit of {spec.variant}: {seconds * 1e6:.0f} µs")
     targets.exit()

@@ -16,12 +16,12 @@ from gateway.api.app import create_app
 from gateway.api.connection import protocol
 from gateway.api.guards import check_bind
 from gateway.api.sampling import check_defaults
-from gateway.cluster import machines_for
+from gateway.cluster import backend_for
 from gateway.config.schema import Config
 from gateway.errors import GatewayError
 from gateway.listener import BACKLOG, listen, url_of
-from gateway.runtime.background import Tasks
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
+from gateway.runtime.tasks import Tasks
 from gateway.telemetry import logs
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ LAST_WORD_SECONDS = 2.0  # for the errors of aborted requests to reach their cli
 
 class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # `Server` takes them
+        return nullcontext()  # `GatewayServer` takes them
 
 
-class Server:
+class GatewayServer:
     def __init__(
         self, config: Config, reread: Callable[[], Config] | None, progress: Progress
     ) -> None:
@@ -45,9 +45,9 @@ class Server:
         self._at_start = config
         self._reread = reread
         self._tasks = Tasks()
-        machines = machines_for(config, progress)
-        self._runtime = Runtime(config, reread=reread and self._read_again, machines=machines)
-        self._runtime.journal.listen(logs.log_entry)
+        backend = backend_for(config, progress)
+        self._runtime = Runtime(config, reread=reread and self._read_again, backend=backend)
+        self._runtime.events.subscribe(logs.log_event)
         self._runtime.on_reload.append(_configure_logs)
         self._http = _Uvicorn(
             uvicorn.Config(

@@ -13,7 +13,7 @@ from sse_starlette import EventSourceResponse
 
 from gateway.api.guards.body import read_json
 from gateway.api.validation import parse
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 from gateway.telemetry.history import History
 
 UPDATE_SECONDS = 1.0
@@ -40,7 +40,7 @@ _TARGET_BODY = {
 def router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(prefix="/admin", tags=["admin"])
     history = History()
-    runtime.journal.listen(history.record)
+    runtime.events.subscribe(history.record)
 
     @routes.get("/status")
     async def status() -> Response:

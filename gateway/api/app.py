@@ -24,7 +24,7 @@ from gateway.api.openapi import complete_document, with_examples
 from gateway.api.operations import OPERATIONS
 from gateway.api.validation import invalid
 from gateway.errors import Code, GatewayError
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 
 
 def create_app(runtime: Runtime) -> ASGIApp:
@@ -36,7 +36,7 @@ def create_app(runtime: Runtime) -> ASGIApp:
         direct = scope.get("method") == "POST" and endpoints.get(scope["path"])
         return (direct or app)(scope, receive, send)
 
-    return with_request_id(guard(dispatch, lambda: runtime.config, runtime.journal))
+    return with_request_id(guard(dispatch, lambda: runtime.config, runtime.events))
 
 
 def _framework(runtime: Runtime, endpoints: Mapping[str, Endpoint]) -> FastAPI:

@@ -10,8 +10,8 @@ from starlette.types import Scope
 from engines.spec import Feature, Task
 from gateway.api import headers
 from gateway.api.validation import decode, invalid
-from gateway.runtime.core import Runtime
 from gateway.runtime.job import Job, Model
+from gateway.runtime.runtime import Runtime
 from gateway.scheduling.inputs import Priority
 
 CHARACTERS_PER_TOKEN = 4  # OpenAI's rule of thumb for English; the engine has the last word.

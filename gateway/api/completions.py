@@ -18,7 +18,7 @@ from gateway.api.relay import Order, relay
 from gateway.api.reply import data
 from gateway.api.sampling import MAX_ANSWERS, Alternatives, Sampling, settle
 from gateway.api.validation import invalid
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 
 _DEFAULT_TOKENS = 16  # OpenAI's, on this route alone.
 _OPENING_LENGTH = 1024  # Characters or tokens: enough to tell one document from another.

@@ -14,7 +14,7 @@ from gateway.api.outlet import Outlet
 from gateway.api.prompts import Prompts, listed
 from gateway.api.sampling import Count
 from gateway.api.validation import invalid, parse
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 
 MAX_INPUTS = 2048  # OpenAI's limit.
 

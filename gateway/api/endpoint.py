@@ -14,7 +14,7 @@ from gateway.api.headers import request_id
 from gateway.api.line import LINE
 from gateway.api.outlet import Outlet
 from gateway.api.refusals import record_refusal
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 
 Handler: TypeAlias = Callable[[Runtime, Call, Outlet], Awaitable[None]]
 """Calling it validates the request; awaiting the result hands it to the runtime and replies.
@@ -40,5 +40,5 @@ class Endpoint:
         except Exception as raised:
             error = for_client(raised, request_id(scope))
             if answering is None:
-                record_refusal(self.runtime.journal, scope, error, call.model.name if call else "")
+                record_refusal(self.runtime.events, scope, error, call.model.name if call else "")
             await error_response(error, scope)(scope, receive, send)

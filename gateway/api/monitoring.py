@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 
 from gateway.errors import Code, GatewayError
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 from gateway.telemetry.metrics import CONTENT_TYPE, Metrics
 
 # `mimetypes` trusts the host's tables, and browsers refuse a module of the wrong type.
@@ -32,7 +32,7 @@ _PAGE_HEADERS = {
 def router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(tags=["monitoring"])
     figures = Metrics(runtime.status)
-    runtime.journal.listen(figures.counters.count)
+    runtime.events.subscribe(figures.counters.count)
     assets = {file.name: file for file in (files("gateway.telemetry") / "static").iterdir()}
 
     @routes.get("/metrics", response_class=PlainTextResponse)

@@ -14,8 +14,8 @@ from gateway.api.errors import for_client
 from gateway.api.event_stream import EventStream
 from gateway.api.outlet import Outlet
 from gateway.api.reply import Reply, joined
-from gateway.runtime.core import Runtime
 from gateway.runtime.job import Job, Route
+from gateway.runtime.runtime import Runtime
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from gateway.api.headers import new_id, of_route
 from gateway.api.outlet import Outlet
 from gateway.api.sampling import Count
 from gateway.api.validation import parse
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 
 
 class Document(Struct):

@@ -9,8 +9,8 @@ from gateway.bench.results import Measured, Results, leads
 from gateway.bench.trials import Load, Trials
 from gateway.config.schema import Config, Replicas
 from gateway.errors import Code, GatewayError
-from gateway.runtime.core import Runtime
-from gateway.runtime.journal import Changed, Entry
+from gateway.runtime.events import Changed, Event
+from gateway.runtime.runtime import Runtime
 
 WARM_UP = Load(concurrency=1, prompt_tokens=16, output_tokens=16)
 PATIENCE_SECONDS = 24 * 3600.0  # a load above a variant's slots queues, and that is the point
@@ -33,13 +33,13 @@ async def measure(
     runtime = Runtime(_on_demand(config), progress=progress)
     variants = [Measured(model=s.model, variant=s.variant, engine=s.engine) for s in specs]
 
-    def note_start(entry: Entry) -> None:
-        if isinstance(entry, Changed) and entry.what == "started":
+    def note_start(event: Event) -> None:
+        if isinstance(event, Changed) and event.what == "started":
             for each in variants:
-                if (each.model, each.variant) == (entry.model, entry.variant):
-                    each.start_seconds = entry.seconds
+                if (each.model, each.variant) == (event.model, event.variant):
+                    each.start_seconds = event.seconds
 
-    runtime.journal.listen(note_start)
+    runtime.events.subscribe(note_start)
     async with runtime:
         for measured in variants:
             try:

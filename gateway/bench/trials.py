@@ -10,9 +10,9 @@ from typing import NamedTuple
 from engines.messages import Generation
 from engines.spec import Task
 from gateway.bench.results import Point
-from gateway.runtime.core import Runtime
 from gateway.runtime.delivery import Collector
 from gateway.runtime.job import Job, Model, Route
+from gateway.runtime.runtime import Runtime
 
 # Common enough to be one token each in any vocabulary.
 _WORDS = "the of and to in is was for on with as by at from that it time year day way man".split()  # noqa: SIM905

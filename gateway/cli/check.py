@@ -133,23 +133,23 @@ def _variants(config: Config, survey: Survey) -> list[Finding]:
     planned = plan_variants(config, survey)
     tips = [
         tip
-        for blueprint in (each.blueprint for each in planned)
-        if not blueprint.missing_engine
-        for tip in blueprint.engine.advice(blueprint.spec)
+        for resolved in (each.resolved for each in planned)
+        if not resolved.missing_engine
+        for tip in resolved.engine.advice(resolved.spec)
     ]
     findings = [finding for each in planned for finding in _variant(each)]
-    builds = {(each.blueprint.spec.engine, each.blueprint.build): None for each in planned}
+    builds = {(each.resolved.spec.engine, each.resolved.build): None for each in planned}
     findings += [Finding(Verdict.GOOD, f"{name}: {build}.") for name, build in builds if build]
     return findings + [Finding(Verdict.ADVICE, tip) for tip in dict.fromkeys(tips)]
 
 
 def _variant(planned: Planned) -> Iterator[Finding]:
-    blueprint, now = planned.blueprint, planned.now
-    name = f"{blueprint.spec.model}/{blueprint.spec.variant}"
-    if blueprint.missing_engine:
-        yield Finding(Verdict.PROBLEM, f"{name}: {blueprint.missing_engine}")
+    resolved, now = planned.resolved, planned.now
+    name = f"{resolved.spec.model}/{resolved.spec.variant}"
+    if resolved.missing_engine:
+        yield Finding(Verdict.PROBLEM, f"{name}: {resolved.missing_engine}")
     if isinstance(planned.alone, NoFit):
         yield Finding(Verdict.PROBLEM, f"{name}: {planned.alone.reason}")
-    elif not blueprint.missing_engine:
+    elif not resolved.missing_engine:
         verdict = Verdict.ADVICE if isinstance(now, NoFit) or now.spilled_bytes else Verdict.GOOD
         yield Finding(verdict, f"{name}: {' '.join(planned.remarks)}")

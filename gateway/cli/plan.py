@@ -52,7 +52,7 @@ def plan(
     else:
         print_lines(report(offers, problems, planned))
     # That nothing fits is an answer. That no weights could be read is not.
-    if all(each.blueprint.flaw for each in planned):
+    if all(each.resolved.spec_error for each in planned):
         raise SystemExit(1)
 
 
@@ -81,8 +81,8 @@ def _document(
 
 
 def _entry(planned: Planned) -> dict[str, object]:
-    blueprint, fit = planned.blueprint, planned.now
-    spec, shape = blueprint.spec, blueprint.shape
+    resolved, fit = planned.resolved, planned.now
+    spec, shape = resolved.spec, resolved.shape
     if not isinstance(fit, Fit):
         fit = Fit(
             devices=(),
@@ -95,7 +95,7 @@ def _entry(planned: Planned) -> dict[str, object]:
         "model": spec.model,
         "variant": spec.variant,
         "engine": spec.engine,
-        "task": blueprint.task,
+        "task": resolved.task,
         "precision": shape.precision if shape else None,
         "fits": isinstance(planned.now, Fit),
         "context": fit.context,
@@ -110,5 +110,5 @@ def _entry(planned: Planned) -> dict[str, object]:
         "compromises": fit.compromises,
         "options": dict(fit.options),
         "reason": " ".join(planned.remarks),
-        "unavailable": blueprint.unavailable,
+        "unavailable": resolved.unavailable,
     }

@@ -30,7 +30,7 @@ def report(
     widths = [
         max(map(len, column)) for column in zip(_HEADINGS, *map(_cells, planned), strict=True)
     ]
-    for model, variants in groupby(planned, lambda each: each.blueprint.spec.model):
+    for model, variants in groupby(planned, lambda each: each.resolved.spec.model):
         yield Text(printable(model), "bold underline")
         yield Text(f"  {_row(_HEADINGS, widths)}", "dim")
         for each in variants:
@@ -51,7 +51,7 @@ def describe_device(offer: Offer, name_width: int = 0) -> Text:
 def _variant(
     planned: Planned, offers: Mapping[str, Offer], widths: Sequence[int]
 ) -> Iterator[Text]:
-    fit, blueprint = planned.now, planned.blueprint
+    fit, resolved = planned.now, planned.resolved
     if not isinstance(fit, Fit):
         mark, style = "✗", "red"
     else:
@@ -68,8 +68,8 @@ def _variant(
     verdict, *notes = planned.remarks
     yield _note(verdict, style)
     yield from (_note(note, "") for note in notes)
-    if blueprint.missing_engine:
-        yield _note(blueprint.missing_engine, "yellow")
+    if resolved.missing_engine:
+        yield _note(resolved.missing_engine, "yellow")
 
 
 def _note(text: str, style: str) -> Text:
@@ -77,7 +77,7 @@ def _note(text: str, style: str) -> Text:
 
 
 def _cells(planned: Planned) -> tuple[str, ...]:
-    spec, shape, fit = planned.blueprint.spec, planned.blueprint.shape, planned.now
+    spec, shape, fit = planned.resolved.spec, planned.resolved.shape, planned.now
     figures = ("-", "-", "-")
     if isinstance(fit, Fit):
         cache = format_bytes(fit.kv_bytes) if fit.kv_bytes else "-"

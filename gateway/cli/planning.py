@@ -7,15 +7,15 @@ from engines.fit import Fit, NoFit
 from engines.sizing import format_bytes
 from gateway.cli.survey import Survey
 from gateway.config.schema import Config
-from gateway.memory.blueprint import Blueprint
-from gateway.runtime.lineup import roles
+from gateway.memory.variant import ResolvedVariant
+from gateway.runtime.registry import roles
 from gateway.scheduling.inputs import Role
 from gateway.scheduling.placement import fit_beside
 
 
 @dataclass(frozen=True)
 class Planned:
-    blueprint: Blueprint
+    resolved: ResolvedVariant
     now: Fit | NoFit
     alone: Fit | NoFit
     """On devices that nothing else is using."""
@@ -23,15 +23,15 @@ class Planned:
     @property
     def remarks(self) -> Iterator[str]:
         """Whole sentences: the verdict first, then all that a user should know before starting."""
-        now, shape = self.now, self.blueprint.shape
+        now, shape = self.now, self.resolved.shape
         yield now.reason
         if isinstance(now, Fit) and (rest := [c for c in now.compromises if c not in now.reason]):
             yield f"To fit: {', '.join(rest)}."
         if isinstance(self.alone, Fit) and _is_worse(now, self.alone):
             yield f"Some memory is in use now. Without that: {self.alone.reason}"
-        if not self.blueprint.missing_engine:
-            yield from map(self.blueprint.obstacle_on, self.blueprint.obstacles)
-        if shape and (self.blueprint.spec.context or 0) > shape.trained_context:
+        if not self.resolved.missing_engine:
+            yield from map(self.resolved.obstacle_on, self.resolved.obstacles)
+        if shape and (self.resolved.spec.context or 0) > shape.trained_context:
             yield (
                 f"`context` is above the {shape.trained_context:,} tokens that it was trained on, "
                 "which an engine may refuse or lower."
@@ -44,22 +44,22 @@ class Planned:
 
 
 def plan_variants(config: Config, survey: Survey) -> list[Planned]:
-    offers, blueprints = survey.offers, survey.blueprints
+    offers, variants = survey.offers, survey.variants
     room = {name: offer.room_bytes for name, offer in offers.items()}
     capacity = {name: offer.capacity_bytes for name, offer in offers.items()}
 
     planned = []
     for name, model in config.models.items():
-        family = [blueprint for blueprint in blueprints if blueprint.spec.model == name]
+        family = [resolved for resolved in variants if resolved.spec.model == name]
         switched_among = [
-            blueprint
-            for blueprint, role in zip(family, roles(model, family), strict=True)
-            if role is Role.AUTO and not blueprint.flaw
+            resolved
+            for resolved, role in zip(family, roles(model, family), strict=True)
+            if role is Role.AUTO and not resolved.spec_error
         ]
-        for blueprint in family:
-            siblings = [other.fit for other in switched_among if other is not blueprint]
-            now = fit_beside(blueprint.fit, room, siblings)
-            planned.append(Planned(blueprint, now, fit_beside(blueprint.fit, capacity, siblings)))
+        for resolved in family:
+            siblings = [other.fit for other in switched_among if other is not resolved]
+            now = fit_beside(resolved.fit, room, siblings)
+            planned.append(Planned(resolved, now, fit_beside(resolved.fit, capacity, siblings)))
     return planned
 
 

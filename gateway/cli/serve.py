@@ -15,9 +15,9 @@ from engines.spec import Task
 from gateway.cli.progress import Bars
 from gateway.cli.source import config_from
 from gateway.config.schema import Config
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 from gateway.scheduling.views import State
-from gateway.server import Server
+from gateway.server import GatewayServer
 
 _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
     Task.CHAT: ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
@@ -57,7 +57,7 @@ def serve(
 
     settings = read()
     progress = Bars(Console(stderr=True)) if settings.server.log_format == "text" else Progress()
-    server = Server(settings, read if config else None, progress)
+    server = GatewayServer(settings, read if config else None, progress)
     uvloop.run(server.run(on_ready=_show_example))
 
 
@@ -68,7 +68,7 @@ def _show_example(runtime: Runtime, url: str) -> None:
         if any(variant.state is not State.UNAVAILABLE for variant in model.variants)
     ]
     if not usable:
-        runtime.journal.warn("No model can be served yet, for the reasons above.")
+        runtime.events.warn("No model can be served yet, for the reasons above.")
     if not usable or runtime.config.server.log_format != "text":
         return
     model = usable[0]

@@ -16,8 +16,8 @@ from gateway.config.load import load_config, parse_config
 from gateway.config.paths import weights_source
 from gateway.config.schema import Config
 from gateway.config.specs import specs_of
-from gateway.memory.blueprint import draw
 from gateway.memory.devices import Devices
+from gateway.memory.variant import resolve
 
 _FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 
@@ -65,7 +65,7 @@ def _best_for_one_user(config: Config) -> str | None:
     with closing(Devices({})) as devices:
         room = {name: reading.capacity_bytes for name, reading in devices.read().items()}
         for spec, variant in specs_of(config):
-            blueprint = draw(spec, variant, devices.all)
-            if not blueprint.unavailable and isinstance(fit := blueprint.fit(room), Fit):
-                speeds[spec.variant] = fit.pace * blueprint.engine.traits.speed.get(1, 0)
+            resolved = resolve(spec, variant, devices.all)
+            if not resolved.unavailable and isinstance(fit := resolved.fit(room), Fit):
+                speeds[spec.variant] = fit.pace * resolved.engine.traits.speed.get(1, 0)
     return max(speeds, key=speeds.__getitem__, default=None)

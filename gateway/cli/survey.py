@@ -7,19 +7,19 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from engines.progress import Progress
-from gateway.cluster import cluster_machines
+from gateway.cluster import cluster_backend
 from gateway.config.schema import Config
 from gateway.config.specs import specs_of
-from gateway.memory.blueprint import Blueprint, draw
 from gateway.memory.devices import Devices
 from gateway.memory.offers import Offer, offers_of, supposing
+from gateway.memory.variant import ResolvedVariant, resolve
 
 
 @dataclass(frozen=True)
 class Survey:
     offers: Mapping[str, Offer]
     problems: list[str]
-    blueprints: Sequence[Blueprint]
+    variants: Sequence[ResolvedVariant]
 
 
 def survey_of(
@@ -35,18 +35,18 @@ def survey_of(
     devices = {name: offer.device for name, offer in offers.items()}
     with ThreadPoolExecutor() as readers:
         pairs = specs_of(config) if config else ()
-        drawing = [readers.submit(draw, spec, variant, devices) for spec, variant in pairs]
+        drawing = [readers.submit(resolve, spec, variant, devices) for spec, variant in pairs]
         return Survey(offers, problems, [each.result() for each in drawing])
 
 
 async def _of_cluster(config: Config, ray_address: str) -> Survey:
-    machines = cluster_machines(ray_address, None, Progress())
+    backend = cluster_backend(ray_address, None, Progress())
     try:
-        await machines.open(config)
-        offers = offers_of(machines.devices, await machines.read_all(), config.device_memory)
+        await backend.open(config)
+        offers = offers_of(backend.devices, await backend.read_all(), config.device_memory)
         # In use for now, perhaps by the very gateway that this plan is for.
-        offers |= {n: replace(offers[n], room_bytes=0) for n in machines.taken & offers.keys()}
-        blueprints = await asyncio.gather(*(machines.draw(*pair) for pair in specs_of(config)))
-        return Survey(offers, machines.problems, blueprints)
+        offers |= {n: replace(offers[n], room_bytes=0) for n in backend.taken & offers.keys()}
+        variants = await asyncio.gather(*(backend.resolve(*pair) for pair in specs_of(config)))
+        return Survey(offers, backend.problems, variants)
     finally:
-        await machines.close()
+        await backend.close()

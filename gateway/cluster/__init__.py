@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from engines.progress import Progress
 from gateway.config.errors import ConfigError
 from gateway.config.schema import Config
-from gateway.runtime.machines import Machines
+from gateway.runtime.backend import Backend
 
 if TYPE_CHECKING:
-    from gateway.cluster.machines import ClusterMachines
+    from gateway.cluster.machines import ClusterBackend
 
 # Ray reads these as it is imported.
 _RAY_SETTINGS = {
@@ -20,13 +20,13 @@ _RAY_SETTINGS = {
 }
 
 
-def machines_for(config: Config, progress: Progress) -> Machines:
+def backend_for(config: Config, progress: Progress) -> Backend:
     if config.cluster is None:
-        return Machines(progress)
-    return cluster_machines(config.cluster.ray_address, config.cluster.node_port, progress)
+        return Backend(progress)
+    return cluster_backend(config.cluster.ray_address, config.cluster.node_port, progress)
 
 
-def cluster_machines(ray_address: str, port: int | None, progress: Progress) -> "ClusterMachines":
+def cluster_backend(ray_address: str, port: int | None, progress: Progress) -> "ClusterBackend":
     """With no `port`, the nodes listen on none: they can be looked at, but not served from."""
     if find_spec("ray") is None:
         raise ConfigError(
@@ -35,6 +35,6 @@ def cluster_machines(ray_address: str, port: int | None, progress: Progress) -> 
         )
     for name, value in _RAY_SETTINGS.items():
         os.environ.setdefault(name, value)
-    from gateway.cluster.machines import ClusterMachines
+    from gateway.cluster.machines import ClusterBackend
 
-    return ClusterMachines(ray_address, port, progress)
+    return ClusterBackend(ray_address, port, progress)

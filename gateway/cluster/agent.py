@@ -17,8 +17,8 @@ from engines.spec import Spec
 from gateway.cluster import environment
 from gateway.cluster.node_server import NodeServer
 from gateway.cluster.remote import Started
-from gateway.runtime.background import Tasks, in_thread
-from gateway.runtime.machines import Machines, last_lines
+from gateway.runtime.backend import Backend, last_lines
+from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.inputs import Reading
 
 
@@ -38,7 +38,7 @@ class Agent:
 
     def __init__(self) -> None:
         environment.restore()
-        self._machine = Machines(Progress())
+        self._machine = Backend(Progress())
         self._tasks = Tasks()
         self._starts: dict[str, asyncio.Task[Instance]] = {}
         self._instances: dict[str, Instance] = {}

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from engines.errors import EngineError, Fault
 from gateway.config.errors import ConfigError
-from gateway.runtime.background import in_thread
+from gateway.runtime.tasks import in_thread
 
 CONNECT_SECONDS = 5.0
 JOIN_SECONDS = 60.0  # Ray itself looks for a node on this machine for that long

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 
 from engines.fit import Fit
-from gateway.memory.blueprint import Blueprint
+from gateway.memory.variant import ResolvedVariant
 from gateway.scheduling.inputs import Reading
 
 
-def likely_nodes(blueprint: Blueprint, replica: int, readings: Mapping[str, Reading]) -> set[str]:
+def likely_nodes(
+    resolved: ResolvedVariant, replica: int, readings: Mapping[str, Reading]
+) -> set[str]:
     """Those of the best place for the first copy, of the next best for the second, and so on.
 
     A wrong guess costs only time, since a start fetches what is missing.
@@ -19,9 +21,9 @@ def likely_nodes(blueprint: Blueprint, replica: int, readings: Mapping[str, Read
     }
     nodes: set[str] = set()
     for _ in range(replica + 1):
-        fit = blueprint.fit(free)
+        fit = resolved.fit(free)
         if not isinstance(fit, Fit) or fit.spilled_bytes:
-            fit = blueprint.fit(empty)
+            fit = resolved.fit(empty)
         if not isinstance(fit, Fit):
             break
         nodes = {device.node for device in fit.devices} or {""}

@@ -25,10 +25,10 @@ from gateway.cluster.reservations import Holder, Reservations
 from gateway.cluster.roster import Roster
 from gateway.config.schema import Config, VariantConfig
 from gateway.errors import Code, GatewayError
-from gateway.memory.blueprint import Blueprint
-from gateway.runtime.background import Tasks
-from gateway.runtime.machines import Machines, launch_of
-from gateway.runtime.unit import Unit
+from gateway.memory.variant import ResolvedVariant
+from gateway.runtime.backend import Backend, launch_of
+from gateway.runtime.replica import Replica
+from gateway.runtime.tasks import Tasks
 from gateway.scheduling.inputs import Reading
 
 POLL_SECONDS = 1.0
@@ -36,7 +36,7 @@ POLL_SECONDS = 1.0
 GATHER_SECONDS = 30.0
 
 
-class ClusterMachines(Machines):
+class ClusterBackend(Backend):
     def __init__(self, ray_address: str, port: int | None, progress: Progress) -> None:
         super().__init__(progress)
         self._ray_address = ray_address
@@ -46,7 +46,7 @@ class ClusterMachines(Machines):
         self._obstacles = Obstacles()
         self._tasks = Tasks()
         self._undo: dict[Instance, ExitStack] = {}
-        self._last_node: WeakKeyDictionary[Unit, str] = WeakKeyDictionary()
+        self._last_node: WeakKeyDictionary[Replica, str] = WeakKeyDictionary()
 
     @property
     def problems(self) -> list[str]:
@@ -91,34 +91,36 @@ class ClusterMachines(Machines):
             return await instance.usage()
         return await super().usage(instance)
 
-    async def draw(self, spec: Spec, variant: VariantConfig) -> Blueprint:
-        blueprint = await super().draw(spec, variant)
-        if not (blueprint.flaw or blueprint.engine.traits.external):
-            await self._obstacles.add(blueprint, list(self._roster.nodes.values()))
-        return blueprint
+    async def resolve(self, spec: Spec, variant: VariantConfig) -> ResolvedVariant:
+        resolved = await super().resolve(spec, variant)
+        if not (resolved.spec_error or resolved.engine.traits.external):
+            await self._obstacles.add(resolved, list(self._roster.nodes.values()))
+        return resolved
 
-    async def prepare(self, unit: Unit) -> None:
-        nodes = likely_nodes(unit.blueprint, unit.replica, await self.read())
+    async def prepare(self, replica: Replica) -> None:
+        nodes = likely_nodes(replica.resolved, replica.index, await self.read())
         for node in filter(None, nodes):  # a node's own progress is not relayed
-            self._progress.say(f"Preparing {unit.spec.model} / {unit.spec.variant} on {node}.")
-        await asyncio.gather(*(self._fetch_on(node, unit) for node in nodes))
+            self._progress.say(
+                f"Preparing {replica.spec.model} / {replica.spec.variant} on {node}."
+            )
+        await asyncio.gather(*(self._fetch_on(node, replica) for node in nodes))
 
-    async def start(self, unit: Unit, fit: Fit, config: Config) -> Instance:
+    async def start(self, replica: Replica, fit: Fit, config: Config) -> Instance:
         """An engine that spans nodes is started on the first, and finds the others through Ray."""
-        launch = launch_of(unit, fit, config)
+        launch = launch_of(replica, fit, config)
         if not fit.devices:
             return await self.launch(launch)
         first, *others = nodes = list(dict.fromkeys(device.node for device in fit.devices))
-        files = await asyncio.gather(*(self._fetch_on(node, unit) for node in nodes))
+        files = await asyncio.gather(*(self._fetch_on(node, replica) for node in nodes))
         if any(each != files[0] for each in files):
             paths = " and ".join(str(each.weights) for each in files)
             raise StartFailed(f"Its weights must have one path on every node, and have {paths}.")
 
-        self._last_node[unit] = first
+        self._last_node[replica] = first
         with ExitStack() as undo:
             async with lease(self._reservations(), fit.devices, undo):
                 losses = [self._node(name).lost for name in others if name]
-                with self._blaming(first, unit.blueprint):
+                with self._blaming(first, replica.resolved):
                     instance = await self._launch_on(first, launch)
             if losses:
                 undo.callback(self._tasks.spawn(_stop_with_any(losses, instance)).cancel)
@@ -129,11 +131,11 @@ class ClusterMachines(Machines):
         with self._undo.pop(instance, ExitStack()):
             await instance.stop()
 
-    async def log(self, unit: Unit, lines: int) -> str:
-        if not (name := self._last_node.get(unit)):
-            return await super().log(unit, lines)
+    async def log(self, replica: Replica, lines: int) -> str:
+        if not (name := self._last_node.get(replica)):
+            return await super().log(replica, lines)
         try:
-            return str(await self._node(name).ask("log", unit.log_file.name, lines))
+            return str(await self._node(name).ask("log", replica.log_file.name, lines))
         except Fault as error:
             message = f"That log is on another node. {error}"
             raise GatewayError(Code.ENGINE_UNAVAILABLE, message) from None
@@ -187,11 +189,11 @@ class ClusterMachines(Machines):
             raise Fault(f"The node {name} has left the cluster.")
         return node
 
-    async def _fetch_on(self, node: str, unit: Unit) -> Files:
-        with self._blaming(node, unit.blueprint):
+    async def _fetch_on(self, node: str, replica: Replica) -> Files:
+        with self._blaming(node, replica.resolved):
             if not node:
-                return await self.fetch(unit.spec)
-            files: Files = await self._node(node).ask("fetch", unit.spec)
+                return await self.fetch(replica.spec)
+            files: Files = await self._node(node).ask("fetch", replica.spec)
             return files
 
     async def _launch_on(self, node: str, launch: Launch) -> Instance:
@@ -200,13 +202,13 @@ class ClusterMachines(Machines):
         return await self.launch(environment.with_cluster(launch, self._ray_address))
 
     @contextmanager
-    def _blaming(self, node: str, blueprint: Blueprint) -> Iterator[None]:
+    def _blaming(self, node: str, resolved: ResolvedVariant) -> Iterator[None]:
         """Say where it failed, and try another node next: the fault may be this one's."""
         try:
             yield
         except EngineError as error:
             if not isinstance(error, OutOfMemory):
-                self._obstacles.shun(blueprint, node)
+                self._obstacles.shun(resolved, node)
             if node:
                 error.args = (f"On {node}: {error}",)
             raise

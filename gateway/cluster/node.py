@@ -15,7 +15,7 @@ from engines.server.connection import CONTROL_SECONDS
 from gateway.cluster import driver
 from gateway.cluster.remote import RemoteInstance
 from gateway.cluster.reservations import Reservations
-from gateway.runtime.background import Tasks
+from gateway.runtime.tasks import Tasks
 from gateway.scheduling.inputs import Reading
 
 # A reading takes milliseconds. Ray's own check of a node gives up after about twice this.

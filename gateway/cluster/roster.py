@@ -11,7 +11,7 @@ from gateway.cluster import driver
 from gateway.cluster.agent import Agent
 from gateway.cluster.names import name_for
 from gateway.cluster.node import Node
-from gateway.runtime.background import Tasks
+from gateway.runtime.tasks import Tasks
 
 log = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from engines.fit import DeviceKind
 from engines.installs.gpu import SMALLEST_AMD_BYTES
-from gateway.memory.pool import Pool, Unreadable
+from gateway.memory.detected import DetectedDevice, Unreadable
 
 
-def find(root: Path, report: Callable[[str], None]) -> list[Pool]:
+def find(root: Path, report: Callable[[str], None]) -> list[DetectedDevice]:
     files = root.glob("sys/class/drm/card*/device/mem_info_vram_total")
     cards = sorted({file.parent.resolve() for file in files}, key=lambda card: card.name)
     # HIP's numbers count only what ROCr lets through, and engines inherit ROCr's variable.
     cards = [card for _, card in _only("ROCR_VISIBLE_DEVICES", cards)]
-    pools = []
+    gpus = []
     for index, card in _only("HIP_VISIBLE_DEVICES", cards):
         try:
             total_bytes = _bytes(card, "total")
@@ -23,8 +23,8 @@ def find(root: Path, report: Callable[[str], None]) -> list[Pool]:
             report(str(error))
             continue
         if total_bytes >= SMALLEST_AMD_BYTES:
-            pools.append(
-                Pool(
+            gpus.append(
+                DetectedDevice(
                     kind=DeviceKind.ROCM,
                     label=_text(card / "product_name") or "AMD GPU",
                     total_bytes=total_bytes,
@@ -33,7 +33,7 @@ def find(root: Path, report: Callable[[str], None]) -> list[Pool]:
                     pci_address=card.name,
                 )
             )
-    return pools
+    return gpus
 
 
 def _only(variable: str, cards: list[Path]) -> list[tuple[int, Path]]:

@@ -4,13 +4,13 @@ import platform
 import subprocess
 
 from engines.fit import DeviceKind
-from gateway.memory.pool import Pool
+from gateway.memory.detected import DetectedDevice
 
 # Metal's `recommendedMaxWorkingSetSize` is two thirds of RAM up to here, and three quarters above.
 _SMALL_MACHINE_BYTES = 32 * 2**30
 
 
-def find(host: Pool) -> list[Pool]:
+def find(host: DetectedDevice) -> list[DetectedDevice]:
     if (platform.system(), platform.machine()) != ("Darwin", "arm64"):
         return []
     ram = host.total_bytes
@@ -18,7 +18,7 @@ def find(host: Pool) -> list[Pool]:
     raised_mib = _sysctl("iogpu.wired_limit_mb")
     limit = (int(raised_mib) * 2**20 if raised_mib.isdecimal() else 0) or usual
     return [
-        Pool(
+        DetectedDevice(
             kind=DeviceKind.METAL,
             label=_sysctl("machdep.cpu.brand_string") or "Apple GPU",
             total_bytes=limit,

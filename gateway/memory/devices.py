@@ -10,7 +10,7 @@ import psutil
 from engines.fit import Device, DeviceKind
 from engines.sizing import MIB, format_bytes
 from gateway.memory import amd, apple, host, nvidia
-from gateway.memory.pool import Pool, Unreadable
+from gateway.memory.detected import DetectedDevice, Unreadable
 from gateway.scheduling.inputs import Reading
 
 HOST = "host"
@@ -52,10 +52,10 @@ class Devices:
 
         ram = host.find(root)
         gpus = nvidia.find(root, ram, report, self._stack) + amd.find(root, report)
-        gpus = sorted(gpus + apple.find(ram), key=lambda pool: pool.pci_address)
-        self._pools = {f"{prefix}gpu{index}": pool for index, pool in enumerate(gpus)}
-        self._pools[prefix + HOST] = ram
-        devices = {name: _detected(name, pool) for name, pool in self._pools.items()}
+        gpus = sorted(gpus + apple.find(ram), key=lambda detected: detected.pci_address)
+        self._detected = {f"{prefix}gpu{index}": detected for index, detected in enumerate(gpus)}
+        self._detected[prefix + HOST] = ram
+        devices = {name: _device(name, detected) for name, detected in self._detected.items()}
         for name, size in self._declared.items():
             if name not in devices:
                 number = re.fullmatch(r"gpu(\d+)", name.removeprefix(prefix))
@@ -81,8 +81,10 @@ class Devices:
     def known_as(self, entry: str) -> str | None:
         """The GPU that an entry of CUDA_VISIBLE_DEVICES means: a number, or the start of a UUID."""
         for name, device in self.all.items():
-            pool = self._pools.get(name)
-            if entry == device.selector or (pool and pool.uuid and pool.uuid.startswith(entry)):
+            detected = self._detected.get(name)
+            if entry == device.selector or (
+                detected and detected.uuid and detected.uuid.startswith(entry)
+            ):
                 return name
         return None
 
@@ -93,8 +95,10 @@ class Devices:
             total, free = device.total_bytes - reserve, None
             capacity = min(total, self._declared.get(name, total))
             try:
-                if pool := self._pools.get(name):
-                    free = pool.free_bytes() - reserve  # negative once the reserve is eaten into
+                if detected := self._detected.get(name):
+                    free = (
+                        detected.free_bytes() - reserve
+                    )  # negative once the reserve is eaten into
             except Unreadable as error:
                 problems.append(str(error))
             readings[name] = Reading(capacity, free, total)
@@ -107,20 +111,20 @@ class Devices:
             pids = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
         except psutil.Error:
             return {}
-        return {name: size for name, p in self._pools.items() if (size := p.held_bytes(pids))}
+        return {name: size for name, p in self._detected.items() if (size := p.held_bytes(pids))}
 
     def close(self) -> None:
         self._stack.close()
 
 
-def _detected(name: str, pool: Pool) -> Device:
-    kind = UnifiedDevice if pool.unified else Device
+def _device(name: str, detected: DetectedDevice) -> Device:
+    kind = UnifiedDevice if detected.unified else Device
     return kind(
         name,
-        pool.kind,
-        pool.total_bytes,
-        pool.label,
-        pool.selector,
-        pool.capability,
-        pool.pci_address,
+        detected.kind,
+        detected.total_bytes,
+        detected.label,
+        detected.selector,
+        detected.capability,
+        detected.pci_address,
     )

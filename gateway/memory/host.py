@@ -9,7 +9,7 @@ import psutil
 
 from engines.cgroups import control_groups
 from engines.fit import DeviceKind
-from gateway.memory.pool import Pool
+from gateway.memory.detected import DetectedDevice
 
 # By version: the files that limit, the file that counts, and the page cache in memory.stat.
 _V2 = (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
@@ -20,14 +20,14 @@ _V1 = (
 )
 
 
-def find(root: Path) -> Pool:
+def find(root: Path) -> DetectedDevice:
     groups = list(control_groups("memory", root))
 
     def free_bytes() -> int:
         rooms = [limit - used for limit, used in _limits(groups)]
         return max(0, min([psutil.virtual_memory().available, *rooms]))
 
-    return Pool(
+    return DetectedDevice(
         kind=DeviceKind.CPU,
         label="RAM",
         total_bytes=min([psutil.virtual_memory().total, *(limit for limit, _ in _limits(groups))]),

@@ -9,7 +9,7 @@ from typing import Any
 import pynvml
 
 from engines.fit import DeviceKind
-from gateway.memory.pool import Pool, Unreadable
+from gateway.memory.detected import DetectedDevice, Unreadable
 
 _VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -21,7 +21,9 @@ _NEXT_STEPS = {
 }
 
 
-def find(root: Path, host: Pool, report: Callable[[str], None], stack: ExitStack) -> list[Pool]:
+def find(
+    root: Path, host: DetectedDevice, report: Callable[[str], None], stack: ExitStack
+) -> list[DetectedDevice]:
     """The GPUs that CUDA would see. NVML stays open until `stack` closes."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in ("", "-1"):
@@ -36,39 +38,39 @@ def find(root: Path, host: Pool, report: Callable[[str], None], stack: ExitStack
         return []
 
     # One that fails keeps its place, since CUDA_VISIBLE_DEVICES counts it.
-    pools: list[Pool | None] = []
+    gpus: list[DetectedDevice | None] = []
     for index in range(count):
         try:
-            pools.append(_pool(pynvml.nvmlDeviceGetHandleByIndex(index), index, host))
+            gpus.append(_detect(pynvml.nvmlDeviceGetHandleByIndex(index), index, host))
         except pynvml.NVMLError as error:
             report(_explain(f"NVIDIA GPU {index} cannot be read, so it is not used", error))
-            pools.append(None)
+            gpus.append(None)
     if visible is not None:
-        pools = _only(visible, pools, report)
-    return [pool for pool in pools if pool]
+        gpus = _only(visible, gpus, report)
+    return [detected for detected in gpus if detected]
 
 
 def _only(
-    visible: str, pools: list[Pool | None], report: Callable[[str], None]
-) -> list[Pool | None]:
+    visible: str, gpus: list[DetectedDevice | None], report: Callable[[str], None]
+) -> list[DetectedDevice | None]:
     """Like CUDA, take numbers and beginnings of UUIDs, as far as the first that means nothing."""
     chosen = set()
     for entry in map(str.strip, visible.strip(", ").split(",")):
         if entry.isdecimal():
-            matches = [int(entry)] if int(entry) < len(pools) else []
+            matches = [int(entry)] if int(entry) < len(gpus) else []
         else:
-            matches = [i for i, p in enumerate(pools) if p and p.uuid.startswith(entry)]
+            matches = [i for i, p in enumerate(gpus) if p and p.uuid.startswith(entry)]
         if len(matches) != 1:
             report(
                 f"CUDA_VISIBLE_DEVICES has {entry!r}, which is not one whole GPU of the "
-                f"{len(pools)} here, so the list ends there. `nvidia-smi -L` shows them."
+                f"{len(gpus)} here, so the list ends there. `nvidia-smi -L` shows them."
             )
             break
         chosen.add(matches[0])
-    return [pools[index] for index in sorted(chosen)]
+    return [gpus[index] for index in sorted(chosen)]
 
 
-def _pool(handle: Any, index: int, host: Pool) -> Pool:
+def _detect(handle: Any, index: int, host: DetectedDevice) -> DetectedDevice:
     def free_bytes() -> int:
         try:
             return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
@@ -85,7 +87,7 @@ def _pool(handle: Any, index: int, host: Pool) -> Pool:
     except pynvml.NVMLError_NotSupported:  # as on a DGX Spark
         total_bytes, unified = host.total_bytes, True
     pci = _if_supported(pynvml.nvmlDeviceGetPciInfo, handle)
-    return Pool(
+    return DetectedDevice(
         kind=DeviceKind.CUDA,
         label=_if_supported(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
         total_bytes=total_bytes,

@@ -5,11 +5,10 @@ from time import monotonic
 from weakref import WeakSet
 
 from gateway.errors import Code, GatewayError
-from gateway.runtime.catalog import Catalog
+from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
-from gateway.runtime.lineup import Lineup
-from gateway.runtime.machines import Machines
-from gateway.runtime.unit import Unit
+from gateway.runtime.registry import ModelEntry, ModelRegistry
+from gateway.runtime.replica import Replica
 from gateway.scheduling.inputs import Role
 from gateway.scheduling.views import State
 from gateway.spelling import suggest
@@ -20,77 +19,80 @@ _ON_ITS_WAY = (State.STARTING, State.DRAINING, State.STOPPING)
 
 
 class Controls:
-    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, machines: Machines) -> None:
-        self._catalog = catalog
-        self._machines = machines
+    def __init__(self, registry: ModelRegistry, dispatcher: Dispatcher, backend: Backend) -> None:
+        self._registry = registry
+        self._backend = backend
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
-        self._loading: WeakSet[Unit] = WeakSet()
+        self._loading: WeakSet[Replica] = WeakSet()
         """Those last asked to load, and not since to unload."""
 
     async def load(self, model: str, variant: str | None) -> None:
         """Return once it is ready. Without `variant`, that is the best one for one user."""
-        lineup = await self._lineup(model)
-        unit = self._best(lineup) if variant is None else _named(lineup, variant)[0]
-        self._dispatcher.apply(self._scheduler.load(unit.id, monotonic()))
-        self._loading.add(unit)
+        entry = await self._entry(model)
+        replica = self._best(entry) if variant is None else _named(entry, variant)[0]
+        self._dispatcher.apply(self._scheduler.load(replica.id, monotonic()))
+        self._loading.add(replica)
         deadline = monotonic() + self._scheduler.limits.max_wait_seconds
-        while (state := self._state(unit)) is not State.READY:
-            if state is None or unit not in self._loading:
-                message = f"`{unit.spec.variant}` was unloaded or replaced before it was ready."
+        while (state := self._state(replica)) is not State.READY:
+            if state is None or replica not in self._loading:
+                message = f"`{replica.spec.variant}` was unloaded or replaced before it was ready."
                 raise GatewayError(Code.ENGINE_UNAVAILABLE, message)
             if state in (State.PREPARING, State.STARTING, State.WAKING):
                 deadline = monotonic() + self._scheduler.limits.max_wait_seconds
             elif state is State.FAILED or monotonic() > deadline:
-                detail = self._scheduler.view(unit.id).detail
+                detail = self._scheduler.view(replica.id).detail
                 raise GatewayError(
-                    Code.ENGINE_UNAVAILABLE, f"`{unit.spec.variant}` did not start: {detail}"
+                    Code.ENGINE_UNAVAILABLE, f"`{replica.spec.variant}` did not start: {detail}"
                 )
             await asyncio.sleep(LOOK_SECONDS)
 
     async def unload(self, model: str, variant: str | None) -> None:
         """Return once it has drained and stopped. Without `variant`, all of the model's do."""
-        lineup = await self._lineup(model)
+        entry = await self._entry(model)
         if variant is not None:
-            _named(lineup, variant)
+            _named(entry, variant)
         # Those that a reload has retired may be serving still.
-        everyone = self._dispatcher.units_of(lineup.name)
-        units = [unit for unit in everyone if variant in (None, unit.spec.variant)]
-        self._loading -= set(units)
-        runs = [(unit, unit.run) for unit in units]
-        for unit in units:
-            self._dispatcher.apply(self._scheduler.unload(unit.id, monotonic()))
+        everyone = self._dispatcher.replicas_of(entry.name)
+        replicas = [replica for replica in everyone if variant in (None, replica.spec.variant)]
+        self._loading -= set(replicas)
+        runs = [(replica, replica.run) for replica in replicas]
+        for replica in replicas:
+            self._dispatcher.apply(self._scheduler.unload(replica.id, monotonic()))
         # New requests may start it again at once, so it is the old run whose end counts.
         while any(  # noqa: ASYNC110 (the scheduler announces nothing; it can only be asked)
-            (run and unit.run is run) or self._state(unit) in _ON_ITS_WAY for unit, run in runs
+            (run and replica.run is run) or self._state(replica) in _ON_ITS_WAY
+            for replica, run in runs
         ):
             await asyncio.sleep(LOOK_SECONDS)
 
     async def engine_log(self, model: str, variant: str, lines: int = 200, replica: int = 0) -> str:
-        copies = _named(await self._lineup(model), variant)
+        copies = _named(await self._entry(model), variant)
         if not 0 <= replica < len(copies):
             message = f"`{variant}` has no replica {replica}."
             raise GatewayError(Code.INVALID_REQUEST, message, param="replica")
-        return await self._machines.log(copies[replica], lines)
+        return await self._backend.log(copies[replica], lines)
 
-    async def _lineup(self, name: str) -> Lineup:
-        model = await self._catalog.model(name)
-        return self._catalog.lineups[model.name]
+    async def _entry(self, name: str) -> ModelEntry:
+        model = await self._registry.model(name)
+        return self._registry.entries[model.name]
 
-    def _best(self, lineup: Lineup) -> Unit:
-        def merit(unit: Unit) -> tuple[bool, bool, float]:
-            view = self._scheduler.view(unit.id)
-            return view.fit is not None, unit.role is Role.AUTO, view.speed.get(1, 0.0)
+    def _best(self, entry: ModelEntry) -> Replica:
+        def merit(replica: Replica) -> tuple[bool, bool, float]:
+            view = self._scheduler.view(replica.id)
+            return view.fit is not None, replica.role is Role.AUTO, view.speed.get(1, 0.0)
 
-        return max(lineup.usable or lineup.units, key=merit)
+        return max(entry.usable or entry.replicas, key=merit)
 
-    def _state(self, unit: Unit) -> State | None:
-        return self._scheduler.state(unit.id) if unit.id in self._dispatcher.units else None
+    def _state(self, replica: Replica) -> State | None:
+        return (
+            self._scheduler.state(replica.id) if replica.id in self._dispatcher.replicas else None
+        )
 
 
-def _named(lineup: Lineup, variant: str) -> list[Unit]:
-    if copies := [unit for unit in lineup.units if unit.spec.variant == variant]:
+def _named(entry: ModelEntry, variant: str) -> list[Replica]:
+    if copies := [replica for replica in entry.replicas if replica.spec.variant == variant]:
         return copies
-    hint = suggest(variant, lineup.config.variants)
-    message = f"`{lineup.name}` has no variant `{variant[:100]}`; {hint}"
+    hint = suggest(variant, entry.config.variants)
+    message = f"`{entry.name}` has no variant `{variant[:100]}`; {hint}"
     raise GatewayError(Code.INVALID_REQUEST, message, param="variant")

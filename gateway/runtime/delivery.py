@@ -43,7 +43,7 @@ class Delivery:
 
     async def of(self, request: Generation) -> Finish:
         turn = self._turn
-        finish = await turn.attempt.wait(turn.run.instance.deliver(request, self))
+        finish = await turn.watch.wait(turn.run.instance.deliver(request, self))
         if turn.first_event is None:
             self._recipient.routed(self._passage.answering(turn))
         return finish
@@ -53,11 +53,11 @@ class Delivery:
         if turn.first_event is None:
             self._recipient.routed(self._passage.answering(turn))
         self._transcript.add(delta)
-        turn.unit.output_tokens += 1
-        turn.attempt.heard(listening=True)
+        turn.replica.output_tokens += 1
+        turn.watch.heard(listening=True)
         return self._recipient.take(delta)
 
     async def drain(self) -> None:
-        self._turn.attempt.heard()  # An engine that waits for the client has not stalled.
+        self._turn.watch.heard()  # An engine that waits for the client has not stalled.
         await self._recipient.drain()
-        self._turn.attempt.listen()
+        self._turn.watch.listen()

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from gateway.runtime.catalog import Catalog
 from gateway.runtime.dispatcher import Dispatcher
-from gateway.runtime.health import Health
-from gateway.runtime.journal import Journal
+from gateway.runtime.events import EventBus
+from gateway.runtime.health import HealthMonitor, Watch
 from gateway.runtime.quarantine import Quarantine
-from gateway.runtime.stalls import Attempt
-from gateway.runtime.unit import Run, Unit
+from gateway.runtime.registry import ModelRegistry
+from gateway.runtime.replica import EngineRun, Replica
 from gateway.scheduling.effects import Dispatch
 
 
@@ -16,10 +15,10 @@ from gateway.scheduling.effects import Dispatch
 class Desk:
     """What every passage shares."""
 
-    catalog: Catalog
+    registry: ModelRegistry
     dispatcher: Dispatcher
-    health: Health
-    journal: Journal
+    health: HealthMonitor
+    events: EventBus
     quarantine: Quarantine
 
 
@@ -27,9 +26,9 @@ class Desk:
 class Turn:
     """A slot on an engine."""
 
-    unit: Unit
-    run: Run
+    replica: Replica
+    run: EngineRun
     dispatch: Dispatch
-    attempt: Attempt
+    watch: Watch
     began: float
     first_event: float | None = None

@@ -10,8 +10,8 @@ from time import monotonic
 from typing import TypeAlias
 
 from gateway.errors import GatewayError
-from gateway.runtime.journal import Journal, Shifted
-from gateway.runtime.unit import Unit
+from gateway.runtime.events import EventBus, Shifted
+from gateway.runtime.replica import Replica
 from gateway.scheduling.effects import (
     Dispatch,
     Effect,
@@ -27,18 +27,18 @@ from gateway.scheduling.effects import (
 from gateway.scheduling.inputs import Limits, Request, RequestId, Sample, VariantId
 from gateway.scheduling.scheduler import Scheduler
 
-Order: TypeAlias = Prepare | Start | Stop | Sleep | Wake
+EngineCommand: TypeAlias = Prepare | Start | Stop | Sleep | Wake
 
 
 class Dispatcher:
-    def __init__(self, limits: Limits, journal: Journal) -> None:
+    def __init__(self, limits: Limits, events: EventBus) -> None:
         self.scheduler = Scheduler(limits)
-        self.units: dict[VariantId, Unit] = {}
+        self.replicas: dict[VariantId, Replica] = {}
         """Every unit that the scheduler knows, including retired ones that still drain."""
-        self.orders: asyncio.Queue[tuple[Unit, Order]] = asyncio.Queue()
+        self.commands: asyncio.Queue[tuple[Replica, EngineCommand]] = asyncio.Queue()
         """The effects that take time."""
         self.refusal: GatewayError | None = None
-        self._journal = journal
+        self._events = events
         self._waiting: dict[RequestId, asyncio.Future[Dispatch | Reject]] = {}
 
     async def acquire(self, request: Request) -> Dispatch:
@@ -63,8 +63,8 @@ class Dispatcher:
         self._waiting.pop(request, None)
         self.apply(self.scheduler.release(request, sample, monotonic()))
 
-    def units_of(self, model: str) -> list[Unit]:
-        return [unit for unit in self.units.values() if unit.spec.model == model]
+    def replicas_of(self, model: str) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if replica.spec.model == model]
 
     def refuse_all(self, error: GatewayError) -> None:
         """Turn away whatever waits, and whatever comes."""
@@ -81,14 +81,14 @@ class Dispatcher:
                 case Shift():
                     self._announce(effect)
                 case Forget():
-                    del self.units[effect.variant]
+                    del self.replicas[effect.variant]
                 case _:
-                    self.orders.put_nowait((self.units[effect.variant], effect))
+                    self.commands.put_nowait((self.replicas[effect.variant], effect))
 
     def _announce(self, shift: Shift) -> None:
-        source, target = self.units.get(shift.source), self.units[shift.target].spec
+        source, target = self.replicas.get(shift.source), self.replicas[shift.target].spec
         if source and source.spec.variant != target.variant:
-            self._journal.write(
+            self._events.publish(
                 Shifted(
                     model=target.model,
                     source=source.spec.variant,

@@ -1,21 +1,144 @@
 """Watches running engines for death, stalls and repeated errors, and polls their own figures."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from time import monotonic
+from typing import TypeVar
 
 from engines.errors import Fault, Refused, StartFailed
 from engines.messages import Generation
 from engines.spec import Task
 from gateway.config.schema import Config
 from gateway.errors import GatewayError
-from gateway.runtime.background import Tasks
 from gateway.runtime.dispatcher import Dispatcher
-from gateway.runtime.journal import Journal
-from gateway.runtime.unit import Run, Unit
+from gateway.runtime.events import EventBus
+from gateway.runtime.replica import EngineRun, Replica
+from gateway.runtime.tasks import Tasks
 from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.views import State
+
+T = TypeVar("T")
+
+SHORT_PROMPT_TOKENS = 256  # read within any sensible timeout, and too few to time a speed by
+UNMEASURED_PROMPT_SPEED = 2.0  # tokens a second: a 70B model that runs wholly on the CPU
+PROMPT_SPEED_MARGIN = 4  # attention slows as a prompt grows, and lengths are only estimates
+
+
+class Watch:
+    """One request on one engine. Inside `with`, a wait for the engine can be interrupted."""
+
+    def __init__(self, stalls: "StallDetector", prompt_tokens: int) -> None:
+        self._detector = stalls
+        self.prompt_tokens = prompt_tokens
+        self.reading_prompt = True
+        self.began = monotonic()
+        self.waiting_since: float | None = None
+        """`None` while it is the client, not the engine, that has to move next."""
+        self._task: asyncio.Task[object] | None = None
+        self._error: Exception | None = None
+
+    def __enter__(self) -> None:
+        self._task, self.waiting_since = asyncio.current_task(), monotonic()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        task, self._task, self.waiting_since = self._task, None, None
+        if isinstance(error, Refused):
+            self.heard()
+        elif self._error and kind is asyncio.CancelledError and task and task.uncancel() == 0:
+            raise self._error from None
+
+    def listen(self) -> None:
+        """The client has caught up, and the engine has to move next."""
+        if self._detector.aborted:
+            raise self._detector.aborted
+        self.waiting_since = monotonic()
+
+    def heard(self, *, listening: bool = False) -> None:
+        self._detector.last_event = now = monotonic()
+        self.waiting_since = now if listening else None
+
+    async def wait(self, engine: Awaitable[T]) -> T:
+        """Await the engine, in a way that can be interrupted."""
+        with self:
+            answer = await engine
+        self.heard()
+        return answer
+
+    def interrupt(self, error: Exception) -> None:
+        """Raise `error` from the wait in progress, if there is one."""
+        if self._task and self.waiting_since is not None and self._error is None:
+            self._error = error
+            self._task.cancel()
+
+
+class StallDetector:
+    """The attempts on one engine, and when it last showed life."""
+
+    def __init__(self) -> None:
+        self.watches: set[Watch] = set()
+        self.last_event = 0.0
+        self.aborted: Exception | None = None
+        self._last_prompt_read = 0.0
+        self._first_unanswered = 0.0
+        self._withheld_tokens = 0
+        self._prompt_speed: float | None = None
+
+    def begin(self, prompt_tokens: int) -> Watch:
+        self.watches.add(watch := Watch(self, prompt_tokens))
+        return watch
+
+    def end(self, watch: Watch) -> None:
+        if self._first_unanswered <= self.last_event < watch.began:
+            self._first_unanswered = watch.began
+        self.prompt_read(watch)
+        self.watches.discard(watch)
+
+    def interrupt_all(self, error: Exception) -> None:
+        for watch in self.watches:
+            watch.interrupt(error)
+
+    def abort(self, error: Exception) -> None:
+        """Interrupt them all, and those that wait for their clients as soon as they are back."""
+        self.aborted = error
+        self.interrupt_all(error)
+
+    def prompt_read(self, watch: Watch) -> None:
+        """The others were held up by a long prompt, so their clocks start afresh."""
+        if watch.reading_prompt and watch.prompt_tokens > SHORT_PROMPT_TOKENS:
+            self._last_prompt_read = monotonic()
+        watch.reading_prompt = False
+
+    def withheld(self, tokens: int) -> None:
+        """The engine's count of what it wrote while holding requests back. A rise shows life."""
+        if tokens > self._withheld_tokens:
+            self._withheld_tokens = tokens
+            self.last_event = self._last_prompt_read = monotonic()
+
+    def prompt_timed(self, tokens: int, seconds: float) -> None:
+        if tokens >= SHORT_PROMPT_TOKENS and seconds > 0:
+            self._prompt_speed = min(tokens / seconds, self._prompt_speed or float("inf"))
+
+    def in_doubt(self, timeout_seconds: float) -> bool:
+        """It has long been silent, but its clients give up before any of them is overdue."""
+        return self.last_event < self._first_unanswered < monotonic() - timeout_seconds
+
+    def overdue(self, timeout_seconds: float) -> list[Watch]:
+        """Any prompt may hold up every answer, so all get the time that the prompts could take."""
+        unread = sum(
+            max(0, watch.prompt_tokens - SHORT_PROMPT_TOKENS)
+            for watch in self.watches
+            if watch.reading_prompt
+        )
+        speed = self._prompt_speed
+        seconds = (
+            unread * PROMPT_SPEED_MARGIN / speed if speed else unread / UNMEASURED_PROMPT_SPEED
+        )
+        cutoff = monotonic() - timeout_seconds - seconds
+        if self._last_prompt_read > cutoff:
+            return []
+        return [a for a in self.watches if a.waiting_since and a.waiting_since < cutoff]
+
 
 FAULTS_BEFORE_A_PROBE = 3
 EXCUSED_TIMEOUTS = 5
@@ -24,108 +147,108 @@ SIGNALS_SECONDS = 2.0  # llama-server answers between batches, which a long prom
 _PROBE = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
 
 
-class Health:
+class HealthMonitor:
     def __init__(
-        self, dispatcher: Dispatcher, journal: Journal, tasks: Tasks, config: Callable[[], Config]
+        self, dispatcher: Dispatcher, events: EventBus, tasks: Tasks, config: Callable[[], Config]
     ) -> None:
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
-        self._journal = journal
+        self._events = events
         self._tasks = tasks
         self._config = config
-        self._examined: set[Run] = set()
+        self._examined: set[EngineRun] = set()
 
-    async def await_death(self, unit: Unit, run: Run) -> None:
-        self._lose(unit, run, await run.instance.wait())
+    async def await_death(self, replica: Replica, run: EngineRun) -> None:
+        self._lose(replica, run, await run.instance.wait())
 
     def check_stalls(self) -> None:
         timeout_seconds = self._config().limits.stall_timeout
         cause = f"It produced nothing for over {timeout_seconds:g} s (limits.stall_timeout)."
-        for unit, run in self._serving():
-            if run.pulse.in_doubt(timeout_seconds):
-                self._doubt(unit, run)
-            if not (overdue := run.pulse.overdue(timeout_seconds)):
+        for replica, run in self._serving():
+            if run.stalls.in_doubt(timeout_seconds):
+                self._doubt(replica, run)
+            if not (overdue := run.stalls.overdue(timeout_seconds)):
                 continue
             # A hung engine may go on showing its last figures, so they excuse only so much.
-            believed = not run.pulse.overdue(EXCUSED_TIMEOUTS * timeout_seconds)
+            believed = not run.stalls.overdue(EXCUSED_TIMEOUTS * timeout_seconds)
             signals = run.signals if believed else None
-            busy_elsewhere = signals and signals.running > len(run.pulse.attempts)
-            if monotonic() - run.pulse.last_event > timeout_seconds and not busy_elsewhere:
-                self._lose(unit, run, cause)
+            busy_elsewhere = signals and signals.running > len(run.stalls.watches)
+            if monotonic() - run.stalls.last_event > timeout_seconds and not busy_elsewhere:
+                self._lose(replica, run, cause)
             elif not (signals and signals.waiting):
                 # The engine works, and has no queue of its own to explain the silence.
-                for attempt in overdue:
-                    attempt.interrupt(Fault(cause))
+                for watch in overdue:
+                    watch.interrupt(Fault(cause))
 
-    def note_fault(self, unit: Unit, run: Run) -> None:
+    def note_fault(self, replica: Replica, run: EngineRun) -> None:
         """Errors alone prove nothing, as one bad request may be sent many times. A probe does."""
         run.faults_in_a_row += 1
         if run.faults_in_a_row >= FAULTS_BEFORE_A_PROBE:
-            self._doubt(unit, run)
+            self._doubt(replica, run)
 
-    async def probe(self, unit: Unit, run: Run) -> None:
+    async def probe(self, replica: Replica, run: EngineRun) -> None:
         """Raise `StartFailed` unless the engine answers a tiny request. A refusal is an answer."""
         try:
             with suppress(Refused):
                 async with asyncio.timeout(self._config().limits.stall_timeout):
-                    await _ask(unit, run)
+                    await _ask(replica, run)
         except (Fault, TimeoutError) as error:
             raise StartFailed(f"It failed a test request: {str(error) or 'no answer'}") from error
 
     async def poll_signals(self) -> None:
-        await asyncio.gather(*(self._poll(unit, run) for unit, run in self._serving()))
+        await asyncio.gather(*(self._poll(replica, run) for replica, run in self._serving()))
 
-    async def _poll(self, unit: Unit, run: Run) -> None:
+    async def _poll(self, replica: Replica, run: EngineRun) -> None:
         try:
             async with asyncio.timeout(SIGNALS_SECONDS):
                 run.signals = await run.instance.signals()
         except TimeoutError:
             run.signals = None
-        if run.signals and unit.run is run:
-            run.pulse.withheld(run.signals.withheld)
+        if run.signals and replica.run is run:
+            run.stalls.withheld(run.signals.withheld)
             self._dispatcher.apply(
-                self._scheduler.observe_signals(unit.id, run.signals, monotonic())
+                self._scheduler.observe_signals(replica.id, run.signals, monotonic())
             )
 
-    def _doubt(self, unit: Unit, run: Run) -> None:
+    def _doubt(self, replica: Replica, run: EngineRun) -> None:
         if run not in self._examined:
             self._examined.add(run)
-            self._tasks.spawn(self._examine(unit, run))
+            self._tasks.spawn(self._examine(replica, run))
 
-    async def _examine(self, unit: Unit, run: Run) -> None:
+    async def _examine(self, replica: Replica, run: EngineRun) -> None:
         """The probe is timed like any request, so it may wait behind a long prompt."""
-        attempt = run.pulse.begin(prompt_tokens=1)
+        watch = run.stalls.begin(prompt_tokens=1)
         try:
             with suppress(Refused):
-                await attempt.wait(_ask(unit, run))
+                await watch.wait(_ask(replica, run))
             run.faults_in_a_row = 0
         except Fault as error:
-            self._lose(unit, run, f"It failed a test request: {error}")
+            self._lose(replica, run, f"It failed a test request: {error}")
         except GatewayError:
             pass  # the server is stopping
         finally:
-            run.pulse.end(attempt)
+            run.stalls.end(watch)
             self._examined.discard(run)
 
-    def _lose(self, unit: Unit, run: Run, cause: str) -> None:
+    def _lose(self, replica: Replica, run: EngineRun, cause: str) -> None:
         if run.ending or run.lost.is_set():
             return
-        run.cause, run.aboard = cause, len(run.pulse.attempts)
+        run.cause, run.running_at_loss = cause, len(run.stalls.watches)
         run.lost.set()
-        self._journal.write(unit.changed("died", Reason(Why.FAULT, cause)))
-        self._dispatcher.apply(self._scheduler.crashed(unit.id, cause, monotonic()))
-        run.pulse.interrupt_all(Fault(cause))
+        self._events.publish(replica.changed("died", Reason(Why.FAULT, cause)))
+        self._dispatcher.apply(self._scheduler.crashed(replica.id, cause, monotonic()))
+        run.stalls.interrupt_all(Fault(cause))
 
-    def _serving(self) -> list[tuple[Unit, Run]]:
+    def _serving(self) -> list[tuple[Replica, EngineRun]]:
         return [
-            (unit, unit.run)
-            for unit in self._dispatcher.units.values()
-            if unit.run and self._scheduler.state(unit.id) in (State.READY, State.DRAINING)
+            (replica, replica.run)
+            for replica in self._dispatcher.replicas.values()
+            if replica.run and self._scheduler.state(replica.id) in (State.READY, State.DRAINING)
         ]
 
 
-async def _ask(unit: Unit, run: Run) -> None:
-    match unit.blueprint.task:
+async def _ask(replica: Replica, run: EngineRun) -> None:
+    match replica.resolved.task:
         case Task.EMBEDDING:
             await run.instance.embed(["Hi"])
         case Task.RERANK:

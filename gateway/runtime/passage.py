@@ -10,8 +10,8 @@ from engines.messages import Usage
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError, drop_tracebacks
 from gateway.runtime.desk import Desk, Turn
+from gateway.runtime.events import Served
 from gateway.runtime.job import Job, Route
-from gateway.runtime.journal import Served
 from gateway.runtime.recovery import Recovery
 from gateway.scheduling.inputs import Request, RequestId, Sample
 
@@ -56,26 +56,26 @@ class Passage:
                 self._turnstile = await quarantine.line_up(line, patience)
             while True:
                 dispatch = await dispatcher.acquire(self._next_request(prompt_tokens))
-                unit = dispatcher.units.get(dispatch.variant)
-                if unit and unit.run and not unit.run.lost.is_set():
+                replica = dispatcher.replicas.get(dispatch.variant)
+                if replica and replica.run and not replica.run.lost.is_set():
                     break
                 self._release()  # it died between the dispatch and now
                 await asyncio.sleep(0)
         finally:
             self._wait_seconds += monotonic() - queued
-        self._recovery.check_length(unit)
-        attempt = unit.run.pulse.begin(prompt_tokens)
-        self._turn = Turn(unit, unit.run, dispatch, attempt, monotonic())
+        self._recovery.check_length(replica)
+        watch = replica.run.stalls.begin(prompt_tokens)
+        self._turn = Turn(replica, replica.run, dispatch, watch, monotonic())
         return self._turn
 
     def answering(self, turn: Turn) -> Route:
         """The engine has produced its first event."""
         turn.first_event = monotonic()
-        turn.run.pulse.prompt_read(turn.attempt)
+        turn.run.stalls.prompt_read(turn.watch)
         if self._first_token_seconds is None:
             self._first_token_seconds = turn.first_event - self._arrived
         self._leave_turnstile()
-        return Route(turn.unit.spec.variant, turn.dispatch.reason, self.tools_dropped)
+        return Route(turn.replica.spec.variant, turn.dispatch.reason, self.tools_dropped)
 
     def succeeded(self, turn: Turn, usage: Usage | None) -> None:
         """`usage` is the engine's own for this turn; without it, the turn teaches nothing."""
@@ -90,7 +90,7 @@ class Passage:
                 total_seconds=monotonic() - turn.began,
             )
             read_tokens = usage.prompt_tokens - usage.cached_tokens
-            turn.run.pulse.prompt_timed(read_tokens, sample.first_token_seconds)
+            turn.run.stalls.prompt_timed(read_tokens, sample.first_token_seconds)
         self._release(sample)
 
     async def recover(
@@ -128,7 +128,7 @@ class Passage:
 
     def _release(self, sample: Sample | None = None) -> None:
         if turn := self._turn:
-            turn.run.pulse.end(turn.attempt)
+            turn.run.stalls.end(turn.watch)
         if (request := self._request) is not None:
             self._request = None
             self._desk.dispatcher.release(request, sample)
@@ -142,12 +142,12 @@ class Passage:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._release()
         job, turn = self._job, self._turn
-        self._desk.journal.write(
+        self._desk.events.publish(
             Served(
                 id=job.id,
                 model=job.model.name,
-                variant=turn.unit.spec.variant if turn else "",
-                engine=turn.unit.spec.engine if turn else "",
+                variant=turn.replica.spec.variant if turn else "",
+                engine=turn.replica.spec.engine if turn else "",
                 reason=turn.dispatch.reason if turn else None,
                 outcome=_outcome(error),
                 cause=_cause(error),

@@ -7,9 +7,9 @@ from engines.errors import ContextOverflow, EngineError, Refused
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
 from gateway.runtime.desk import Desk, Turn
+from gateway.runtime.events import FailedOver
 from gateway.runtime.job import Job
-from gateway.runtime.journal import FailedOver
-from gateway.runtime.unit import Unit
+from gateway.runtime.replica import Replica
 from gateway.scheduling.inputs import VariantId
 
 MAX_FAULTS = 3
@@ -35,16 +35,16 @@ class Recovery:
         known = self._desk.quarantine.check(self._job.model.name, self._content)
         self.deaths = max(self.deaths, known)
 
-    def check_length(self, unit: Unit) -> None:
+    def check_length(self, replica: Replica) -> None:
         """It is sent back to a variant that found it too long only if no other could take it."""
-        if overflow := self._overflows.get(unit.id):
+        if overflow := self._overflows.get(replica.id):
             raise _too_long(overflow)
 
     async def after(
         self, turn: Turn, error: EngineError, begun: bool, obstacle: str | None
     ) -> None:
         """Return if the request may try again, else raise what the client should hear."""
-        self.avoid |= {turn.unit.id}
+        self.avoid |= {turn.replica.id}
         if isinstance(error, ContextOverflow):
             self._overflowed(turn, error)
         elif isinstance(error, Refused):
@@ -53,17 +53,17 @@ class Recovery:
             await self._faulted(turn, error, begun, obstacle)
 
     def _overflowed(self, turn: Turn, error: ContextOverflow) -> None:
-        error.context = error.context or turn.unit.context
-        self._overflows[turn.unit.id] = error
+        error.context = error.context or turn.replica.context
+        self._overflows[turn.replica.id] = error
         self.min_context = max(error.prompt_tokens or 0, error.context or 0) + 1
-        untried = (unit.context for unit in self.able() if unit.id not in self._overflows)
+        untried = (replica.context for replica in self.able() if replica.id not in self._overflows)
         if not any(context is None or context >= self.min_context for context in untried):
             raise _too_long(error)
 
     async def _faulted(
         self, turn: Turn, error: EngineError, begun: bool, obstacle: str | None
     ) -> None:
-        run, spec = turn.run, turn.unit.spec
+        run, spec = turn.run, turn.replica.spec
         # The slot is kept meanwhile, so that nothing more is sent to an engine that may be dead.
         with suppress(TimeoutError):
             await asyncio.wait_for(run.lost.wait(), DEATH_NOTICE_SECONDS)
@@ -71,9 +71,9 @@ class Recovery:
         self.deaths += run.lost.is_set()
         cause = run.cause or str(error)
         if not run.lost.is_set():
-            self._desk.health.note_fault(turn.unit, run)
+            self._desk.health.note_fault(turn.replica, run)
         elif self.deaths >= MAX_FAULTS or (
-            self.deaths > 1 and (run.aboard == 1 or not turn.first_event)
+            self.deaths > 1 and (run.running_at_loss == 1 or not turn.first_event)
         ):
             self._desk.quarantine.remember(spec.model, self._content, self.deaths, guilty=True)
             raise _failed(turn, cause, f"engines have died {self.deaths} times on it", None)
@@ -87,7 +87,7 @@ class Recovery:
             if self.deaths:
                 self._desk.quarantine.remember(spec.model, self._content, self.deaths, guilty=False)
             raise _failed(turn, cause, obstacle, retry_seconds=1.0)
-        self._desk.journal.write(
+        self._desk.events.publish(
             FailedOver(
                 id=self._job.id,
                 model=spec.model,
@@ -98,15 +98,15 @@ class Recovery:
             )
         )
 
-    def able(self) -> list[Unit]:
-        lineup = self._desk.catalog.lineups.get(self._job.model.name)
-        candidates = lineup.candidates(self._job.pin) if lineup else []
-        return [unit for unit in candidates if self.needs <= unit.blueprint.features]
+    def able(self) -> list[Replica]:
+        entry = self._desk.registry.entries.get(self._job.model.name)
+        candidates = entry.candidates(self._job.pin) if entry else []
+        return [replica for replica in candidates if self.needs <= replica.resolved.features]
 
 
 def _failed(turn: Turn, cause: str, obstacle: str, retry_seconds: float | None) -> GatewayError:
     message = (
-        f"The variant `{turn.unit.spec.variant}` failed, and the request could not be moved to "
+        f"The variant `{turn.replica.spec.variant}` failed, and the request could not be moved to "
         f"another because {obstacle}. {cause}"
     )
     return GatewayError(Code.ENGINE_UNAVAILABLE, message, retry_seconds=retry_seconds)

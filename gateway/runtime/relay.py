@@ -82,7 +82,7 @@ async def _call(passage: Passage, ask: Callable[[Instance], Awaitable[T]]) -> tu
     while True:
         turn = await passage.board()
         try:
-            answer = await turn.attempt.wait(ask(turn.run.instance))
+            answer = await turn.watch.wait(ask(turn.run.instance))
         except EngineError as error:
             await passage.recover(turn, error)
             continue
@@ -95,8 +95,8 @@ async def _call(passage: Passage, ask: Callable[[Instance], Awaitable[T]]) -> tu
 
 async def _rest_of(transcript: Transcript, turn: Turn) -> Generation | None:
     count = turn.run.instance.count_tokens
-    before = await turn.attempt.wait(count(transcript.request))
-    after = await turn.attempt.wait(count(transcript.with_prefix))
+    before = await turn.watch.wait(count(transcript.request))
+    after = await turn.watch.wait(count(transcript.with_prefix))
     return transcript.remainder(after - before if before and after and after > before else None)
 
 

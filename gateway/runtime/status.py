@@ -1,10 +1,17 @@
 """A snapshot of the gateway: the body of `/admin/status`, and the source of every gauge."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from engines.messages import Signals
 from engines.spec import Feature, Task
-from gateway.scheduling.inputs import Role
+from gateway.config.schema import ModelConfig
+from gateway.runtime.backend import Backend
+from gateway.runtime.registry import ModelEntry
+from gateway.runtime.replica import Replica
+from gateway.scheduling.inputs import Reading, Role
+from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.views import State
 
 
@@ -72,3 +79,71 @@ class Status(Struct, frozen=True, kw_only=True):
     """Faults of the machine, such as a driver that does not answer."""
     devices: list[DeviceStatus]
     models: list[ModelStatus]
+
+
+def device_statuses(
+    backend: Backend, readings: Mapping[str, Reading], scheduler: Scheduler
+) -> list[DeviceStatus]:
+    statuses = []
+    for name, reading in readings.items():
+        device, view = backend.devices[name], scheduler.device_view(name)
+        reserve_bytes = device.total_bytes - (reading.total_bytes or device.total_bytes)
+        free_bytes = reading.free_bytes
+        statuses.append(
+            DeviceStatus(
+                name=name,
+                node=device.node,
+                label=device.label,
+                total_bytes=device.total_bytes,
+                capacity_bytes=reading.capacity_bytes,
+                free_bytes=None if free_bytes is None else free_bytes + reserve_bytes,
+                promised_bytes=view.promised_bytes,
+                others_bytes=view.others_bytes,
+            )
+        )
+    return statuses
+
+
+def model_status(
+    name: str, config: ModelConfig, entry: ModelEntry | None, scheduler: Scheduler
+) -> ModelStatus:
+    variants = [_variant_status(replica, scheduler) for replica in entry.replicas] if entry else []
+    return ModelStatus(
+        name=name,
+        aliases=list(config.aliases),
+        adapters=config.adapters,
+        task=entry.task if entry else config.task or Task.CHAT,
+        context=max((each.context for each in variants if each.context), default=None),
+        features=sorted(entry.features) if entry else [],
+        queued=scheduler.queued(name) if entry else 0,
+        variants=variants,
+    )
+
+
+def _variant_status(replica: Replica, scheduler: Scheduler) -> VariantStatus:
+    view, run = scheduler.view(replica.id), replica.run
+    fit = view.fit
+    return VariantStatus(
+        name=replica.spec.variant,
+        replica=replica.index,
+        engine=replica.spec.engine,
+        build=replica.build,
+        role=replica.role,
+        state=view.state,
+        detail=view.detail,
+        chosen=view.chosen,
+        devices=[device.name for device in fit.devices] if fit else [],
+        memory_bytes=dict(view.held),
+        spilled_bytes=run.spilled_bytes if run else 0,
+        compromises=list(run.compromises if run else fit.compromises if fit else ()),
+        context=replica.context or (fit.context if fit else None),
+        slots=fit.slots if fit else None,
+        features=sorted(replica.resolved.features),
+        running=view.running,
+        signals=run.signals if run else None,
+        output_tokens=replica.output_tokens,
+        speed=dict(view.speed),
+        samples=view.samples,
+        start_seconds=view.start_seconds,
+        pid=run.instance.pid if run else None,
+    )

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry
 
 from gateway.errors import Code
-from gateway.runtime.journal import Changed, Entry, FailedOver, Served, Shifted
+from gateway.runtime.events import Changed, Event, FailedOver, Served, Shifted
 from gateway.runtime.status import Status
 from gateway.scheduling.effects import Why
 from gateway.telemetry.series import Counter, Histogram
@@ -91,18 +91,18 @@ class Counters:
                 self._start_duration.expect(*who, "start")
                 self._switches.expect(model.name, variant.name)
 
-    def count(self, entry: Entry) -> None:
+    def count(self, event: Event) -> None:
         """A journal listener."""
-        match entry:
+        match event:
             case Served():
-                self._served(entry)
+                self._served(event)
             case Changed():
-                self._changed(entry)
+                self._changed(event)
             case Shifted():
-                self._switches.add((entry.model, entry.target))
+                self._switches.add((event.model, event.target))
             case FailedOver():
-                kind = "continued" if entry.continued else "retried"
-                self._failovers.add((entry.model, entry.variant, entry.engine, kind))
+                kind = "continued" if event.continued else "retried"
+                self._failovers.add((event.model, event.variant, event.engine, kind))
 
     def _served(self, served: Served) -> None:
         who = (served.model, served.variant, served.engine)

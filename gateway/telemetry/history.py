@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from gateway.runtime.journal import Entry, FailedOver, Served
+from gateway.runtime.events import Event, FailedOver, Served
 from gateway.telemetry.wording import describe
 
 # About 400 kB of JSON when full. The status page rebuilds its charts from these requests.
@@ -15,7 +15,7 @@ KEPT_REQUESTS = 1000
 KEPT_DECISIONS = 200
 
 
-_Kept: TypeAlias = tuple[int, float, Entry]  # its number, and its time
+_Kept: TypeAlias = tuple[int, float, Event]  # its number, and its time
 
 
 class History:
@@ -28,11 +28,11 @@ class History:
         self._requests: deque[_Kept] = deque(maxlen=KEPT_REQUESTS)
         self._decisions: deque[_Kept] = deque(maxlen=KEPT_DECISIONS)
 
-    def record(self, entry: Entry) -> None:
+    def record(self, event: Event) -> None:
         """A journal listener."""
         self.cursor += 1
-        kept = self._requests if isinstance(entry, (Served, FailedOver)) else self._decisions
-        kept.append((self.cursor, time.time(), entry))
+        kept = self._requests if isinstance(event, (Served, FailedOver)) else self._decisions
+        kept.append((self.cursor, time.time(), event))
 
     def since(self, cursor: int) -> list[dict[str, Any]]:
         """What is still kept of the entries after `cursor`, oldest first."""
@@ -41,10 +41,10 @@ class History:
             for ring in (self._requests, self._decisions)
             for kept in takewhile(lambda kept: kept[0] > cursor, reversed(ring))
         ]
-        return [_told(entry, when) for _, when, entry in sorted(fresh)]
+        return [_told(event, when) for _, when, event in sorted(fresh)]
 
 
-def _told(entry: Entry, when: float) -> dict[str, Any]:
-    level, message = describe(entry)
-    fields: dict[str, Any] = msgspec.to_builtins(entry)
+def _told(event: Event, when: float) -> dict[str, Any]:
+    level, message = describe(event)
+    fields: dict[str, Any] = msgspec.to_builtins(event)
     return {"time": when, "level": level, "message": message} | fields

@@ -13,7 +13,7 @@ from typing import Literal
 
 import msgspec
 
-from gateway.runtime.journal import Entry
+from gateway.runtime.events import Event
 from gateway.telemetry.wording import describe, printable
 
 _journal = logging.getLogger("gateway.journal")
@@ -36,11 +36,11 @@ def configure(level: str, format: Literal["text", "json"]) -> None:
     logging.captureWarnings(True)
 
 
-def log_entry(entry: Entry) -> None:
+def log_event(event: Event) -> None:
     """A journal listener. One turn's entries share a write, which no reply has to wait for."""
-    if not _handler.entries:
+    if not _handler.events:
         asyncio.get_running_loop().call_soon(_handler.flush)
-    _handler.entries.append(entry)
+    _handler.events.append(event)
 
 
 class _Record(logging.LogRecord):
@@ -48,9 +48,9 @@ class _Record(logging.LogRecord):
 
     name, args, exc_info = _journal.name, None, None
 
-    def __init__(self, level: int, text: str, entry: Entry) -> None:
+    def __init__(self, level: int, text: str, event: Event) -> None:
         self.levelno, self.levelname = level, logging.getLevelName(level)
-        self.msg, self.entry, self.created = text, entry, time.time()
+        self.msg, self.event, self.created = text, event, time.time()
 
 
 class _Stderr(logging.Handler):
@@ -58,7 +58,7 @@ class _Stderr(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.entries: deque[Entry] = deque()
+        self.events: deque[Event] = deque()
         """From the journal, and not written yet."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -69,10 +69,10 @@ class _Stderr(logging.Handler):
         records = []
         self.acquire()
         try:
-            while self.entries:
-                name, text = describe(entry := self.entries.popleft())
+            while self.events:
+                name, text = describe(event := self.events.popleft())
                 if _journal.isEnabledFor(level := _LEVELS[name]):
-                    records.append(_Record(level, text, entry))
+                    records.append(_Record(level, text, event))
             if records:
                 self._write(records)
         finally:
@@ -115,8 +115,8 @@ class _Json(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
-        if entry := getattr(record, "entry", None):
-            fields |= msgspec.to_builtins(entry)
+        if event := getattr(record, "event", None):
+            fields |= msgspec.to_builtins(event)
         if record.exc_info:
             fields["exception"] = self.formatException(record.exc_info)
         # Unlike msgspec, this escapes everything outside printable ASCII.

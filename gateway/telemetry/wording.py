@@ -2,41 +2,41 @@
 
 from typing import Literal, TypeAlias
 
-from gateway.runtime.journal import Changed, Entry, FailedOver, Notice, Served, Shifted
+from gateway.runtime.events import Changed, Event, FailedOver, Notice, Served, Shifted
 
 Level: TypeAlias = Literal["info", "warning"]
 
 _VERBS = {"starting": "is starting", "waking": "is waking", "slept": "fell asleep"}
 
 
-def describe(entry: Entry) -> tuple[Level, str]:
+def describe(event: Event) -> tuple[Level, str]:
     """How much an entry matters, and one line that tells it."""
-    match entry:
+    match event:
         case Served():
-            return "info" if entry.outcome in ("ok", "cancelled") else "warning", _request(entry)
+            return "info" if event.outcome in ("ok", "cancelled") else "warning", _request(event)
         case Changed():
-            took = "" if entry.seconds is None else f" in {duration(entry.seconds)}"
-            verb = _VERBS.get(entry.what, entry.what)
+            took = "" if event.seconds is None else f" in {duration(event.seconds)}"
+            verb = _VERBS.get(event.what, event.what)
             return (
-                "warning" if entry.what in ("failed", "died") else "info",
-                f"{entry.model}: {entry.variant} ({entry.engine}) {verb}{took}: "
-                f"{entry.reason.text}",
+                "warning" if event.what in ("failed", "died") else "info",
+                f"{event.model}: {event.variant} ({event.engine}) {verb}{took}: "
+                f"{event.reason.text}",
             )
         case Shifted():
             return (
                 "info",
-                f"{entry.model}: shifted from {entry.source} to {entry.target}: "
-                f"{entry.reason.text}",
+                f"{event.model}: shifted from {event.source} to {event.target}: "
+                f"{event.reason.text}",
             )
         case FailedOver():
-            remedy = "continuing its answer" if entry.continued else "sending it again"
+            remedy = "continuing its answer" if event.continued else "sending it again"
             return (
                 "warning",
-                f"{entry.model}: {entry.variant} ({entry.engine}) failed request {entry.id}, "
-                f"{remedy}: {entry.cause}",
+                f"{event.model}: {event.variant} ({event.engine}) failed request {event.id}, "
+                f"{remedy}: {event.cause}",
             )
         case Notice():
-            return entry.level, entry.message
+            return event.level, event.message
 
 
 def duration(seconds: float) -> str:

@@ -1,4 +1,4 @@
-from gateway.runtime.journal import Served
+from gateway.runtime.events import Served
 from tests.support.scripted_app import HELLO, refused_field
 
 SYSTEM = [{"role": "system", "content": "Be brief."}]

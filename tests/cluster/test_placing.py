@@ -9,7 +9,7 @@ from engines.sizing import GIB
 from gateway.cluster.guess import likely_nodes
 from gateway.config.load import parse_config
 from gateway.config.specs import specs_of
-from gateway.memory.blueprint import draw
+from gateway.memory.variant import resolve
 from gateway.scheduling.inputs import Reading
 from tests.support import made_up
 from tests.support.gateway import one_model
@@ -33,40 +33,40 @@ def cards(**gib):
 
 
 def drawn(variant, devices, **settings):
-    return draw(*next(specs_of(parse_config(one_model(v=variant | settings)))), devices)
+    return resolve(*next(specs_of(parse_config(one_model(v=variant | settings)))), devices)
 
 
-def placed(blueprint, **taken):
-    room = {name: device.total_bytes for name, device in blueprint.devices.items()}
-    fit = blueprint.fit(room | {n.replace("_", "/"): size * GIB for n, size in taken.items()})
+def placed(resolved, **taken):
+    room = {name: device.total_bytes for name, device in resolved.devices.items()}
+    fit = resolved.fit(room | {n.replace("_", "/"): size * GIB for n, size in taken.items()})
     return fit.reason if isinstance(fit, NoFit) else [device.name for device in fit.devices]
 
 
 def test_an_engine_that_only_a_node_has_runs_there():
-    blueprint = drawn(NOT_HERE, cards(gpu0=80, a_gpu0=48, b_gpu0=24))
-    blueprint.obstacles["a"] = "Not installed."
-    blueprint.place_among(["a", "b"])
-    assert (blueprint.unavailable, placed(blueprint)) == (None, ["b/gpu0"])
+    resolved = drawn(NOT_HERE, cards(gpu0=80, a_gpu0=48, b_gpu0=24))
+    resolved.obstacles["a"] = "Not installed."
+    resolved.place_among(["a", "b"])
+    assert (resolved.unavailable, placed(resolved)) == (None, ["b/gpu0"])
 
 
 def test_an_engine_that_no_node_has_is_unavailable():
-    blueprint = drawn(NOT_HERE, cards(a_gpu0=24))
-    blueprint.obstacles["a"] = "Not installed."
-    blueprint.place_among(["a"])
-    assert blueprint.unavailable == "On a: Not installed."
+    resolved = drawn(NOT_HERE, cards(a_gpu0=24))
+    resolved.obstacles["a"] = "Not installed."
+    resolved.place_among(["a"])
+    assert resolved.unavailable == "On a: Not installed."
 
 
 def test_with_a_chosen_device_only_its_node_counts():
-    blueprint = drawn(HERE, cards(a_gpu0=24), device="a/gpu0")
-    blueprint.obstacles["a"] = "Not installed."
-    blueprint.place_among(["a"])
-    assert blueprint.unavailable == "On a: Not installed."
+    resolved = drawn(HERE, cards(a_gpu0=24), device="a/gpu0")
+    resolved.obstacles["a"] = "Not installed."
+    resolved.place_among(["a"])
+    assert resolved.unavailable == "On a: Not installed."
 
 
 def test_a_node_where_it_failed_is_passed_over_but_never_for_a_cpu():
-    blueprint = drawn(HERE, cards(a_gpu0=48, b_gpu0=24), memory="8GiB")
-    blueprint.shunned.add("a")
-    assert (placed(blueprint), placed(blueprint, b_gpu0=4)) == (["b/gpu0"], ["a/gpu0"])
+    resolved = drawn(HERE, cards(a_gpu0=48, b_gpu0=24), memory="8GiB")
+    resolved.failed_nodes.add("a")
+    assert (placed(resolved), placed(resolved, b_gpu0=4)) == (["b/gpu0"], ["a/gpu0"])
 
 
 def test_a_model_spans_as_few_nodes_as_it_can_and_only_if_it_fits_on_none(vllm):
@@ -84,13 +84,13 @@ def test_layers_are_shared_within_a_node_and_staged_across_nodes(vllm):
 
 
 def test_other_engines_stay_on_one_node():
-    blueprint = drawn(HERE, cards(a_gpu0=24, b_gpu0=24), device=["a/gpu0", "b/gpu0"])
-    assert "list those of one node" in placed(blueprint)
+    resolved = drawn(HERE, cards(a_gpu0=24, b_gpu0=24), device=["a/gpu0", "b/gpu0"])
+    assert "list those of one node" in placed(resolved)
 
 
 def test_each_copy_is_fetched_where_it_is_likely_to_run():
     devices = cards(a_gpu0=24, b_gpu0=24, c_gpu0=4)
     readings = {name: Reading(d.total_bytes, d.total_bytes) for name, d in devices.items()}
     readings["a/gpu0"] = Reading(24 * GIB, 2 * GIB)
-    blueprint = drawn(HERE, devices, memory="8GiB")
-    assert [likely_nodes(blueprint, replica, readings) for replica in (0, 1)] == [{"b"}, {"a"}]
+    resolved = drawn(HERE, devices, memory="8GiB")
+    assert [likely_nodes(resolved, replica, readings) for replica in (0, 1)] == [{"b"}, {"a"}]

@@ -13,7 +13,7 @@ from engines.sizing import GIB
 from engines.vllm import flags
 from gateway.config.load import parse_config
 from gateway.config.specs import specs_of
-from gateway.memory.blueprint import draw
+from gateway.memory.variant import resolve
 from tests.support import made_up
 from tests.support.launching import HOST, launch_of
 from tests.support.nvml import StandInCards
@@ -37,10 +37,10 @@ def plan(tmp_path, monkeypatch):
             Device(f"gpu{n}", DeviceKind.CUDA, (24 - n) * GIB, f"Card {n}", capability=capability)
             for n, capability in enumerate(capabilities)
         ]
-        blueprint = draw(spec, config, {device.name: device for device in (*cards, HOST.device)})
+        resolved = resolve(spec, config, {device.name: device for device in (*cards, HOST.device)})
         if architecture:
-            blueprint.shape = replace(blueprint.shape, architecture=architecture)
-        return blueprint.fit({name: d.total_bytes for name, d in blueprint.devices.items()})
+            resolved.shape = replace(resolved.shape, architecture=architecture)
+        return resolved.fit({name: d.total_bytes for name, d in resolved.devices.items()})
 
     yield plan
     engine_named.cache_clear()

@@ -9,8 +9,8 @@ import pytest
 from engines.messages import Generation
 from gateway.config.load import parse_config
 from gateway.errors import GatewayError
-from gateway.runtime.core import Runtime
 from gateway.runtime.job import Job
+from gateway.runtime.runtime import Runtime
 from tests.support.asking import Sink, chat
 from tests.support.gateway import one_model
 from tests.support.wire_server import CUT, DONE, chunk, event

@@ -15,8 +15,8 @@ from gateway.api.line import LINE
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
 from gateway.runtime.delivery import Collector
+from gateway.runtime.events import EventBus
 from gateway.runtime.job import Model, Route
-from gateway.runtime.journal import Journal
 from gateway.runtime.status import ModelStatus, Status
 from gateway.scheduling.effects import Reason, Why
 
@@ -38,8 +38,8 @@ class ScriptedRuntime:
         self.asked = []
         self.running = 0
         self.entries = []
-        self.journal = Journal()
-        self.journal.listen(self.entries.append)
+        self.events = EventBus()
+        self.events.subscribe(self.entries.append)
         self.configure()
 
     def configure(self, **server):

@@ -1,4 +1,4 @@
-from gateway.runtime.journal import Notice, Served
+from gateway.runtime.events import Notice, Served
 from gateway.telemetry.history import KEPT_REQUESTS, History
 
 
@@ -10,11 +10,11 @@ def test_a_reader_gets_each_entry_once_and_in_order():
     history = History()
     history.record(request(1))
     cursor = history.cursor
-    for entry in (request(2), Notice(level="warning", message="Mind"), request(3)):
-        history.record(entry)
+    for event in (request(2), Notice(level="warning", message="Mind"), request(3)):
+        history.record(event)
 
-    assert [entry.get("id") for entry in history.since(0)] == ["1", "2", None, "3"]
-    assert [entry.get("id") for entry in history.since(cursor)] == ["2", None, "3"]
+    assert [event.get("id") for event in history.since(0)] == ["1", "2", None, "3"]
+    assert [event.get("id") for event in history.since(cursor)] == ["2", None, "3"]
     assert history.since(history.cursor) == []
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.runtime.journal import Changed, FailedOver, Notice, Served, Shifted
+from gateway.runtime.events import Changed, FailedOver, Notice, Served, Shifted
 from gateway.scheduling.effects import Reason, Why
-from gateway.telemetry.logs import configure, log_entry
+from gateway.telemetry.logs import configure, log_event
 from gateway.telemetry.wording import printable
 
 FASTEST = Reason(Why.FASTEST, "fastest for 8 at once")
@@ -33,9 +33,9 @@ ANSWERED = Served(
 UNRULY = "a\nb\r\x1b[2J\x9b\u2028\u202e\udcff"
 
 
-def log_now(entry):
+def log_now(event):
     async def one_turn():
-        log_entry(entry)
+        log_event(event)
         await asyncio.sleep(0)
 
     asyncio.run(one_turn())
@@ -59,7 +59,7 @@ def _logging_as_it_was():
 
 
 @pytest.mark.parametrize(
-    ("entry", "line"),
+    ("event", "line"),
     [
         (
             ANSWERED,
@@ -85,9 +85,9 @@ def _logging_as_it_was():
         (Notice(level="warning", message="100% full"), "warning 100% full"),
     ],
 )
-def test_each_entry_is_one_readable_line(capsys, entry, line):
+def test_each_entry_is_one_readable_line(capsys, event, line):
     configure("info", "text")
-    log_now(entry)
+    log_now(event)
     assert capsys.readouterr().err.partition(" ")[2] == line + "\n"
 
 
@@ -153,7 +153,7 @@ async def test_the_entries_of_one_turn_share_a_write_in_the_next(monkeypatch):
     monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=writes.append, flush=lambda: None))
     for turn in (["one", "two"], ["three"]):
         for message in turn:
-            log_entry(Notice(level="info", message=message))
+            log_event(Notice(level="info", message=message))
         await asyncio.sleep(0)
         assert [line.split()[-1] for line in writes.pop().splitlines()] == turn
     assert not writes
@@ -161,7 +161,7 @@ async def test_the_entries_of_one_turn_share_a_write_in_the_next(monkeypatch):
 
 async def test_no_other_line_overtakes_an_entry(capsys):
     configure("info", "text")
-    log_entry(Notice(level="info", message="one"))
+    log_event(Notice(level="info", message="one"))
     logging.getLogger("gateway.any").warning("two")
     await asyncio.sleep(0)
     assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["one", "two"]

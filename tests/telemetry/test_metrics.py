@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from engines.messages import Signals
-from gateway.runtime.journal import Changed, FailedOver, Served, Shifted
+from gateway.runtime.events import Changed, FailedOver, Served, Shifted
 from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.views import State
 from gateway.telemetry.metrics import Metrics
@@ -15,11 +15,11 @@ SOLO = {"model": "m", "variant": "solo", "engine": "llamacpp"}
 FASTEST = Reason(Why.FASTEST, "free text")
 
 
-def scrape(snapshot, *entries):
+def scrape(snapshot, *events):
     """A function from a metric's name and some labels to the values of the matching series."""
     metrics = Metrics(lambda: snapshot)
-    for entry in entries:
-        metrics.counters.count(entry)
+    for event in events:
+        metrics.counters.count(event)
     families = text_string_to_metric_families(metrics.scrape().decode())
     samples = [sample for family in families for sample in family.samples]
     series = [(sample.name, *sample.labels.items()) for sample in samples]

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from playwright.sync_api import expect
 
-from gateway.runtime.journal import Notice, Served
+from gateway.runtime.events import Notice, Served
 from gateway.scheduling.views import State
 from gateway.telemetry.history import History
 from tests.support import statuses
@@ -45,11 +45,11 @@ def plain_gateway(tmp_path_factory):
         yield gateway
 
 
-def show(page, gateway, snapshot, *entries):
+def show(page, gateway, snapshot, *events):
     """Open the page on a made-up status."""
     history = History()
-    for entry in entries:
-        history.record(entry)
+    for event in events:
+        history.record(event)
     update = {"time": time.time(), "status": snapshot, "entries": history.since(0)}
     body = b"data: %b\n\n" % msgspec.json.encode(update)
     page.route("**/admin/events", lambda route: route.fulfill(body=body))
@@ -175,9 +175,9 @@ def test_any_text_stays_text_and_within_the_screen(page, plain_gateway, width):
         problems=[text],
         devices=[statuses.device(text, label=text)],
     )
-    entries = Notice(level="info", message=text), Served(id=text, model=text, outcome=text)
+    events = Notice(level="info", message=text), Served(id=text, model=text, outcome=text)
     page.set_viewport_size({"width": width, "height": 700})
-    show(page, plain_gateway, snapshot, *entries)
+    show(page, plain_gateway, snapshot, *events)
 
     expect(page.locator("#decisions li")).to_have_count(2)
     assert page.locator("#planted").count() == 0

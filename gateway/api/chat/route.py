@@ -8,7 +8,7 @@ from gateway.api.chat.request import read_chat
 from gateway.api.headers import new_id
 from gateway.api.outlet import Outlet
 from gateway.api.relay import relay
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 
 
 def chat(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:

@@ -11,7 +11,7 @@ from gateway.api.guards.keys import Client, Keyring
 from gateway.api.refusals import record_refusal
 from gateway.config.schema import Config, Server
 from gateway.errors import Code, GatewayError
-from gateway.runtime.journal import Journal
+from gateway.runtime.events import EventBus
 
 # Whatever is not named here needs a key, so a new route is closed until somebody opens it.
 _OPEN_PATHS = frozenset({"/health", "/ready", "/", "/docs", "/openapi.json", "/favicon.ico"})
@@ -21,10 +21,10 @@ _OPEN_FOLDER = "/static/"
 class Gate:
     """ASGI middleware. It reads `settings` for each request, so a reload applies at once."""
 
-    def __init__(self, app: ASGIApp, settings: Callable[[], Config], journal: Journal) -> None:
+    def __init__(self, app: ASGIApp, settings: Callable[[], Config], events: EventBus) -> None:
         self._app = app
         self._settings = settings
-        self._journal = journal
+        self._events = events
         self._server: Server | None = None
         self._keyring = Keyring()
 
@@ -57,7 +57,7 @@ class Gate:
                 metered.enter(time.monotonic())
         except GatewayError as error:
             if for_api:
-                record_refusal(self._journal, scope, error)
+                record_refusal(self._events, scope, error)
             return error_response(error, scope)(scope, receive, send)
 
         if metered:

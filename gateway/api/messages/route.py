@@ -11,7 +11,7 @@ from gateway.api.messages.request import CountRequest, MessagesRequest, order_me
 from gateway.api.outlet import Outlet
 from gateway.api.relay import relay
 from gateway.api.validation import parse
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 
 
 class TokenCount(Struct):

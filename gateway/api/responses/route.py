@@ -13,7 +13,7 @@ from gateway.api.responses.output import Response
 from gateway.api.responses.reply import ResponseReply
 from gateway.api.responses.request import ResponsesRequest, order_response, refuse_state
 from gateway.api.validation import parse
-from gateway.runtime.core import Runtime
+from gateway.runtime.runtime import Runtime
 
 
 def respond(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 
 from gateway.api.guards import guard
 from gateway.config.schema import Config
-from gateway.runtime.journal import Journal
+from gateway.runtime.events import EventBus
 from tests.support.gateway import sim_variant
 
 KEYS = ["plain-secret", {"key": "admin-secret", "name": "ops", "admin": True}]
@@ -25,9 +25,9 @@ class Site:
 
     def __init__(self, **server):
         self.reload(**server)
-        self.entries, journal = [], Journal()
-        journal.listen(self.entries.append)
-        self.guarded = guard(self.app, lambda: self.config, journal)
+        self.entries, events = [], EventBus()
+        events.subscribe(self.entries.append)
+        self.guarded = guard(self.app, lambda: self.config, events)
         self.waiting, self.go = asyncio.Event(), asyncio.Event()
 
     def reload(self, **server):

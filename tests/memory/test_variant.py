@@ -9,8 +9,8 @@ from engines.sizing import GIB, MIB
 from engines.spec import Feature
 from gateway.config.load import parse_config
 from gateway.config.specs import specs_of
-from gateway.memory.blueprint import draw
 from gateway.memory.devices import UnifiedDevice
+from gateway.memory.variant import resolve
 from tests.support import made_up
 
 COMMAND = {"engine": "command", "command": [sys.executable, "{port}"]}
@@ -29,7 +29,7 @@ def machine(*names):
 
 def drawn(variant, devices=None, **settings):
     config = parse_config({"models": {"m": {"variants": {"v": variant | settings}}}})
-    return draw(*next(specs_of(config)), devices or machine("gpu0", "gpu1", "host"))
+    return resolve(*next(specs_of(config)), devices or machine("gpu0", "gpu1", "host"))
 
 
 def room(**gib):
@@ -50,10 +50,10 @@ def test_a_split_comes_before_a_spill(llamacpp):
 
 
 def test_a_chosen_device_is_kept_even_if_weights_spill(llamacpp):
-    blueprint = drawn(llamacpp, device="gpu0")
-    fit = blueprint.fit(room(gpu0=3.5, gpu1=20))
+    resolved = drawn(llamacpp, device="gpu0")
+    fit = resolved.fit(room(gpu0=3.5, gpu1=20))
     assert (placed(fit), fit.spilled_bytes > 0) == (["gpu0"], True)
-    assert blueprint.fit(room(gpu1=20)) == NoFit("It runs on gpu0, which is not on offer.")
+    assert resolved.fit(room(gpu1=20)) == NoFit("It runs on gpu0, which is not on offer.")
 
 
 def test_an_unknown_device_is_explained(llamacpp):
@@ -70,17 +70,17 @@ def test_the_cpu_serves_unasked_only_where_there_is_no_gpu(llamacpp):
 
 def test_a_node_that_joins_is_used_with_its_own_ram(llamacpp):
     devices = machine("gpu0", "host")
-    blueprint, local = drawn(llamacpp, devices), drawn(llamacpp, devices, device="gpu0")
+    resolved, local = drawn(llamacpp, devices), drawn(llamacpp, devices, device="gpu0")
     devices |= machine("b/gpu0", "b/host")
     offer = room(gpu0=10, b_gpu0=20, b_host=8)
-    assert set(blueprint.fit(offer).footprint) == {"b/gpu0", "b/host"}
-    assert placed(local.fit(offer)) == placed(blueprint.fit(offer | room(b_host=0))) == ["gpu0"]
-    assert drawn(llamacpp, devices).identity == blueprint.identity
+    assert set(resolved.fit(offer).footprint) == {"b/gpu0", "b/host"}
+    assert placed(local.fit(offer)) == placed(resolved.fit(offer | room(b_host=0))) == ["gpu0"]
+    assert drawn(llamacpp, devices).identity == resolved.identity
 
 
 def test_a_split_does_not_cross_nodes(llamacpp):
-    blueprint = drawn(llamacpp, machine("gpu0", "host", "b/gpu0", "b/host"))
-    assert placed(blueprint.fit(room(gpu0=3.5, b_gpu0=4, b_host=32))) == ["b/gpu0"]
+    resolved = drawn(llamacpp, machine("gpu0", "host", "b/gpu0", "b/host"))
+    assert placed(resolved.fit(room(gpu0=3.5, b_gpu0=4, b_host=32))) == ["b/gpu0"]
 
 
 def test_unified_memory_is_not_counted_twice(llamacpp):
@@ -91,10 +91,10 @@ def test_unified_memory_is_not_counted_twice(llamacpp):
 
 
 def test_memory_replaces_the_estimate_and_settings_suit_it(llamacpp):
-    blueprint = drawn(llamacpp, memory="4GiB")
-    fit = blueprint.fit(room(gpu0=20))
+    resolved = drawn(llamacpp, memory="4GiB")
+    fit = resolved.fit(room(gpu0=20))
     assert (fit.footprint["gpu0"], fit.spilled_bytes > 0) == (4 * GIB, True)
-    assert "4.0 GiB by its `memory` setting" in blueprint.fit(room(gpu0=3.9)).reason
+    assert "4.0 GiB by its `memory` setting" in resolved.fit(room(gpu0=3.9)).reason
 
 
 def test_memory_is_believed_where_the_estimate_would_refuse(llamacpp):
@@ -128,47 +128,47 @@ def test_a_missing_engine_is_still_sized_but_damaged_weights_are_not(llamacpp, t
 
 
 def test_a_measurement_corrects_the_estimate_and_is_remembered(llamacpp):
-    blueprint, offer = drawn(llamacpp, slots=4), room(gpu0=10)
-    first = blueprint.fit(offer)
+    resolved, offer = drawn(llamacpp, slots=4), room(gpu0=10)
+    first = resolved.fit(offer)
     held = first.footprint["gpu0"] + 2 * GIB
-    blueprint.correct(first, Loaded(), {"gpu0": held})
-    for each in (blueprint, drawn(llamacpp, slots=4)):
+    resolved.correct(first, Loaded(), {"gpu0": held})
+    for each in (resolved, drawn(llamacpp, slots=4)):
         assert each.fit(room(gpu0=20)).footprint["gpu0"] == held + 128 * MIB
         assert each.fit(offer).compromises == ("cache quantised to q8_0",)
-    blueprint.correct(blueprint.fit(room(gpu0=20)), Loaded(), {"gpu0": held})
-    assert blueprint.fit(room(gpu0=20)).footprint["gpu0"] == held + 128 * MIB
+    resolved.correct(resolved.fit(room(gpu0=20)), Loaded(), {"gpu0": held})
+    assert resolved.fit(room(gpu0=20)).footprint["gpu0"] == held + 128 * MIB
     assert drawn(llamacpp).fit(offer).footprint == first.footprint
 
 
 def test_an_engines_own_report_stands_in_for_the_driver(llamacpp):
-    blueprint, offer = drawn(llamacpp), room(gpu0=20)
-    blueprint.correct(blueprint.fit(offer), Loaded(buffers={"gpu0": 8 * GIB}), {})
-    assert blueprint.fit(offer).footprint["gpu0"] == 8.5 * GIB
+    resolved, offer = drawn(llamacpp), room(gpu0=20)
+    resolved.correct(resolved.fit(offer), Loaded(buffers={"gpu0": 8 * GIB}), {})
+    assert resolved.fit(offer).footprint["gpu0"] == 8.5 * GIB
 
 
 def test_on_a_cpu_repacked_weights_are_not_counted_twice(llamacpp):
-    blueprint = drawn(llamacpp, machine("host"))
-    first = blueprint.fit(room())
+    resolved = drawn(llamacpp, machine("host"))
+    first = resolved.fit(room())
     estimate = first.footprint["host"]
-    blueprint.correct(first, Loaded(buffers={"host": estimate + 200 * MIB}), {"host": GIB})
-    assert blueprint.fit(room()).footprint["host"] == estimate + 200 * MIB
+    resolved.correct(first, Loaded(buffers={"host": estimate + 200 * MIB}), {"host": GIB})
+    assert resolved.fit(room()).footprint["host"] == estimate + 200 * MIB
     doubled = {"host": estimate + 3 * GIB}
-    blueprint.correct(blueprint.fit(room()), Loaded(buffers=doubled), doubled)
-    assert blueprint.fit(room()).footprint["host"] == estimate
+    resolved.correct(resolved.fit(room()), Loaded(buffers=doubled), doubled)
+    assert resolved.fit(room()).footprint["host"] == estimate
 
 
 def test_a_load_that_went_wrong_teaches_nothing(llamacpp):
-    blueprint, offer = drawn(llamacpp), room(gpu0=20)
-    first = blueprint.fit(offer)
-    blueprint.correct(first, Loaded(warnings=("no usable GPU found",)), {"gpu0": MIB})
-    assert blueprint.fit(offer) == first
+    resolved, offer = drawn(llamacpp), room(gpu0=20)
+    first = resolved.fit(offer)
+    resolved.correct(first, Loaded(warnings=("no usable GPU found",)), {"gpu0": MIB})
+    assert resolved.fit(offer) == first
 
 
 def test_a_command_without_memory_is_sized_by_its_last_load():
-    blueprint = drawn(COMMAND)
-    blueprint.correct(blueprint.fit(room(gpu0=20)), Loaded(), {"gpu0": 5 * GIB})
-    assert blueprint.fit(room(gpu0=20)).footprint == {"gpu0": 5 * GIB + 128 * MIB}
-    assert "last took 5.1 GiB" in blueprint.fit(room(gpu0=5)).reason
+    resolved = drawn(COMMAND)
+    resolved.correct(resolved.fit(room(gpu0=20)), Loaded(), {"gpu0": 5 * GIB})
+    assert resolved.fit(room(gpu0=20)).footprint == {"gpu0": 5 * GIB + 128 * MIB}
+    assert "last took 5.1 GiB" in resolved.fit(room(gpu0=5)).reason
 
 
 @pytest.mark.parametrize("content", ["{", '{"version": 2, "error_bytes": {"gpu0": 9}}'])

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from engines.base import Instance
@@ -12,27 +13,29 @@ from engines.folders import state_dir
 from engines.messages import Signals
 from engines.spec import Spec
 from gateway.config.schema import VariantConfig
-from gateway.memory.blueprint import Blueprint
-from gateway.runtime.journal import Change, Changed
-from gateway.runtime.stalls import Pulse
+from gateway.memory.variant import ResolvedVariant
+from gateway.runtime.events import Change, Changed
 from gateway.scheduling.effects import Reason
 from gateway.scheduling.inputs import Role, VariantId
 
+if TYPE_CHECKING:
+    from gateway.runtime.health import StallDetector
+
 
 @dataclass(eq=False)
-class Run:
+class EngineRun:
     """One life of an engine, from ready until it stops."""
 
     instance: Instance
     fit: Fit
+    stalls: "StallDetector"
     measured: Mapping[str, int] = field(default_factory=dict)
     """The bytes that it was seen to take, on the devices that can tell."""
-    pulse: Pulse = field(default_factory=Pulse)
     signals: Signals | None = None
     lost: asyncio.Event = field(default_factory=asyncio.Event)
     """It has died or stalled."""
     cause: str = ""
-    aboard: int = 0
+    running_at_loss: int = 0
     """How many requests it had when it was lost."""
     ending: bool = False
     """It is being stopped, so its exit is no fault."""
@@ -49,20 +52,20 @@ class Run:
 
 
 @dataclass(eq=False, kw_only=True)
-class Unit:
+class Replica:
     """One copy of a variant, under one configuration."""
 
     id: VariantId
-    replica: int
+    index: int
     config: VariantConfig
     role: Role
-    blueprint: Blueprint
-    run: Run | None = None
+    resolved: ResolvedVariant
+    run: EngineRun | None = None
     output_tokens: int = 0
 
     @property
     def spec(self) -> Spec:
-        return self.blueprint.spec
+        return self.resolved.spec
 
     @property
     def context(self) -> int | None:
@@ -73,11 +76,11 @@ class Unit:
 
     @property
     def build(self) -> str:
-        return (self.run and self.run.instance.loaded.build) or self.blueprint.build
+        return (self.run and self.run.instance.loaded.build) or self.resolved.build
 
     @property
     def log_file(self) -> Path:
-        copy = f".{self.replica}" if self.replica else ""
+        copy = f".{self.index}" if self.index else ""
         # A name may hold any character, and a file name only 255 bytes.
         model, variant = (quote(n, safe="")[-100:] for n in (self.spec.model, self.spec.variant))
         return state_dir() / "logs" / f"{model}.{variant}{copy}.log"

@@ -6,43 +6,43 @@ from time import monotonic
 
 from engines.fit import DeviceKind
 from engines.sizing import format_bytes
+from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
-from gateway.runtime.journal import Journal
-from gateway.runtime.machines import Machines
-from gateway.runtime.unit import Run
+from gateway.runtime.events import EventBus
+from gateway.runtime.replica import EngineRun
 from gateway.scheduling.inputs import Reading
 
 RETURN_SECONDS = 10.0  # drivers free a dead process's memory within a second or two
 RETURNED_SHARE = 0.8  # other programs allocate meanwhile, so not every byte is seen to come back
 
 
-class Gauge:
-    def __init__(self, machines: Machines, dispatcher: Dispatcher, journal: Journal) -> None:
+class MemoryMonitor:
+    def __init__(self, backend: Backend, dispatcher: Dispatcher, events: EventBus) -> None:
         self.readings: Mapping[str, Reading] = {}
-        self._machines = machines
+        self._backend = backend
         self._dispatcher = dispatcher
-        self._journal = journal
+        self._events = events
         self._problems: list[str] = []
         self._in_order = asyncio.Lock()
 
     async def read(self) -> Mapping[str, Reading]:
         async with self._in_order:  # an older reading must never replace a newer one
-            self.readings = await self._machines.read()
+            self.readings = await self._backend.read()
             scheduler = self._dispatcher.scheduler
             self._dispatcher.apply(scheduler.observe_devices(self.readings, monotonic()))
-        known, self._problems = self._problems, self._machines.problems
+        known, self._problems = self._problems, self._backend.problems
         for problem in self._problems:
             if problem not in known:
-                self._journal.warn(problem)
+                self._events.warn(problem)
         return self.readings
 
-    async def measure(self, run: Run, before: Mapping[str, Reading]) -> None:
+    async def measure(self, run: EngineRun, before: Mapping[str, Reading]) -> None:
         """Note what an engine holds after it has started, slept or woken.
 
         Where a GPU cannot tell by process, its change in free bytes stands in. That change is
         the engine's own, since a device has only one start or stop at a time.
         """
-        usage = await self._machines.usage(run.instance)
+        usage = await self._backend.usage(run.instance)
         await self.read()
         by_difference = {
             device.name: run.measured.get(device.name, 0) - rise
@@ -55,7 +55,7 @@ class Gauge:
 
     async def await_return(self, held: Mapping[str, int], before: Mapping[str, Reading]) -> None:
         """Wait until the GPU memory of an engine that has just ended is free again."""
-        devices = self._machines.devices
+        devices = self._backend.devices
         on_gpus = {n: size for n, size in held.items() if devices[n].kind is not DeviceKind.CPU}
         deadline = monotonic() + RETURN_SECONDS
         while True:
@@ -68,7 +68,7 @@ class Gauge:
             if not owed:
                 return
             if monotonic() > deadline:
-                self._journal.warn(f"An engine has stopped, but {', '.join(owed)} is still in use.")
+                self._events.warn(f"An engine has stopped, but {', '.join(owed)} is still in use.")
                 return
             await asyncio.sleep(0.1)
 

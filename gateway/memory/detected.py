@@ -11,7 +11,7 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pool:
+class DetectedDevice:
     """A device as its driver reports it. The functions raise `Unreadable`."""
 
     kind: DeviceKind

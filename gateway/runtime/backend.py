@@ -15,10 +15,10 @@ from engines.registry import engine_named
 from engines.spec import Spec
 from gateway.config.schema import Config, VariantConfig
 from gateway.config.specs import specs_of
-from gateway.memory.blueprint import Blueprint, draw
 from gateway.memory.devices import Devices
-from gateway.runtime.background import Tasks, in_thread
-from gateway.runtime.unit import Unit
+from gateway.memory.variant import ResolvedVariant, resolve
+from gateway.runtime.replica import Replica
+from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.inputs import Reading
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 LOG_TAIL_BYTES = 256 * 2**10
 
 
-class Machines:
+class Backend:
     def __init__(self, progress: Progress) -> None:
         self.devices: dict[str, Device] = {}
         """Blueprints keep this very mapping, so it is only ever changed in place."""
@@ -70,17 +70,17 @@ class Machines:
                 return {}
             return await in_thread(self._local.usage, instance.pid)
 
-    async def draw(self, spec: Spec, variant: VariantConfig) -> Blueprint:
-        return await in_thread(draw, spec, variant, self.devices)
+    async def resolve(self, spec: Spec, variant: VariantConfig) -> ResolvedVariant:
+        return await in_thread(resolve, spec, variant, self.devices)
 
-    async def prepare(self, unit: Unit) -> None:
-        await self.fetch(unit.spec)
+    async def prepare(self, replica: Replica) -> None:
+        await self.fetch(replica.spec)
 
     async def fetch(self, spec: Spec) -> Files:
         return await in_thread(engine_named(spec.engine).prepare, spec, self._progress)
 
-    async def start(self, unit: Unit, fit: Fit, config: Config) -> Instance:
-        return await self.launch(launch_of(unit, fit, config))
+    async def start(self, replica: Replica, fit: Fit, config: Config) -> Instance:
+        return await self.launch(launch_of(replica, fit, config))
 
     async def launch(self, launch: Launch) -> Instance:
         # Quick by now, and it mends a cache that was emptied since the variant was prepared.
@@ -98,20 +98,20 @@ class Machines:
     async def stop(self, instance: Instance) -> None:
         await instance.stop()
 
-    async def log(self, unit: Unit, lines: int) -> str:
-        return await in_thread(last_lines, unit.log_file, lines)
+    async def log(self, replica: Replica, lines: int) -> str:
+        return await in_thread(last_lines, replica.log_file, lines)
 
 
-def launch_of(unit: Unit, fit: Fit, config: Config) -> Launch:
+def launch_of(replica: Replica, fit: Fit, config: Config) -> Launch:
     """All but the files, which only the machine that runs it can name."""
     keys = {each.key for each in config.server.api_keys}
     keys |= {spec.api_key for spec, _ in specs_of(config) if spec.api_key}
     return Launch(
-        spec=unit.spec,
-        shape=unit.blueprint.shape,
+        spec=replica.spec,
+        shape=replica.resolved.shape,
         fit=fit,
         files=Files(),
-        log_file=unit.log_file,
+        log_file=replica.log_file,
         timeout_seconds=config.limits.start_timeout,
         withheld=frozenset(name for name, value in os.environ.items() if value in keys),
     )

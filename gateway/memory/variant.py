@@ -20,7 +20,7 @@ _NOWHERE = Budget((), Room(Device(HOST, DeviceKind.CPU, 0), 0))
 
 
 @dataclass(kw_only=True, eq=False)
-class Blueprint:
+class ResolvedVariant:
     spec: Spec
     engine: Engine
     shape: Shape | None
@@ -30,7 +30,7 @@ class Blueprint:
     """Which install of the engine would serve, for people."""
     identity: str
     """Changes with the engine's version, the weights, the settings and the hardware."""
-    flaw: str | None
+    spec_error: str | None
     """What is wrong with its settings or weights. With a flaw, it cannot even be sized."""
     missing_engine: str | None
     chosen_devices: tuple[str, ...]
@@ -40,7 +40,7 @@ class Blueprint:
     """Measured less estimated, by device."""
     obstacles: dict[str, str] = field(default_factory=dict)
     """In a cluster, why it cannot run on a node, by the node's name; empty for this machine."""
-    shunned: set[str] = field(default_factory=set)
+    failed_nodes: set[str] = field(default_factory=set)
     """The nodes where it has lately failed to start, and goes only for want of another."""
 
     @property
@@ -49,19 +49,19 @@ class Blueprint:
 
     @property
     def unavailable(self) -> str | None:
-        return self.flaw or self.missing_engine
+        return self.spec_error or self.missing_engine
 
     def fit(self, room: Mapping[str, int]) -> Fit | NoFit:
         """The best place and settings within the bytes on offer, by device. Pure and quick."""
-        if self.flaw:
-            return NoFit(self.flaw)
+        if self.spec_error:
+            return NoFit(self.spec_error)
         if self.engine.traits.external:
             return self.engine.fit(self.spec, self.shape, _NOWHERE)
         # An estimate that proved too high leaves the difference to others, but is not talked into
         # larger settings: those would be a guess, and vLLM checks that its whole share is free.
         room = {name: size - max(0, self.error_bytes.get(name, 0)) for name, size in room.items()}
-        if self.shunned:
-            elsewhere = {n: s for n, s in room.items() if node_of(n) not in self.shunned}
+        if self.failed_nodes:
+            elsewhere = {n: s for n, s in room.items() if node_of(n) not in self.failed_nodes}
             if isinstance(fit := self._place(elsewhere), Fit) and not fit.spilled_bytes:
                 return fit
         return self._place(room)
@@ -171,17 +171,17 @@ class Blueprint:
         return fit
 
 
-def draw(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> Blueprint:
+def resolve(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> ResolvedVariant:
     """Read a variant's headers and probe its engine. Blocks. Its own faults are not raised."""
     engine = engine_named(spec.engine)
-    shape, version, build, flaw, missing_engine = None, "", "", None, None
+    shape, version, build, spec_error, missing_engine = None, "", "", None, None
     features: frozenset[Feature] = frozenset()
     try:
         engine.validate(spec)
         shape = engine.inspect(spec)
         features = engine.features(spec, shape)
     except EngineError as error:
-        flaw = str(error)
+        spec_error = str(error)
     try:
         version = engine.probe(spec)
         build = engine.describe(spec) or version
@@ -200,7 +200,7 @@ def draw(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> B
         hardware,
         *([] if spec.speculation is Speculation.AUTO else [spec.speculation.value]),
     )
-    return Blueprint(
+    return ResolvedVariant(
         spec=spec,
         engine=engine,
         shape=shape,
@@ -208,7 +208,7 @@ def draw(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> B
         version=version,
         build=build,
         identity=identity,
-        flaw=flaw,
+        spec_error=spec_error,
         missing_engine=missing_engine,
         chosen_devices=variant.device,
         devices=devices,

@@ -10,20 +10,19 @@ from engines.progress import Progress
 from gateway.config.errors import ConfigError
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
-from gateway.runtime.background import Tasks, in_thread
-from gateway.runtime.catalog import Catalog
+from gateway.runtime.backend import Backend
 from gateway.runtime.controls import Controls
 from gateway.runtime.desk import Desk
 from gateway.runtime.dispatcher import Dispatcher
-from gateway.runtime.gauge import Gauge
-from gateway.runtime.health import Health
-from gateway.runtime.journal import Journal, Notice
-from gateway.runtime.lifecycle import Lifecycle
-from gateway.runtime.machines import Machines
+from gateway.runtime.events import EventBus, Notice
+from gateway.runtime.health import HealthMonitor
+from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.quarantine import Quarantine
+from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.relay import Relay
-from gateway.runtime.report import device_statuses, model_status
-from gateway.runtime.status import Status
+from gateway.runtime.status import Status, device_statuses, model_status
+from gateway.runtime.supervisor import Supervisor
+from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.inputs import Limits
 from gateway.scheduling.views import State
 
@@ -41,30 +40,30 @@ class Runtime:
         *,
         reread: Callable[[], Config] | None = None,
         progress: Progress | None = None,
-        machines: Machines | None = None,
+        backend: Backend | None = None,
     ) -> None:
-        self.journal = journal = Journal()
+        self.events = events = EventBus()
         self.on_reload: list[Callable[[Config], None]] = []
         self._reread = reread
         self._started = monotonic()
         self._version = version("gearshift")
         self._tasks = Tasks()
-        self._machines = machines = machines or Machines(progress or Progress())
-        self._dispatcher = dispatcher = Dispatcher(_queue_limits(config), journal)
-        self._catalog = catalog = Catalog(config, dispatcher, machines, journal, self._tasks)
+        self._backend = backend = backend or Backend(progress or Progress())
+        self._dispatcher = dispatcher = Dispatcher(_queue_limits(config), events)
+        self._registry = registry = ModelRegistry(config, dispatcher, backend, events, self._tasks)
 
         def current() -> Config:
-            return catalog.config
+            return registry.config
 
-        self._gauge = Gauge(machines, dispatcher, journal)
-        self._health = health = Health(dispatcher, journal, self._tasks, current)
-        self._lifecycle = Lifecycle(dispatcher, machines, self._gauge, health, journal, current)
+        self._memory = MemoryMonitor(backend, dispatcher, events)
+        self._health = health = HealthMonitor(dispatcher, events, self._tasks, current)
+        self._supervisor = Supervisor(dispatcher, backend, self._memory, health, events, current)
         self._reloading = asyncio.Lock()
 
-        relay = Relay(Desk(catalog, dispatcher, health, journal, Quarantine()), current)
-        controls = Controls(catalog, dispatcher, machines)
-        self.model = catalog.model
-        self.save_profiles = catalog.save_profiles
+        relay = Relay(Desk(registry, dispatcher, health, events, Quarantine()), current)
+        controls = Controls(registry, dispatcher, backend)
+        self.model = registry.model
+        self.save_profiles = registry.save_profiles
         self.stream = relay.stream
         self.complete = relay.complete
         self.embed = relay.embed
@@ -76,35 +75,37 @@ class Runtime:
 
     async def __aenter__(self) -> Self:
         await self._use_devices(self.config)
-        self._catalog.open()
-        self._tasks.spawn(self._lifecycle.take_orders())
+        self._registry.open()
+        self._tasks.spawn(self._supervisor.run())
         self._tasks.every(TICK_SECONDS, self._tick)
-        self._tasks.every(POLL_SECONDS, self._gauge.read)
+        self._tasks.every(POLL_SECONDS, self._memory.read)
         self._tasks.every(POLL_SECONDS, self._health.poll_signals)
-        self._tasks.every(SAVE_SECONDS, self._catalog.save_profiles)
+        self._tasks.every(SAVE_SECONDS, self._registry.save_profiles)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.abort()
         await self._tasks.cancel()
-        await self._lifecycle.close()
-        await self._catalog.save_profiles()
-        await self._machines.close()
+        await self._supervisor.close()
+        await self._registry.save_profiles()
+        await self._backend.close()
 
     @property
     def config(self) -> Config:
-        return self._catalog.config
+        return self._registry.config
 
     @property
     def ready(self) -> bool:
         """Every model's weights have been read, and each preloaded model has a ready variant."""
         state = self._dispatcher.scheduler.state
         for name in self.config.models:
-            lineup = self._catalog.lineups.get(name)
-            if lineup is None:
+            entry = self._registry.entries.get(name)
+            if entry is None:
                 return False
-            preloaded = any(u.config.preload or u.config.replicas.min for u in lineup.units)
-            serving = (state(unit.id) is State.READY for unit in self._dispatcher.units_of(name))
+            preloaded = any(u.config.preload or u.config.replicas.min for u in entry.replicas)
+            serving = (
+                state(replica.id) is State.READY for replica in self._dispatcher.replicas_of(name)
+            )
             if preloaded and not any(serving):
                 return False
         return True
@@ -115,10 +116,10 @@ class Runtime:
             version=self._version,
             uptime_seconds=monotonic() - self._started,
             ready=self.ready,
-            problems=self._machines.problems,
-            devices=device_statuses(self._machines, self._gauge.readings, scheduler),
+            problems=self._backend.problems,
+            devices=device_statuses(self._backend, self._memory.readings, scheduler),
             models=[
-                model_status(name, model, self._catalog.lineups.get(name), scheduler)
+                model_status(name, model, self._registry.entries.get(name), scheduler)
                 for name, model in self.config.models.items()
             ],
         )
@@ -133,30 +134,30 @@ class Runtime:
         """End every request, queued or running, with an error that its client can see."""
         error = GatewayError(Code.ENGINE_UNAVAILABLE, "The server is stopping.", retry_seconds=5)
         self._dispatcher.refuse_all(error)
-        for unit in self._dispatcher.units.values():
-            if unit.run:
-                unit.run.pulse.abort(error)
+        for replica in self._dispatcher.replicas.values():
+            if replica.run:
+                replica.run.stalls.abort(error)
 
     async def _reload(self) -> str | None:
         if self._reread is None:
-            self.journal.warn(problem := "There is nothing to reload without --config.")
+            self.events.warn(problem := "There is nothing to reload without --config.")
             return problem
         async with self._reloading:
             try:
                 new = await in_thread(self._reread)
-                await self._catalog.change_to(new, lambda: self._use_devices(new))
+                await self._registry.change_to(new, lambda: self._use_devices(new))
             except (ConfigError, GatewayError) as error:
-                self.journal.warn(problem := f"The configuration in force is unchanged. {error}")
+                self.events.warn(problem := f"The configuration in force is unchanged. {error}")
                 return problem
             self._dispatcher.scheduler.limits = _queue_limits(new)
             for follow in self.on_reload:
                 follow(new)
-            self.journal.write(Notice(level="info", message="Reloaded the configuration."))
+            self.events.publish(Notice(level="info", message="Reloaded the configuration."))
             return None
 
     async def _use_devices(self, config: Config) -> None:
-        await self._machines.open(config)
-        await self._gauge.read()
+        await self._backend.open(config)
+        await self._memory.read()
 
     def _tick(self) -> None:
         self._dispatcher.apply(self._dispatcher.scheduler.tick(monotonic()))

@@ -77,22 +77,22 @@ class Notice(Struct, frozen=True, kw_only=True, tag="notice"):
     message: str
 
 
-Entry: TypeAlias = Served | Changed | Shifted | FailedOver | Notice
-Listener: TypeAlias = Callable[[Entry], None]
+Event: TypeAlias = Served | Changed | Shifted | FailedOver | Notice
+Subscriber: TypeAlias = Callable[[Event], None]
 
 
-class Journal:
+class EventBus:
     """Listeners run on the event loop, in a request's path: they must not block or raise."""
 
     def __init__(self) -> None:
-        self._listeners: list[Listener] = []
+        self._subscribers: list[Subscriber] = []
 
-    def write(self, entry: Entry) -> None:
-        for listener in self._listeners:
-            listener(entry)
+    def publish(self, event: Event) -> None:
+        for subscriber in self._subscribers:
+            subscriber(event)
 
     def warn(self, message: str) -> None:
-        self.write(Notice(level="warning", message=message))
+        self.publish(Notice(level="warning", message=message))
 
-    def listen(self, listener: Listener) -> None:
-        self._listeners.append(listener)
+    def subscribe(self, subscriber: Subscriber) -> None:
+        self._subscribers.append(subscriber)
