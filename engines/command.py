@@ -6,8 +6,8 @@ import shutil
 from engines.base import Engine, Instance, Launch, Traits
 from engines.errors import BadSpec, Unavailable
 from engines.fit import Budget, Fit, NoFit
+from engines.http import launched
 from engines.recognise import recognise
-from engines.server import launched
 from engines.shape import Shape
 from engines.sizing import declared
 from engines.spec import Feature, Spec

@@ -12,6 +12,7 @@ from engines import cards, headers, worker
 from engines.base import Engine, Files, Instance, Launch, Loaded, Traits
 from engines.errors import BadWeights, Unavailable
 from engines.fit import Budget, Device, Fit, NoFit
+from engines.http import ServerInstance, launched
 from engines.installs import environment
 from engines.installs import exllama as installs
 from engines.installs.gpu import cuda_version, nvidia
@@ -19,7 +20,6 @@ from engines.installs.rollback import start_or_roll_back
 from engines.messages import Generation
 from engines.process import inherited_variables
 from engines.progress import Progress
-from engines.server import ServerInstance, launched
 from engines.shape import Format, Shape
 from engines.sizing import exllama as sizing
 from engines.sizing.cache import require_cache_type
@@ -139,7 +139,7 @@ class ExLlama(Engine):
                 argv.append(f"--chat-template={template.name}")
             async with launched(launch, argv, env=_ISOLATED, ready_path="/health") as server:
                 instance = WorkerInstance(server, spec.model)
-                health = await server.connection.look_up("/health")
+                health = await server.client.look_up("/health")
                 instance.loaded = msgspec.convert(health, Loaded)
                 return instance
 
@@ -167,7 +167,7 @@ class _Count(msgspec.Struct):
 class WorkerInstance(ServerInstance):
     async def count_tokens(self, request: Generation) -> int:
         route = "chat/completions" if request.kind == "chat" else "completions"
-        reply = await self.connection.call(f"{route}/input_tokens", self.payload(request), _Count)
+        reply = await self.client.call(f"{route}/input_tokens", self.payload(request), _Count)
         return reply.input_tokens
 
 

@@ -10,9 +10,8 @@ from typing import Any
 import msgspec
 
 from engines.errors import ContextOverflow, Refused
+from engines.http import HttpResponse, ServerInstance, plain
 from engines.messages import Embeddings, Generation, Usage
-from engines.server import Response, ServerInstance
-from engines.server.request import plain
 
 _TEMPLATE_TOKENS = 1024  # An allowance for what its template and a Modelfile add to a prompt.
 
@@ -38,7 +37,7 @@ class OllamaInstance(ServerInstance):
             body.setdefault("reasoning_effort", "none")
         return body
 
-    async def send(self, request: Generation) -> Response:
+    async def send(self, request: Generation) -> HttpResponse:
         body, context = self.payload(request), await self._context()
         # A token is at least a byte. An answer that outgrows the context loses the prompt too.
         most_tokens = len(msgspec.json.encode(body)) + _TEMPLATE_TOKENS
@@ -47,7 +46,7 @@ class OllamaInstance(ServerInstance):
 
         path = "/api/chat" if request.kind == "chat" else "/api/generate"
         try:
-            trial = await self.connection.call(path, _native(body), _Trial)
+            trial = await self.client.call(path, _native(body), _Trial)
         except ContextOverflow as overflow:
             raise _overflow(context or await self._context()) from overflow
         if context := context or await self._context():
@@ -62,12 +61,12 @@ class OllamaInstance(ServerInstance):
         if not all(isinstance(text, str) for text in inputs):
             raise Refused("Ollama embeds text, not token ids.")
         body = {"model": self.model, "input": inputs, "truncate": False}
-        reply = await self.connection.call("/api/embed", body, _Embedded)
+        reply = await self.client.call("/api/embed", body, _Embedded)
         return Embeddings(reply.embeddings, Usage(reply.prompt_eval_count))
 
     async def _context(self) -> int | None:
         """Known only while the model is loaded, and another client may load it differently."""
-        for entry in (await self.connection.look_up("/api/ps")).get("models") or ():
+        for entry in (await self.client.look_up("/api/ps")).get("models") or ():
             if names_the_model(entry.get("name", ""), self.model):
                 return int(entry.get("context_length") or 0) or None
         return None

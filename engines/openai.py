@@ -5,8 +5,8 @@ from yarl import URL
 from engines.base import Engine, Instance, Launch, Traits
 from engines.errors import BadSpec
 from engines.fit import Budget, Fit, NoFit
+from engines.http import Endpoint, connected
 from engines.recognise import recognise
-from engines.server import Endpoint, connected
 from engines.shape import Shape
 from engines.sizing import declared
 from engines.spec import Feature, Spec

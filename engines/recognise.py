@@ -5,11 +5,10 @@ from typing import Any
 
 from engines.base import Loaded
 from engines.errors import Fault, Refused, StartFailed
+from engines.http import EngineServer, HttpResponse, Listing, ServerInstance, read_listing
 from engines.llamacpp.instance import LlamaCppInstance
 from engines.messages import Generation
 from engines.ollama import OllamaInstance, names_the_model
-from engines.server import Response, Server, ServerInstance
-from engines.server.listing import Listing, read_listing
 from engines.spec import Spec
 from engines.vllm.instance import VllmInstance
 
@@ -18,9 +17,9 @@ _EXTENSIONS = ("chat_template_kwargs", "top_k", "min_p", "repetition_penalty", "
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported|extra (inputs|fields)", re.I)
 
 
-async def recognise(server: Server, spec: Spec) -> ServerInstance:
+async def recognise(server: EngineServer, spec: Spec) -> ServerInstance:
     model = spec.remote_model or spec.model
-    listing = await read_listing(server.connection, model)
+    listing = await read_listing(server.client, model)
     loaded = Loaded(context=listing.context_within(spec.context))
     if listing.owner == "llamacpp":
         return LlamaCppInstance(server, model, loaded, may_sleep=True)
@@ -35,9 +34,9 @@ async def recognise(server: Server, spec: Spec) -> ServerInstance:
     return UnknownInstance(server, model, loaded)
 
 
-async def _is_ollama(server: Server) -> bool:
+async def _is_ollama(server: EngineServer) -> bool:
     try:  # Others imitate its API, but not its greeting.
-        return await server.connection.get("/") == (200, b"Ollama is running")
+        return await server.client.get("/") == (200, b"Ollama is running")
     except Fault:
         return False
 
@@ -60,7 +59,7 @@ class UnknownInstance(ServerInstance):
             body.pop(name, None)
         return body
 
-    async def send(self, request: Generation) -> Response:
+    async def send(self, request: Generation) -> HttpResponse:
         while True:
             left_out = self._refused
             try:

@@ -12,6 +12,7 @@ from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import CommandLine, fingerprint, read_help, refuse_listening_flags
 from engines.errors import StartFailed, Unexplained
 from engines.fit import Budget, Fit, NoFit
+from engines.http import launched, read_listing
 from engines.installs import builds
 from engines.installs import llamacpp as installs
 from engines.installs.builds import Build, program_in
@@ -21,8 +22,6 @@ from engines.llamacpp.devices import confine
 from engines.llamacpp.instance import NEUTRAL_SAMPLING, LlamaCppInstance
 from engines.llamacpp.placement import read_placement
 from engines.progress import Progress
-from engines.server import launched
-from engines.server.listing import read_listing
 from engines.shape import Format, Shape
 from engines.sizing import llamacpp as sizing
 from engines.sizing.cache import require_cache_type
@@ -169,7 +168,7 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
 
     argv = [str(program), *line.words()]
     async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
-        listing = await read_listing(server.connection, spec.model)
+        listing = await read_listing(server.client, spec.model)
         loaded = read_placement(server.process.output.text(), shape, fit, names)
         instance = LlamaCppInstance(
             server,

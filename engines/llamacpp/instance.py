@@ -8,13 +8,17 @@ from msgspec import Raw, Struct, structs
 
 from engines.base import Loaded
 from engines.errors import EngineError, Fault, Refused
+from engines.http import (
+    EngineServer,
+    Events,
+    ServerInstance,
+    StreamParser,
+    alternatives_wanted,
+    plain,
+)
 from engines.llamacpp.shared_cache import SharedCache
-from engines.llamacpp.stopping import StoppingAnswer
+from engines.llamacpp.stopping import StoppingParser
 from engines.messages import Generation, Signals
-from engines.server import Server, ServerInstance
-from engines.server.answer import Answer
-from engines.server.forced_call import Events
-from engines.server.request import alternatives_wanted, plain
 
 # Left alone, it keeps the top 40 tokens, applies a min_p, and applies the temperature last.
 NEUTRAL_SAMPLING = {
@@ -42,7 +46,7 @@ class LlamaCppInstance(ServerInstance):
 
     def __init__(
         self,
-        server: Server,
+        server: EngineServer,
         model: str,
         loaded: Loaded,
         *,
@@ -108,10 +112,10 @@ class LlamaCppInstance(ServerInstance):
             ]
         return body
 
-    def answer(self, request: Generation) -> Answer:
+    def parser(self, request: Generation) -> StreamParser:
         if stops := request.body.get("stop"):
-            return StoppingAnswer(alternatives_wanted(request), stops)
-        return super().answer(request)
+            return StoppingParser(alternatives_wanted(request), stops)
+        return super().parser(request)
 
     async def count_tokens(self, request: Generation) -> int | None:
         with suppress(Fault):  # A proxy before it may pass only /v1.
@@ -120,13 +124,13 @@ class LlamaCppInstance(ServerInstance):
                 return len(prompt)
             if "<__media" not in prompt:  # An image's tokens are not known until it is encoded.
                 body = {"model": self.model, "content": prompt, "add_special": True}
-                return len((await self.connection.call("/tokenize", body, _Tokens)).tokens)
+                return len((await self.client.call("/tokenize", body, _Tokens)).tokens)
         return None
 
     async def signals(self) -> Signals | None:
         with suppress(EngineError):
             # On some builds, /metrics loads the model again.
-            if self._may_sleep and (await self.connection.look_up("/props")).get("is_sleeping"):
+            if self._may_sleep and (await self.client.look_up("/props")).get("is_sleeping"):
                 return Signals(running=0, waiting=0)
             found = await super().signals()
             if self._shared_cache and self._shared_cache.withheld_tokens:
@@ -145,4 +149,4 @@ class LlamaCppInstance(ServerInstance):
         body = self.payload(request)
         if request.kind == "completion":
             return plain(body["prompt"])
-        return (await self.connection.call("/apply-template", body, _Prompt)).prompt
+        return (await self.client.call("/apply-template", body, _Prompt)).prompt

@@ -12,9 +12,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from engines.errors import EngineError, Fault
+from engines.http import Events, plain
 from engines.messages import Delta, Finish, Generation
-from engines.server.forced_call import Events
-from engines.server.request import plain
 from engines.transcript import Transcript, is_constrained
 
 _FULL = "Context size has been exceeded"

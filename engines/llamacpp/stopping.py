@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+from engines.http import StreamParser
 from engines.messages import Delta, Finish, Usage
-from engines.server.answer import Answer
 from engines.worker.stops import Stops
 
 
@@ -19,7 +19,7 @@ class _Timed(msgspec.Struct):
     timings: _Timings | None = None
 
 
-class StoppingAnswer(Answer):
+class StoppingParser(StreamParser):
     """For a request with `timings_per_token`: a stream that is left early brings no usage."""
 
     def __init__(self, alternatives: int | None, stops: Sequence[str]) -> None:

@@ -15,12 +15,11 @@ from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import CommandLine, read_help, refuse_listening_flags
 from engines.errors import BadWeights, StartFailed, Unavailable
 from engines.fit import Budget, Device, DeviceKind, Fit, NoFit
+from engines.http import launched, read_listing
 from engines.installs import environment
 from engines.installs import vllm as installs
 from engines.installs.rollback import start_or_roll_back
 from engines.progress import Progress
-from engines.server import launched
-from engines.server.listing import read_listing
 from engines.shape import Format, Shape
 from engines.sizing import vllm as sizing
 from engines.sizing.cache import require_cache_type
@@ -145,7 +144,7 @@ class Vllm(Engine):
 
         argv = [str(release.program), "serve", str(launch.files.weights), *line.words()]
         async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
-            listing = await read_listing(server.connection, spec.model)
+            listing = await read_listing(server.client, spec.model)
             loaded = read_placement(server.process.output.text(), launch)
             instance = VllmInstance(
                 server,

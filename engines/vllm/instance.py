@@ -5,9 +5,8 @@ from typing import Any
 from msgspec import Struct
 
 from engines.errors import ContextOverflow, Fault
+from engines.http import ServerInstance, plain
 from engines.messages import Generation
-from engines.server import ServerInstance
-from engines.server.request import plain
 
 _SHAPES_THE_PROMPT = (
     *("model", "prompt", "messages", "tools", "chat_template_kwargs"),
@@ -36,7 +35,7 @@ class VllmInstance(ServerInstance):
             return len(prompt)
         asked = {name: body[name] for name in _SHAPES_THE_PROMPT if name in body}
         try:
-            return (await self.connection.call("/tokenize", asked, _Count)).count
+            return (await self.client.call("/tokenize", asked, _Count)).count
         except ContextOverflow as overflow:
             return overflow.prompt_tokens
         except Fault:  # A proxy before it may pass only /v1.
@@ -50,7 +49,7 @@ class VllmInstance(ServerInstance):
         await self._turn("/wake_up", asleep=False)
 
     async def _turn(self, path: str, *, asleep: bool) -> None:
-        (await self.connection.post(path, None)).close()
+        (await self.client.post(path, None)).close()
         # It answers 200 whatever happened, and a request to a sleeping engine waits for ever.
-        if (await self.connection.look_up("/is_sleeping")).get("is_sleeping") is not asleep:
+        if (await self.client.look_up("/is_sleeping")).get("is_sleeping") is not asleep:
             raise Fault(f"vLLM did not {'go to sleep' if asleep else 'wake up'}. See its log.")

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engines.spec import Task
 from gateway.api import admin, monitoring
-from gateway.api.endpoint import Endpoint
+from gateway.api.endpoint import InferenceEndpoint
 from gateway.api.errors import error_response, internal_error
 from gateway.api.guards import guard
 from gateway.api.headers import with_request_id
@@ -28,7 +28,9 @@ from gateway.runtime.runtime import Runtime
 
 
 def create_app(runtime: Runtime) -> ASGIApp:
-    endpoints = {each.path: Endpoint(runtime, each.task, each.handle) for each in OPERATIONS}
+    endpoints = {
+        each.path: InferenceEndpoint(runtime, each.task, each.handle) for each in OPERATIONS
+    }
     app = _framework(runtime, endpoints)
 
     def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -39,7 +41,7 @@ def create_app(runtime: Runtime) -> ASGIApp:
     return with_request_id(guard(dispatch, lambda: runtime.config, runtime.events))
 
 
-def _framework(runtime: Runtime, endpoints: Mapping[str, Endpoint]) -> FastAPI:
+def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> FastAPI:
     app = FastAPI(title="Gearshift", redoc_url=None, redirect_slashes=False)
     app.router.routes += [Route(*route, methods=["POST"]) for route in endpoints.items()]
     for router in (_discovery, monitoring.router, admin.router):

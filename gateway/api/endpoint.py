@@ -24,7 +24,7 @@ Either may raise `GatewayError`, but not once the reply has started.
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class InferenceEndpoint:
     runtime: Runtime
     task: Task
     handle: Handler

@@ -10,8 +10,7 @@ from typing import Any
 from engines.base import Launch
 from engines.errors import Fault
 from engines.fit import Device
-from engines.server import Connection, Endpoint, Response
-from engines.server.connection import CONTROL_SECONDS
+from engines.http import CONTROL_SECONDS, Endpoint, HttpClient, HttpResponse
 from gateway.cluster import driver
 from gateway.cluster.remote import RemoteInstance
 from gateway.cluster.reservations import Reservations
@@ -34,7 +33,7 @@ class Node:
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to the cause."""
         self._agent = agent
-        self._connection: Connection | None = None
+        self._connection: HttpClient | None = None
         self._tasks = Tasks()
         self._reading: asyncio.Task[None] | None = None
         self._asked_at = 0.0
@@ -42,7 +41,7 @@ class Node:
     async def connect(self, port: int) -> None:
         secret = secrets.token_urlsafe()
         url = await self.ask("listen", self.member.address, port, secret)
-        self._connection = Connection(Endpoint(url, api_key=secret))
+        self._connection = HttpClient(Endpoint(url, api_key=secret))
         try:
             async with asyncio.timeout(CONTROL_SECONDS):
                 lifeline = await self._connection.open("GET", "/lifeline")
@@ -101,7 +100,7 @@ class Node:
             await self._connection.close()
         await self.reservations.close()
 
-    async def _hold(self, lifeline: Response) -> None:
+    async def _hold(self, lifeline: HttpResponse) -> None:
         with suppress(OSError):
             await lifeline.read()
         self.lose("its connection closed")

@@ -9,8 +9,8 @@ import msgspec
 
 from engines.base import Instance, Loaded
 from engines.errors import Fault
+from engines.http import HttpClient
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals
-from engines.server.connection import Connection
 from gateway.cluster.wire import Documents, Failure, Line, Reply
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Ask(Protocol):
 class RemoteInstance(Instance):
     """Requests go over HTTP. What concerns its life goes through Ray."""
 
-    def __init__(self, key: str, started: Started, connection: Connection, ask: Ask) -> None:
+    def __init__(self, key: str, started: Started, connection: HttpClient, ask: Ask) -> None:
         self.loaded, self.pid, self.can_sleep = started.loaded, started.pid, started.can_sleep
         self._key = key
         self._connection = connection

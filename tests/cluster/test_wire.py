@@ -9,6 +9,7 @@ import pytest
 
 from engines.base import Instance, Loaded
 from engines.errors import ContextOverflow, Fault, Refused
+from engines.http import Endpoint, HttpClient
 from engines.messages import (
     Delta,
     Embeddings,
@@ -19,7 +20,6 @@ from engines.messages import (
     ToolCallDelta,
     Usage,
 )
-from engines.server.connection import Connection, Endpoint
 from gateway.cluster.node_server import NodeServer
 from gateway.cluster.remote import RemoteInstance, Started
 
@@ -76,7 +76,7 @@ class Pair:
 async def pair():
     pair = Pair()
     pair.url = await pair.server.open("127.0.0.1", 0)
-    pair.connection = Connection(Endpoint(pair.url, api_key=SECRET))
+    pair.connection = HttpClient(Endpoint(pair.url, api_key=SECRET))
     pair.remote = RemoteInstance("key", Started(Loaded(), 1, False), pair.connection, None)
     yield pair
     await pair.connection.close()

@@ -39,6 +39,6 @@ async def test_a_draft_model_is_used_and_changes_no_answer(variant, tmp_path):
     async with started(launch_of(settings | {"draft": settings["weights"]}, tmp_path)) as instance:
         assert (await ask(instance, chat(QUESTION, max_tokens=7))).text == ANSWER
         await ask(instance, chat("Count: 1, 2, 3, 4, 5, 6, 7, 8", max_tokens=16))
-        _, metrics = await instance.connection.get("/metrics")
+        _, metrics = await instance.client.get("/metrics")
     evidence = metrics.decode() + (tmp_path / "engine.log").read_text()
     assert re.search(r"num_accepted_tokens_total\S* [1-9]|\( *[1-9]\d* accepted /", evidence)

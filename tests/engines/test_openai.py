@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from engines.errors import Fault, Refused, StartFailed
+from engines.http import remote
 from engines.messages import Signals
-from engines.server import remote
 from gateway.config.load import ConfigError
 from tests.support.asking import ask, chat
 from tests.support.launching import spec_of

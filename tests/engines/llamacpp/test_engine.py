@@ -149,7 +149,7 @@ exec '{real.llama_server()}' "$@"
     program.chmod(0o755)
     async with started(launch_of(real.llamacpp_variant(executable=str(program)), tmp_path)) as ours:
         engine = psutil.Process(ours.pid)
-        assert ours.connection.address.startswith("http://127.0.0.1:")
+        assert ours.client.address.startswith("http://127.0.0.1:")
         assert engine.environ()["LLAMA_API_KEY"] not in " ".join(engine.cmdline())
         assert (await ask(ours, chat("Hi", max_tokens=1))).text
 

@@ -1,6 +1,6 @@
 import json
 
-from engines.llamacpp.stopping import StoppingAnswer
+from engines.llamacpp.stopping import StoppingParser
 from engines.messages import Finish, Usage
 from tests.support.asking import Reply
 
@@ -8,7 +8,7 @@ TIMINGS = {"cache_n": 7, "prompt_n": 2, "predicted_n": 3}
 
 
 def read(*deltas, finish=None):
-    answer = StoppingAnswer(None, ["END"])
+    answer = StoppingParser(None, ["END"])
     choices = [{"delta": delta} for delta in deltas] + [{"finish_reason": finish}]
     chunks = [json.dumps({"choices": [choice], "timings": TIMINGS}) for choice in choices]
     events = [answer.take(chunk.encode()) for chunk in chunks if not answer.cut_short]

@@ -139,7 +139,7 @@ async def test_on_a_gpu_it_sleeps_and_wakes_and_its_cache_is_read_back(plan):
         assert (instance.loaded.kv_bytes, instance.loaded.context) == (1.5 * GIB, 2048)
         for turn, asleep in ((instance.sleep, True), (instance.wake, False)):
             await turn()
-            assert (await instance.connection.look_up("/is_sleeping"))["is_sleeping"] is asleep
+            assert (await instance.client.look_up("/is_sleeping"))["is_sleeping"] is asleep
 
 
 async def test_a_sleep_that_did_not_happen_is_a_fault(plan):

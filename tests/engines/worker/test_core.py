@@ -7,8 +7,8 @@ import pytest
 
 from engines.errors import ContextOverflow, Fault, Refused, StartFailed
 from engines.exllama import WorkerInstance
+from engines.http import Endpoint, HttpClient
 from engines.messages import Finish, Generation, Usage
-from engines.server import Connection, Endpoint
 from engines.worker.core import Core
 from engines.worker.driver import Sampling, Step
 from engines.worker.main import serve
@@ -32,7 +32,7 @@ async def start(request, tmp_path_factory):
         socket = tmp_path_factory.mktemp("w") / "s"
         serving = asyncio.create_task(serve(core, socket))
         await until(socket.exists)
-        core.connection = Connection(Endpoint("http://localhost/v1", socket, None))
+        core.connection = HttpClient(Endpoint("http://localhost/v1", socket, None))
         cleanups[:0] = [lambda: serving, core.connection.close]
         return WorkerInstance(core, "model")
 

@@ -1,7 +1,7 @@
 import pytest
 
+from engines.http.metrics import read_signals
 from engines.messages import Signals
-from engines.server.metrics import read_signals
 
 
 @pytest.mark.parametrize("kv_name", ["kv_cache_usage_perc", "gpu_cache_usage_perc"])

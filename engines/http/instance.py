@@ -8,25 +8,25 @@ from typing import Any, ClassVar, Protocol
 
 from engines.base import Instance, Loaded, Sink
 from engines.errors import ContextOverflow, EngineError, Fault
+from engines.http import wire
+from engines.http.answer import StreamParser
+from engines.http.channel import HttpResponse
+from engines.http.client import HttpClient
+from engines.http.forced_call import Events, demands_call, enforcing_tool_choice
+from engines.http.metrics import read_signals
+from engines.http.reading import Reading
+from engines.http.request import alternatives_wanted, body_of
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals, Usage
-from engines.server import wire
-from engines.server.answer import Answer
-from engines.server.channel import Response
-from engines.server.connection import Connection
-from engines.server.forced_call import Events, demands_call, enforcing_tool_choice
-from engines.server.metrics import read_signals
-from engines.server.reading import Reading
-from engines.server.request import alternatives_wanted, body_of
 
 _PATHS = {"chat": "chat/completions", "completion": "completions"}
 _UNRELATED = ("What is the capital of France?", ["Beat the eggs, then fold in the flour."])
 
 
-class Server(Protocol):
+class EngineServer(Protocol):
     """A server's life: that of a process of ours, or of one that runs elsewhere."""
 
     @property
-    def connection(self) -> Connection: ...
+    def client(self) -> HttpClient: ...
     @property
     def pid(self) -> int | None: ...
     async def wait(self) -> str: ...
@@ -36,8 +36,8 @@ class Server(Protocol):
 class ServerInstance(Instance):
     enforces_tool_choice: ClassVar[bool] = True
 
-    def __init__(self, server: Server, model: str, loaded: Loaded | None = None) -> None:
-        self.server, self.connection, self.pid = server, server.connection, server.pid
+    def __init__(self, server: EngineServer, model: str, loaded: Loaded | None = None) -> None:
+        self.server, self.client, self.pid = server, server.client, server.pid
         self.model = model
         self.loaded = loaded or Loaded()
         self._has_metrics = True
@@ -50,11 +50,11 @@ class ServerInstance(Instance):
             body["max_tokens"] = max(1, context - 1)
         return body
 
-    async def send(self, request: Generation) -> Response:
+    async def send(self, request: Generation) -> HttpResponse:
         """Ask for the answer, and return at its headers."""
         path, body = _PATHS[request.kind], self.payload(request)
         try:
-            return await self.connection.post(path, body)
+            return await self.client.post(path, body)
         except ContextOverflow as overflow:
             prompt_tokens = overflow.prompt_tokens or await self.count_tokens(request)
             context = overflow.context or self.loaded.context
@@ -62,11 +62,11 @@ class ServerInstance(Instance):
             if not 0 < room < body.get("max_tokens", 0):
                 raise ContextOverflow(str(overflow), prompt_tokens, context) from None
         # The prompt fits, but this server wants room for the whole of `max_tokens` too.
-        return await self.connection.post(path, body | {"max_tokens": room})
+        return await self.client.post(path, body | {"max_tokens": room})
 
-    def answer(self, request: Generation) -> Answer:
+    def parser(self, request: Generation) -> StreamParser:
         """The reader of the reply's chunks."""
-        return Answer(alternatives_wanted(request))
+        return StreamParser(alternatives_wanted(request))
 
     def generate(self, request: Generation) -> Events:
         if self.enforces_tool_choice:
@@ -79,7 +79,7 @@ class ServerInstance(Instance):
             return await super().deliver(request, sink)  # Only `generate` has the right answer.
         response = await self.send(request)
         try:
-            reading = Reading(self.connection, response, self.answer(request), sink.take)
+            reading = Reading(self.client, response, self.parser(request), sink.take)
             while (finish := await reading.advance()) is None:
                 await sink.drain()
             return finish
@@ -90,7 +90,7 @@ class ServerInstance(Instance):
         deltas: deque[Delta] = deque()  # Its `append` returns nothing, which asks for a pause.
         response = await self.send(request)
         try:
-            reading = Reading(self.connection, response, self.answer(request), deltas.append)
+            reading = Reading(self.client, response, self.parser(request), deltas.append)
             while (finish := await reading.advance()) is None:
                 while deltas:
                     yield deltas.popleft()
@@ -100,7 +100,7 @@ class ServerInstance(Instance):
 
     async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
         body = {"model": self.model, "input": inputs, "encoding_format": "float"}
-        reply = await self.connection.call("embeddings", body, wire.EmbeddingReply)
+        reply = await self.client.call("embeddings", body, wire.EmbeddingReply)
         if len(reply.data) != len(inputs):
             raise Fault(f"The engine embedded {len(reply.data)} of {len(inputs)} inputs.")
         vectors = [item.embedding for item in sorted(reply.data, key=lambda item: item.index)]
@@ -120,9 +120,7 @@ class ServerInstance(Instance):
 
     async def _score(self, query: str, documents: Sequence[str]) -> Ranking:
         body = {"model": self.model, "query": query, "documents": documents}
-        reply = await self.connection.call(
-            "rerank", body | {"top_n": len(documents)}, wire.RerankReply
-        )
+        reply = await self.client.call("rerank", body | {"top_n": len(documents)}, wire.RerankReply)
         scores = {result.index: result.relevance_score for result in reply.results}
         if scores.keys() != set(range(len(documents))):
             raise Fault(f"The engine scored {len(scores)} of {len(documents)} documents.")
@@ -134,7 +132,7 @@ class ServerInstance(Instance):
     async def signals(self) -> Signals | None:
         if self._has_metrics:
             with suppress(EngineError):
-                status, page = await self.connection.get("/metrics")
+                status, page = await self.client.get("/metrics")
                 found = read_signals(page) if status == 200 else None
                 # A server without figures is not asked again; one that is only unwell is.
                 self._has_metrics = found is not None or status in (429, 500, 502, 503, 504)

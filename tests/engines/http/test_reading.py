@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from engines.errors import Fault
+from engines.http import ServerInstance
 from engines.messages import Delta
-from engines.server import ServerInstance
 from tests.support.asking import Sink, ask, chat
 from tests.support.wire_server import DONE, chunk
 

@@ -9,7 +9,7 @@ import trustme
 import uvloop
 
 from engines.errors import Fault
-from engines.server import Connection, Endpoint, channel, dialer, pool
+from engines.http import Endpoint, HttpClient, channel, dialer, pool
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -71,7 +71,7 @@ async def peer(*replies, tls=None):
 
 @asynccontextmanager
 async def client(url, key=None):
-    connection = Connection(Endpoint(f"{url}/v1", api_key=key))
+    connection = HttpClient(Endpoint(f"{url}/v1", api_key=key))
     try:
         yield connection
     finally:

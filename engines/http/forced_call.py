@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from engines.errors import Refused
+from engines.http.request import plain
 from engines.messages import Delta, Finish, Generation, ToolCallDelta, new_call_id
-from engines.server.request import plain
 
 Events = AsyncGenerator[Delta | Finish, None]
 

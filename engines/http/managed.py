@@ -12,9 +12,9 @@ from pathlib import Path
 
 from engines.base import Launch
 from engines.errors import Fault, OutOfMemory, Refused, StartFailed, Unexplained
+from engines.http.client import HttpClient
+from engines.http.dialer import Endpoint
 from engines.process import Process, device_variables, inherited_variables
-from engines.server.connection import Connection
-from engines.server.dialer import Endpoint
 
 _POLL_SECONDS = 0.05
 _SOCKET_PARENT_BYTES = 70  # A socket's whole path must fit in 104 bytes on macOS, 108 on Linux.
@@ -22,7 +22,7 @@ _SOCKET_PARENT_BYTES = 70  # A socket's whole path must fit in 104 bytes on macO
 
 @dataclass(frozen=True)
 class ManagedServer:
-    connection: Connection
+    client: HttpClient
     process: Process
 
     @property
@@ -34,7 +34,7 @@ class ManagedServer:
 
     async def stop(self) -> None:
         try:
-            await self.connection.close()
+            await self.client.close()
         finally:
             await self.process.stop()
 
@@ -84,7 +84,7 @@ async def _spawn(
         log_file=launch.log_file,
         folder=folder,
     )
-    return ManagedServer(Connection(endpoint), process)
+    return ManagedServer(HttpClient(endpoint), process)
 
 
 async def _until_ready(server: ManagedServer, launch: Launch, path: str) -> None:
@@ -93,7 +93,7 @@ async def _until_ready(server: ManagedServer, launch: Launch, path: str) -> None
         async with asyncio.timeout(launch.timeout_seconds):
             while not process.ended:
                 with suppress(Fault):
-                    status, _ = await server.connection.get(path)
+                    status, _ = await server.client.get(path)
                     if status == 200:
                         return
                     if status in (401, 403):
@@ -106,7 +106,7 @@ async def _until_ready(server: ManagedServer, launch: Launch, path: str) -> None
     except TimeoutError:
         raise StartFailed(
             f"{process.name} was not ready after {launch.timeout_seconds:g} s ({last} from "
-            f"{server.connection.address}). See {launch.log_file}, or raise limits.start_timeout."
+            f"{server.client.address}). See {launch.log_file}, or raise limits.start_timeout."
         ) from None
     message = f"{(await process.wait()).rstrip('.')}. Its log is {launch.log_file}."
     # A SIGKILL that we did not send is how the kernel ends a process when RAM runs out.

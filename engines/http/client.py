@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from engines.errors import EngineError, Fault, Refused
-from engines.server.channel import Channel, Response
-from engines.server.dialer import Dialer, Endpoint
-from engines.server.failures import failure_of_reply
-from engines.server.pool import Pool
+from engines.http.channel import Channel, HttpResponse
+from engines.http.dialer import Dialer, Endpoint
+from engines.http.failures import failure_of_reply
+from engines.http.pool import Pool
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _ERROR_BYTES = 2**16
 _encode = msgspec.json.Encoder().encode
 
 
-class Connection:
+class HttpClient:
     """A path such as `models` is below the API's base; `/health` is below the server's root."""
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -29,7 +29,7 @@ class Connection:
         self._head = cache(dialer.head)
         self._pool = Pool(dialer)
 
-    async def open(self, method: str, path: str, body: Any = None) -> Response:
+    async def open(self, method: str, path: str, body: Any = None) -> HttpResponse:
         """Send a request, and return at its headers, whatever the status. The caller closes it."""
         try:
             data = b"" if body is None else _encode(body)
@@ -46,7 +46,7 @@ class Connection:
         except OSError as error:
             raise self.lost(error) from None
 
-    async def post(self, path: str, body: Any) -> Response:
+    async def post(self, path: str, body: Any) -> HttpResponse:
         """Like `open`, but raises the error that a status other than 200 stands for."""
         response = await self.open("POST", path, body)
         if response.status != 200:
@@ -91,7 +91,7 @@ class Connection:
             message = f"The engine is out of reach. Cannot connect to {self.address}: {error}"
             raise Fault(message) from None
 
-    async def _failure(self, response: Response) -> EngineError:
+    async def _failure(self, response: HttpResponse) -> EngineError:
         body = b""
         try:
             while len(body) < _ERROR_BYTES and (data := await response.readany()):
@@ -104,7 +104,7 @@ class Connection:
             body = body.replace(key.encode(), b"***") if response.status in (401, 403) else body
         return failure_of_reply(response.status, body)
 
-    async def _whole(self, response: Response) -> bytes:
+    async def _whole(self, response: HttpResponse) -> bytes:
         try:
             return await response.read()
         except OSError as error:
@@ -120,7 +120,7 @@ class Connection:
             raise Fault(f"The engine's reply to {path} cannot be read: {error}") from None
 
 
-async def _exchange(channel: Channel, head: bytes, body: bytes) -> Response:
+async def _exchange(channel: Channel, head: bytes, body: bytes) -> HttpResponse:
     response = channel.ask(head, body)
     try:
         await response.head

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from engines.errors import Fault, Refused, StartFailed
-from engines.server.connection import Connection
-from engines.server.dialer import Endpoint
+from engines.http.client import HttpClient
+from engines.http.dialer import Endpoint
 
 CHECK_SECONDS = 2.0
 _DISTANT_CHECK_SECONDS = 15.0  # A public service may count each check against a limit.
@@ -17,12 +17,12 @@ class RemoteServer:
     pid = None
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.connection = Connection(endpoint)
+        self.client = HttpClient(endpoint)
         self._stopped = False
 
     async def check(self) -> None:
         """Raise `Fault` unless it answers. Listing models loads none, on any server we know."""
-        status, _ = await self.connection.get("models")
+        status, _ = await self.client.get("models")
         if status in (200, 429):
             return
         advice = {
@@ -30,10 +30,10 @@ class RemoteServer:
             403: "Check the variant's `api_key`.",
             404: "Check the variant's `url`, which usually ends in /v1.",
         }.get(status, "Check the server, and the variant's `url`.")
-        raise Fault(f"{self.connection.address} answers {status} when asked for models. {advice}")
+        raise Fault(f"{self.client.address} answers {status} when asked for models. {advice}")
 
     async def wait(self) -> str:
-        misses, pause = 0, CHECK_SECONDS if self.connection.is_local else _DISTANT_CHECK_SECONDS
+        misses, pause = 0, CHECK_SECONDS if self.client.is_local else _DISTANT_CHECK_SECONDS
         while not self._stopped:
             await asyncio.sleep(pause / 4 if misses else pause)
             try:
@@ -42,11 +42,11 @@ class RemoteServer:
             except Fault as fault:
                 if (misses := misses + 1) == _MISSES:
                     return str(fault)
-        return f"Disconnected from {self.connection.address}."
+        return f"Disconnected from {self.client.address}."
 
     async def stop(self) -> None:
         self._stopped = True
-        await self.connection.close()
+        await self.client.close()
 
 
 @asynccontextmanager

@@ -13,7 +13,7 @@ from aiohappyeyeballs import start_connection
 from yarl import URL
 
 from engines.errors import Fault
-from engines.server.channel import Channel
+from engines.http.channel import Channel
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305's wait before another of a host's addresses is tried.
 

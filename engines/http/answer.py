@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import msgspec
 
 from engines.errors import Fault
+from engines.http import wire
+from engines.http.failures import failure
+from engines.http.tool_calls import ToolCalls
 from engines.messages import LEAST_LOGPROB, Delta, Finish, FinishReason, Logprob, Usage
-from engines.server import wire
-from engines.server.failures import failure
-from engines.server.tool_calls import ToolCalls
 
 _decode = msgspec.json.Decoder(wire.Chunk).decode
 _BROKEN_OFF = {"abort", "aborted", "error", "cancelled"}
@@ -21,7 +21,7 @@ _REASONS: dict[str, FinishReason] = {
 }
 
 
-class Answer:
+class StreamParser:
     cut_short = False
     """It is whole, and the rest of the stream is not wanted."""
 

@@ -19,7 +19,7 @@ class BadReply(OSError):
     """What came back is not HTTP."""
 
 
-class Response:
+class HttpResponse:
     """A reply, filled by its channel as it arrives. Whoever asked for it closes it."""
 
     def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
@@ -102,7 +102,7 @@ class Channel(asyncio.Protocol):
     """Carries one request at a time. The `on_` methods are called by the parser."""
 
     transport: asyncio.Transport
-    _response: Response
+    _response: HttpResponse
 
     def __init__(self, freed: Callable[["Channel"], None] = lambda _: None) -> None:
         """`freed` is called whenever a reply has ended and the socket could carry another."""
@@ -120,8 +120,8 @@ class Channel(asyncio.Protocol):
         self._delimited = False  # If not, the body ends when the connection does.
         self._head_bytes = 0  # Received since the last of a body, so trailers count too.
 
-    def ask(self, head: bytes, body: bytes = b"") -> Response:
-        self._response = response = Response(self.transport, self._loop)
+    def ask(self, head: bytes, body: bytes = b"") -> HttpResponse:
+        self._response = response = HttpResponse(self.transport, self._loop)
         self._asked, self._head_bytes = True, 0
         if self.transport.is_closing():
             response.end(ConnectionResetError())

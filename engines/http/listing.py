@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from engines.server.connection import Connection
+from engines.http.client import HttpClient
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Listing:
         return min(filter(None, (self.context, planned)), default=None)
 
 
-async def read_listing(connection: Connection, model: str) -> Listing:
-    data = (await connection.look_up("models")).get("data")
+async def read_listing(client: HttpClient, model: str) -> Listing:
+    data = (await client.look_up("models")).get("data")
     entries = [e for e in data if isinstance(e, dict)] if isinstance(data, list) else []
     names = tuple(str(entry.get("id")) for entry in entries)
     if not entries:

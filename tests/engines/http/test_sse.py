@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.errors import EngineError, Fault
-from engines.server.answer import Answer
-from engines.server.sse import MAX_EVENT_BYTES, EventFramer
+from engines.http.answer import StreamParser
+from engines.http.sse import MAX_EVENT_BYTES, EventFramer
 from tests.support.wire_server import chunk, event
 
 
@@ -41,7 +41,7 @@ def test_any_stream_split_anywhere_is_framed_as_the_standard_says(stream, cuts):
 @given(st.lists(st.text(min_size=1), max_size=5), st.sampled_from([b"\n", b"\r\n", b"\r"]))
 def test_text_survives_arriving_a_byte_at_a_time(texts, newline):
     stream = b": hello\n\n".join(map(chunk, texts)).replace(b"\n", newline)
-    assert [Answer().take(data).text for data in framed(stream, range(len(stream)))] == texts
+    assert [StreamParser().take(data).text for data in framed(stream, range(len(stream)))] == texts
 
 
 def test_a_byte_order_mark_is_skipped():
@@ -51,7 +51,7 @@ def test_a_byte_order_mark_is_skipped():
 def test_an_old_llama_servers_error_field_is_an_error():
     [data] = framed(b'error: {"code": 500, "message": "No slot"}\n\n')
     with pytest.raises(Fault, match="No slot"):
-        Answer().take(data)
+        StreamParser().take(data)
 
 
 def test_an_endless_event_is_refused_in_bounded_memory():
@@ -81,7 +81,7 @@ def test_a_damaged_stream_gives_events_or_an_engine_error(rounds):
         for _ in range(chance.randint(1, 3)):
             at = chance.randrange(len(stream))
             stream[at : at + chance.randrange(6)] = chance.choice([*INSERTS, chance.randbytes(1)])
-        answer = Answer(alternatives=1)
+        answer = StreamParser(alternatives=1)
         try:
             for data in framed(bytes(stream), [chance.randrange(len(stream))]):
                 answer.take(data)

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from engines.errors import EngineError
+from engines.http.answer import StreamParser
+from engines.http.channel import HttpResponse
+from engines.http.client import HttpClient
+from engines.http.sse import EventFramer
 from engines.messages import Delta, Finish
-from engines.server.answer import Answer
-from engines.server.channel import Response
-from engines.server.connection import Connection
-from engines.server.sse import EventFramer
 
 # The HTTP body ends just after [DONE], and a connection can be reused only once it has.
 _LINGER_SECONDS = 0.1
@@ -20,12 +20,12 @@ class Reading:
 
     def __init__(
         self,
-        connection: Connection,
-        response: Response,
-        answer: Answer,
+        client: HttpClient,
+        response: HttpResponse,
+        answer: StreamParser,
         take: Callable[[Delta], bool | None],
     ) -> None:
-        self._connection, self._response = connection, response
+        self._client, self._response = client, response
         self._answer, self._take = answer, take
         self._framer = EventFramer()
         self._paused = self._over = False
@@ -41,7 +41,7 @@ class Reading:
             except OSError as error:
                 self._over = True
                 if self._answer.reason is None:
-                    raise self._connection.lost(error) from None
+                    raise self._client.lost(error) from None
         if not self._paused and self._finish is None:
             await self._conclude()
         return None if self._paused else self._finish

@@ -3,13 +3,13 @@ import json
 import pytest
 
 from engines.errors import Fault
+from engines.http.answer import StreamParser
 from engines.messages import Delta, Finish, Logprob, Usage
-from engines.server.answer import Answer
 from tests.support.asking import Reply
 
 
 def read(*chunks, alternatives=None):
-    answer = Answer(alternatives)
+    answer = StreamParser(alternatives)
     deltas = [answer.take(json.dumps(chunk).encode()) for chunk in chunks]
     return Reply([*filter(None, deltas), *answer.ending()])
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from engines.errors import ContextOverflow, Fault, Refused
-from engines.server.failures import failure, failure_of_reply
+from engines.http.failures import failure, failure_of_reply
 
 
 def nested(message, **fields):

@@ -3,8 +3,8 @@
 import asyncio
 from time import monotonic
 
-from engines.server.channel import Channel
-from engines.server.dialer import Dialer
+from engines.http.channel import Channel
+from engines.http.dialer import Dialer
 
 IDLE_SECONDS = 4.0  # uvicorn and llama-server hang up after 5.
 

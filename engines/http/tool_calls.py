@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+from engines.http import wire
 from engines.messages import ToolCallDelta, new_call_id
-from engines.server import wire
 
 
 @dataclass

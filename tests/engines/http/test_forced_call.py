@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.errors import Refused
+from engines.http.forced_call import enforcing_tool_choice
 from engines.messages import Delta, Finish
-from engines.server.forced_call import enforcing_tool_choice
 from tests.support.asking import Reply, chat
 
 TREE = {"properties": {"child": {"$ref": "#"}, "leaf": {"$ref": "#/$defs/x"}}, "$defs": {"x": {}}}
