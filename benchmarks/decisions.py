@@ -10,8 +10,7 @@ from benchmarks.simulator.published import SETS, VLLM
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from benchmarks.targets import Targets
-from gateway.scheduling.effects import Dispatch, Effect
-from gateway.scheduling.inputs import Request, Sample
+from gateway.scheduling.types import Dispatch, Effect, Request, Sample
 
 REPLICAS = 64
 ROUNDS, REQUESTS_A_ROUND = 15, 200

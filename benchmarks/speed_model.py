@@ -7,8 +7,8 @@ from statistics import mean
 from benchmarks.simulator.published import LLAMACPP, VLLM, shipped_prior
 from benchmarks.targets import Targets
 from gateway.scheduling.formula import Work
-from gateway.scheduling.inputs import Sample
 from gateway.scheduling.speed import Speed
+from gateway.scheduling.types import Sample
 
 TIMINGS = Path(__file__).with_name("data") / "runtime-4090.csv"
 COLUMNS = {"vllm_seconds": VLLM, "llamacpp_seconds": LLAMACPP}

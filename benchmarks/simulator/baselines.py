@@ -8,9 +8,20 @@ from benchmarks.simulator.hardware import Engine
 from benchmarks.simulator.traces import Trace, play
 from benchmarks.simulator.world import STOP_SECONDS, Answer, World
 from engines.fit import Fit
-from gateway.scheduling.effects import Dispatch, Effect, Reason, Start, Stop, Why
-from gateway.scheduling.inputs import Limits, Reading, Request, Sample, Variant
 from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import (
+    Dispatch,
+    Effect,
+    MemoryReading,
+    QueueLimits,
+    Reason,
+    ReplicaSpec,
+    Request,
+    Sample,
+    Start,
+    Stop,
+    Why,
+)
 
 RULE = Reason(Why.PINNED, "a fixed rule")
 ROOM = {"gpu0": 2**50}
@@ -22,8 +33,8 @@ class FixedRule(Scheduler):
     """First come, first served, by the first engine in `limits_by_id` that is under its limit."""
 
     def __init__(self) -> None:
-        super().__init__(Limits())
-        self._variants: Sequence[Variant] = ()
+        super().__init__(QueueLimits())
+        self._variants: Sequence[ReplicaSpec] = ()
         self._most: Mapping[int, int] = {}
         self._up: set[int] = set()
         self._changing = False
@@ -36,7 +47,7 @@ class FixedRule(Scheduler):
         self._most = most
         return self._advance()
 
-    def add(self, variants: Sequence[Variant], now: float) -> list[Effect]:
+    def add(self, variants: Sequence[ReplicaSpec], now: float) -> list[Effect]:
         self._variants = variants
         return []
 
@@ -58,7 +69,7 @@ class FixedRule(Scheduler):
         self._changing = False
         return self._advance()
 
-    def observe_devices(self, readings: Mapping[str, Reading], now: float) -> list[Effect]:
+    def observe_devices(self, readings: Mapping[str, MemoryReading], now: float) -> list[Effect]:
         return []
 
     def tick(self, now: float) -> list[Effect]:

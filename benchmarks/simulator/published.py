@@ -7,7 +7,7 @@ vLLM is as far behind llama.cpp as it is in set A.
 from dataclasses import replace
 
 from benchmarks.simulator.hardware import Engine
-from gateway.scheduling.inputs import Prior
+from gateway.scheduling.types import Prior
 
 EXLLAMA = Engine("ExLlamaV2", {1: 187.3, 8: 156.2}, prompt_speed=4200, start_seconds=10)
 LLAMACPP = Engine("llama.cpp", {1: 142.1, 8: 198.6, 16: 214}, prompt_speed=3100, start_seconds=5)

@@ -6,8 +6,7 @@ from dataclasses import replace
 from benchmarks.simulator.hardware import Engine
 from benchmarks.simulator.published import shipped_prior
 from benchmarks.simulator.world import World
-from gateway.scheduling.effects import Start
-from gateway.scheduling.inputs import Prior
+from gateway.scheduling.types import Prior, Start
 
 # In the published comparison each engine took 18 to 22 GB.
 WHOLE_CARD_GIB = 20
@@ -33,7 +32,7 @@ def one_fits(engines: Sequence[Engine], seed: int = 0) -> World:
 def replicas(engine: Engine, cards: Mapping[str, float], *, least: int, most: int) -> World:
     """It returns once the `least` that always run are up."""
     world = World(cards)
-    world.add_variants([world.variant(engine, replica=n, resident=n < least) for n in range(most)])
+    world.add_variants([world.variant(engine, index=n, resident=n < least) for n in range(most)])
     world.run(engine.start_seconds + 1)
     return world
 
@@ -57,4 +56,4 @@ def no_prior(engine: Engine) -> Prior:
 
 def starts(world: World) -> list[str]:
     """The engines that were started, in order."""
-    return [world.engines[e.variant].name for _, e in world.log if isinstance(e, Start)]
+    return [world.engines[e.replica].name for _, e in world.log if isinstance(e, Start)]

@@ -11,19 +11,24 @@ from typing import Any
 
 from benchmarks.simulator.hardware import GIB, Batch, Card, Engine, Job
 from gateway.errors import GatewayError
-from gateway.scheduling.effects import (
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import (
     Dispatch,
     Effect,
+    MemoryReading,
     Prepare,
+    Prior,
+    QueueLimits,
     Reason,
     Reject,
+    ReplicaSpec,
+    Request,
+    Sample,
     Sleep,
     Start,
     Stop,
     Wake,
 )
-from gateway.scheduling.inputs import Limits, Prior, Reading, Request, Sample, Variant
-from gateway.scheduling.scheduler import Scheduler
 
 TICK_SECONDS = 0.25
 STOP_SECONDS = 0.5
@@ -56,12 +61,12 @@ class World:
         scheduler: Scheduler | None = None,
         *,
         seed: int = 0,
-        limits: Limits | None = None,
+        limits: QueueLimits | None = None,
     ) -> None:
         """`cards` gives each device's GiB."""
         self.now = 0.0
         self.cards = {name: Card(gib) for name, gib in cards.items()}
-        self.scheduler = scheduler or Scheduler(limits or Limits())
+        self.scheduler = scheduler or Scheduler(limits or QueueLimits())
         self.engines: list[Engine] = []
         """By variant id."""
         self.answers: list[Answer] = []
@@ -81,7 +86,7 @@ class World:
         """Unless `settings` has another `prior`, each is described truly."""
         return self.add_variants([self.variant(engine, model, **settings) for engine in engines])
 
-    def variant(self, engine: Engine, model: str = "m", **settings: Any) -> Variant:
+    def variant(self, engine: Engine, model: str = "m", **settings: Any) -> ReplicaSpec:
         self.engines.append(engine)
         prior = Prior(
             speed=engine.speed,
@@ -91,10 +96,11 @@ class World:
         )
         id = len(self.engines) - 1
         return replace(
-            Variant(id=id, model=model, name=engine.name, fit=engine.fit, prior=prior), **settings
+            ReplicaSpec(id=id, model=model, name=engine.name, fit=engine.fit, prior=prior),
+            **settings,
         )
 
-    def add_variants(self, variants: Sequence[Variant]) -> list[int]:
+    def add_variants(self, variants: Sequence[ReplicaSpec]) -> list[int]:
         self.apply(self.scheduler.add(variants, self.now))
         return [variant.id for variant in variants]
 
@@ -132,7 +138,7 @@ class World:
 
     def read_devices(self) -> None:
         readings = {
-            name: Reading(card.total_bytes, max(0, card.free_bytes), card.total_bytes)
+            name: MemoryReading(card.total_bytes, max(0, card.free_bytes), card.total_bytes)
             for name, card in self.cards.items()
         }
         self.apply(self.scheduler.observe_devices(readings, self.now))
@@ -197,7 +203,7 @@ class World:
         self.after(seconds, report)
 
     def _dispatch(self, dispatch: Dispatch) -> None:
-        answer, id = self.answers[dispatch.request], dispatch.variant
+        answer, id = self.answers[dispatch.request], dispatch.replica
         request, (card, batch) = answer.request, self._running[id]
         answer.engine, answer.variant, answer.reason = batch.engine.name, id, dispatch.reason
         answer.dispatched_at = self.now

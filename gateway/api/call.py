@@ -12,7 +12,7 @@ from gateway.api import headers
 from gateway.api.validation import decode, invalid
 from gateway.runtime.job import Job, Model
 from gateway.runtime.runtime import Runtime
-from gateway.scheduling.inputs import Priority
+from gateway.scheduling.types import Priority
 
 CHARACTERS_PER_TOKEN = 4  # OpenAI's rule of thumb for English; the engine has the last word.
 

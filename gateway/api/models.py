@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from engines.spec import Feature, Task
 from gateway.errors import Code, GatewayError
 from gateway.runtime.status import ModelStatus, Status
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State
 from gateway.spelling import suggest
 
 _SOONEST_FIRST = (

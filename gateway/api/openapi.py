@@ -10,7 +10,7 @@ from gateway.api import headers
 from gateway.api.errors import OpenAIError
 from gateway.api.models import ModelCard, ModelList
 from gateway.api.operations import OPERATIONS, Operation
-from gateway.scheduling.inputs import Priority
+from gateway.scheduling.types import Priority
 
 Json = dict[str, Any]
 

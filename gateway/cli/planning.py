@@ -9,8 +9,8 @@ from gateway.cli.survey import Survey
 from gateway.config.schema import Config
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.registry import roles
-from gateway.scheduling.inputs import Role
 from gateway.scheduling.placement import fit_beside
+from gateway.scheduling.types import Role
 
 
 @dataclass(frozen=True)

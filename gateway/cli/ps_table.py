@@ -8,7 +8,7 @@ from rich.text import Text
 
 from engines.sizing import format_bytes
 from gateway.runtime.status import DeviceStatus, ModelStatus, Status, VariantStatus
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State
 from gateway.telemetry.gauges import LOCAL_NODE
 from gateway.telemetry.wording import duration, printable
 

@@ -16,7 +16,7 @@ from gateway.cli.progress import Bars
 from gateway.cli.source import config_from
 from gateway.config.schema import Config
 from gateway.runtime.runtime import Runtime
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State
 from gateway.server import GatewayServer
 
 _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {

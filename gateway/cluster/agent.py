@@ -19,7 +19,7 @@ from gateway.cluster.node_server import NodeServer
 from gateway.cluster.remote import Started
 from gateway.runtime.backend import Backend, last_lines
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 
 
 def obstacle_to(spec: Spec) -> str | None:
@@ -57,7 +57,7 @@ class Agent:
         found = await self._machine.find_devices(declared, node)
         return found.all, {gpu: found.known_as(gpu) for gpu in environment.gpus_of_ray(ray_gpus)}
 
-    async def read(self) -> tuple[dict[str, Reading], list[str]]:
+    async def read(self) -> tuple[dict[str, MemoryReading], list[str]]:
         return await self._machine.read(), self._machine.problems
 
     async def obstacle_to(self, spec: Spec) -> str | None:

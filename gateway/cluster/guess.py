@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from engines.fit import Fit
 from gateway.memory.variant import ResolvedVariant
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 
 
 def likely_nodes(
-    resolved: ResolvedVariant, replica: int, readings: Mapping[str, Reading]
+    resolved: ResolvedVariant, replica: int, readings: Mapping[str, MemoryReading]
 ) -> set[str]:
     """Those of the best place for the first copy, of the next best for the second, and so on.
 

@@ -29,7 +29,7 @@ from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.backend import Backend, launch_of
 from gateway.runtime.replica import Replica
 from gateway.runtime.tasks import Tasks
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 
 POLL_SECONDS = 1.0
 # Placing the first engines before the nodes have joined would crowd them on this machine.
@@ -74,11 +74,11 @@ class ClusterBackend(Backend):
         await driver.leave()
         await super().close()
 
-    async def read(self) -> dict[str, Reading]:
+    async def read(self) -> dict[str, MemoryReading]:
         readings, taken = await self.read_all(), self.taken
         return {name: reading for name, reading in readings.items() if name not in taken}
 
-    async def read_all(self) -> dict[str, Reading]:
+    async def read_all(self) -> dict[str, MemoryReading]:
         """Including the GPUs that are `taken`."""
         await asyncio.gather(*(node.refresh() for node in self._roster.ready))
         readings = await super().read()

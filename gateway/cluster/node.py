@@ -15,7 +15,7 @@ from gateway.cluster import driver
 from gateway.cluster.remote import RemoteInstance
 from gateway.cluster.reservations import Reservations
 from gateway.runtime.tasks import Tasks
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 
 # A reading takes milliseconds. Ray's own check of a node gives up after about twice this.
 SILENT_SECONDS = 10.0
@@ -27,7 +27,7 @@ class Node:
     def __init__(self, name: str, member: driver.Member, agent: Any) -> None:
         self.name, self.member = name, member
         self.devices: Mapping[str, Device] = {}
-        self.readings: Mapping[str, Reading] = {}
+        self.readings: Mapping[str, MemoryReading] = {}
         self.problems: list[str] = []
         self.reservations = Reservations(member)
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()

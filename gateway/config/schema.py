@@ -19,7 +19,7 @@ from pydantic import (
 from engines.registry import ENGINES
 from engines.spec import Feature, Speculation, Task
 from gateway.config.units import Duration, RequestRate, Size, parse_duration
-from gateway.scheduling.inputs import Role
+from gateway.scheduling.types import Role
 from gateway.spelling import suggest
 
 

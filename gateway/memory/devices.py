@@ -11,7 +11,7 @@ from engines.fit import Device, DeviceKind
 from engines.sizing import MIB, format_bytes
 from gateway.memory import amd, apple, host, nvidia
 from gateway.memory.detected import DetectedDevice, Unreadable
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 
 HOST = "host"
 
@@ -88,7 +88,7 @@ class Devices:
                 return name
         return None
 
-    def read(self) -> dict[str, Reading]:
+    def read(self) -> dict[str, MemoryReading]:
         readings, problems = {}, []
         for name, device in self.all.items():
             reserve = 0 if name in self._declared else usual_reserve_bytes(device)
@@ -101,7 +101,7 @@ class Devices:
                     )  # negative once the reserve is eaten into
             except Unreadable as error:
                 problems.append(str(error))
-            readings[name] = Reading(capacity, free, total)
+            readings[name] = MemoryReading(capacity, free, total)
         self._read_problems = problems
         return readings
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engines.fit import Device, DeviceKind
 from gateway.memory.devices import HOST, usual_reserve_bytes
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,9 @@ class Offer:
 
 
 def offers_of(
-    devices: Mapping[str, Device], readings: Mapping[str, Reading], declared: Mapping[str, int]
+    devices: Mapping[str, Device],
+    readings: Mapping[str, MemoryReading],
+    declared: Mapping[str, int],
 ) -> dict[str, Offer]:
     offers = {}
     for name, reading in readings.items():

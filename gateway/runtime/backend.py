@@ -19,7 +19,7 @@ from gateway.memory.devices import Devices
 from gateway.memory.variant import ResolvedVariant, resolve
 from gateway.runtime.replica import Replica
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Backend:
         if self._local:
             self._local.close()
 
-    async def read(self) -> dict[str, Reading]:
+    async def read(self) -> dict[str, MemoryReading]:
         async with self._in_use:
             return await in_thread(self._local.read) if self._local else {}
 

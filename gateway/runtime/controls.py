@@ -9,8 +9,7 @@ from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.registry import ModelEntry, ModelRegistry
 from gateway.runtime.replica import Replica
-from gateway.scheduling.inputs import Role
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Role, State
 from gateway.spelling import suggest
 
 LOOK_SECONDS = 0.05

@@ -8,7 +8,7 @@ from gateway.runtime.health import HealthMonitor, Watch
 from gateway.runtime.quarantine import Quarantine
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.replica import EngineRun, Replica
-from gateway.scheduling.effects import Dispatch
+from gateway.scheduling.types import Dispatch
 
 
 @dataclass(frozen=True)

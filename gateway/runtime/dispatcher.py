@@ -12,28 +12,32 @@ from typing import TypeAlias
 from gateway.errors import GatewayError
 from gateway.runtime.events import EventBus, Shifted
 from gateway.runtime.replica import Replica
-from gateway.scheduling.effects import (
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import (
     Dispatch,
     Effect,
     Forget,
     Prepare,
+    QueueLimits,
     Reject,
+    ReplicaId,
+    Request,
+    RequestId,
+    Sample,
     Shift,
     Sleep,
     Start,
     Stop,
     Wake,
 )
-from gateway.scheduling.inputs import Limits, Request, RequestId, Sample, VariantId
-from gateway.scheduling.scheduler import Scheduler
 
 EngineCommand: TypeAlias = Prepare | Start | Stop | Sleep | Wake
 
 
 class Dispatcher:
-    def __init__(self, limits: Limits, events: EventBus) -> None:
+    def __init__(self, limits: QueueLimits, events: EventBus) -> None:
         self.scheduler = Scheduler(limits)
-        self.replicas: dict[VariantId, Replica] = {}
+        self.replicas: dict[ReplicaId, Replica] = {}
         """Every unit that the scheduler knows, including retired ones that still drain."""
         self.commands: asyncio.Queue[tuple[Replica, EngineCommand]] = asyncio.Queue()
         """The effects that take time."""
@@ -81,9 +85,9 @@ class Dispatcher:
                 case Shift():
                     self._announce(effect)
                 case Forget():
-                    del self.replicas[effect.variant]
+                    del self.replicas[effect.replica]
                 case _:
-                    self.commands.put_nowait((self.replicas[effect.variant], effect))
+                    self.commands.put_nowait((self.replicas[effect.replica], effect))
 
     def _announce(self, shift: Shift) -> None:
         source, target = self.replicas.get(shift.source), self.replicas[shift.target].spec

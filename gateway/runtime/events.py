@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from gateway.scheduling.effects import Reason
+from gateway.scheduling.types import Reason
 
 Change: TypeAlias = Literal[
     "starting", "started", "waking", "woke", "slept", "stopped", "failed", "died"

@@ -15,8 +15,7 @@ from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.runtime.tasks import Tasks
-from gateway.scheduling.effects import Reason, Why
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Reason, State, Why
 
 T = TypeVar("T")
 

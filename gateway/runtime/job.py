@@ -6,8 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from engines.spec import Feature, Task
-from gateway.scheduling.effects import Reason
-from gateway.scheduling.inputs import Priority
+from gateway.scheduling.types import Priority, Reason
 
 
 class Model(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus
 from gateway.runtime.replica import EngineRun
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 
 RETURN_SECONDS = 10.0  # drivers free a dead process's memory within a second or two
 RETURNED_SHARE = 0.8  # other programs allocate meanwhile, so not every byte is seen to come back
@@ -18,14 +18,14 @@ RETURNED_SHARE = 0.8  # other programs allocate meanwhile, so not every byte is 
 
 class MemoryMonitor:
     def __init__(self, backend: Backend, dispatcher: Dispatcher, events: EventBus) -> None:
-        self.readings: Mapping[str, Reading] = {}
+        self.readings: Mapping[str, MemoryReading] = {}
         self._backend = backend
         self._dispatcher = dispatcher
         self._events = events
         self._problems: list[str] = []
         self._in_order = asyncio.Lock()
 
-    async def read(self) -> Mapping[str, Reading]:
+    async def read(self) -> Mapping[str, MemoryReading]:
         async with self._in_order:  # an older reading must never replace a newer one
             self.readings = await self._backend.read()
             scheduler = self._dispatcher.scheduler
@@ -36,7 +36,7 @@ class MemoryMonitor:
                 self._events.warn(problem)
         return self.readings
 
-    async def measure(self, run: EngineRun, before: Mapping[str, Reading]) -> None:
+    async def measure(self, run: EngineRun, before: Mapping[str, MemoryReading]) -> None:
         """Note what an engine holds after it has started, slept or woken.
 
         Where a GPU cannot tell by process, its change in free bytes stands in. That change is
@@ -53,7 +53,9 @@ class MemoryMonitor:
         by_process = {name: size for name, size in usage.items() if name in run.fit.footprint}
         run.measured = {n: size for n, size in (by_difference | by_process).items() if size > 0}
 
-    async def await_return(self, held: Mapping[str, int], before: Mapping[str, Reading]) -> None:
+    async def await_return(
+        self, held: Mapping[str, int], before: Mapping[str, MemoryReading]
+    ) -> None:
         """Wait until the GPU memory of an engine that has just ended is free again."""
         devices = self._backend.devices
         on_gpus = {n: size for n, size in held.items() if devices[n].kind is not DeviceKind.CPU}
@@ -72,7 +74,7 @@ class MemoryMonitor:
                 return
             await asyncio.sleep(0.1)
 
-    def _rise(self, device: str, before: Mapping[str, Reading]) -> int | None:
+    def _rise(self, device: str, before: Mapping[str, MemoryReading]) -> int | None:
         """How much more is free than before, if the device can be read."""
         old, new = before.get(device), self.readings.get(device)
         if old is None or new is None or old.free_bytes is None or new.free_bytes is None:

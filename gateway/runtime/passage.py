@@ -13,7 +13,7 @@ from gateway.runtime.desk import Desk, Turn
 from gateway.runtime.events import Served
 from gateway.runtime.job import Job, Route
 from gateway.runtime.recovery import Recovery
-from gateway.scheduling.inputs import Request, RequestId, Sample
+from gateway.scheduling.types import Request, RequestId, Sample
 
 _request_ids = itertools.count()
 
@@ -56,7 +56,7 @@ class Passage:
                 self._turnstile = await quarantine.line_up(line, patience)
             while True:
                 dispatch = await dispatcher.acquire(self._next_request(prompt_tokens))
-                replica = dispatcher.replicas.get(dispatch.variant)
+                replica = dispatcher.replicas.get(dispatch.replica)
                 if replica and replica.run and not replica.run.lost.is_set():
                     break
                 self._release()  # it died between the dispatch and now

@@ -10,7 +10,7 @@ from gateway.runtime.desk import Desk, Turn
 from gateway.runtime.events import FailedOver
 from gateway.runtime.job import Job
 from gateway.runtime.replica import Replica
-from gateway.scheduling.inputs import VariantId
+from gateway.scheduling.types import ReplicaId
 
 MAX_FAULTS = 3
 DEATH_NOTICE_SECONDS = 0.5  # a dying engine's socket closes a moment before its exit is seen
@@ -21,14 +21,14 @@ class Recovery:
 
     def __init__(self, desk: Desk, job: Job, content: object) -> None:
         self.needs = job.needs
-        self.avoid: frozenset[VariantId] = frozenset()
+        self.avoid: frozenset[ReplicaId] = frozenset()
         self.min_context = 0
         self.deaths = 0
         self._desk = desk
         self._job = job
         self._content = content
         self._faults = 0
-        self._overflows: dict[VariantId, ContextOverflow] = {}
+        self._overflows: dict[ReplicaId, ContextOverflow] = {}
 
     def check_record(self) -> None:
         """Take up what is known of this same request from an earlier sending, or refuse it."""

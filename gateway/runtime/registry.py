@@ -23,7 +23,7 @@ from gateway.runtime.job import Model
 from gateway.runtime.profiles import Profiles
 from gateway.runtime.replica import Replica
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.inputs import Prior, Role, Variant
+from gateway.scheduling.types import Prior, ReplicaSpec, Role
 from gateway.spelling import suggest
 
 DEFAULT_IDLE_SECONDS = 15 * 60.0
@@ -92,14 +92,14 @@ def roles(config: ModelConfig, variants: Sequence[ResolvedVariant]) -> Iterator[
             yield Role.FALLBACK if resolved.engine.traits.external else Role.AUTO
 
 
-def for_scheduler(replica: Replica, profile: Mapping[str, Any] | None) -> Variant:
+def for_scheduler(replica: Replica, profile: Mapping[str, Any] | None) -> ReplicaSpec:
     config, resolved = replica.config, replica.resolved
     traits = resolved.engine.traits
-    return Variant(
+    return ReplicaSpec(
         id=replica.id,
         model=replica.spec.model,
         name=replica.spec.variant,
-        replica=replica.index,
+        index=replica.index,
         fit=resolved.fit,
         role=replica.role,
         features=resolved.features,

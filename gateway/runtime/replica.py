@@ -15,8 +15,7 @@ from engines.spec import Spec
 from gateway.config.schema import VariantConfig
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.events import Change, Changed
-from gateway.scheduling.effects import Reason
-from gateway.scheduling.inputs import Role, VariantId
+from gateway.scheduling.types import Reason, ReplicaId, Role
 
 if TYPE_CHECKING:
     from gateway.runtime.health import StallDetector
@@ -55,7 +54,7 @@ class EngineRun:
 class Replica:
     """One copy of a variant, under one configuration."""
 
-    id: VariantId
+    id: ReplicaId
     index: int
     config: VariantConfig
     role: Role

@@ -23,8 +23,7 @@ from gateway.runtime.relay import Relay
 from gateway.runtime.status import Status, device_statuses, model_status
 from gateway.runtime.supervisor import Supervisor
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.inputs import Limits
-from gateway.scheduling.views import State
+from gateway.scheduling.types import QueueLimits, State
 
 TICK_SECONDS = 0.25
 POLL_SECONDS = 1.0
@@ -164,8 +163,8 @@ class Runtime:
         self._health.check_stalls()
 
 
-def _queue_limits(config: Config) -> Limits:
-    return Limits(
+def _queue_limits(config: Config) -> QueueLimits:
+    return QueueLimits(
         max_queued=config.limits.max_queued,
         max_queued_bytes=config.limits.max_queued_bytes,
         max_wait_seconds=config.limits.max_wait,

@@ -10,9 +10,8 @@ from gateway.config.schema import ModelConfig
 from gateway.runtime.backend import Backend
 from gateway.runtime.registry import ModelEntry
 from gateway.runtime.replica import Replica
-from gateway.scheduling.inputs import Reading, Role
 from gateway.scheduling.scheduler import Scheduler
-from gateway.scheduling.views import State
+from gateway.scheduling.types import MemoryReading, Role, State
 
 
 class DeviceStatus(Struct, frozen=True, kw_only=True):
@@ -82,7 +81,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 def device_statuses(
-    backend: Backend, readings: Mapping[str, Reading], scheduler: Scheduler
+    backend: Backend, readings: Mapping[str, MemoryReading], scheduler: Scheduler
 ) -> list[DeviceStatus]:
     statuses = []
     for name, reading in readings.items():

@@ -14,7 +14,7 @@ from gateway.runtime.health import HealthMonitor, StallDetector
 from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.effects import Effect, Prepare, Reason, Sleep, Start, Stop, Wake, Why
+from gateway.scheduling.types import Effect, Prepare, Reason, Sleep, Start, Stop, Wake, Why
 
 log = logging.getLogger(__name__)
 

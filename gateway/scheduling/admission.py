@@ -1,14 +1,12 @@
 """Is a request taken, and for how long may it wait? Each is dispatched or rejected exactly once."""
 
 from gateway.errors import Code, GatewayError
-from gateway.scheduling.effects import Reject
 from gateway.scheduling.fleet import Fleet
-from gateway.scheduling.inputs import Request, RequestId, Sample
 from gateway.scheduling.lifecycle import COMING
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.queue import Ticket
 from gateway.scheduling.routing import Options
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Reject, Request, RequestId, Sample, State
 
 # OpenAI's SDKs ignore a Retry-After above a minute.
 MAX_RETRY_SECONDS = 60.0

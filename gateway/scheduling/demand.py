@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from gateway.scheduling.formula import FIRST_GUESS, Work
-from gateway.scheduling.inputs import Request, Sample
+from gateway.scheduling.types import Request, Sample
 
 # Longer than the gaps in a crowd's requests, and well inside the 4 s in which a fall is followed.
 HOLD_SECONDS = 0.75

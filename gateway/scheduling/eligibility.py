@@ -10,10 +10,9 @@ from msgspec import Struct
 from engines.fit import Fit, NoFit
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
-from gateway.scheduling.inputs import Role, VariantId
 from gateway.scheduling.lifecycle import UP
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.views import State
+from gateway.scheduling.types import ReplicaId, Role, State
 
 Prospect: TypeAlias = Callable[[Runner], Fit | NoFit]
 
@@ -29,7 +28,7 @@ class Need(Struct, frozen=True):
     pin: str | None
     min_context: int
     preferred_context: float
-    avoid: frozenset[VariantId]
+    avoid: frozenset[ReplicaId]
 
 
 def candidates(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from gateway.scheduling.lifecycle import COMING, GOING
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State
 from gateway.scheduling.wishes import Force, Wish
 
 # A turn of 2.7 starts keeps loading to 27% of the time. With 60 s starts a request then waits at

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from gateway.scheduling.gearbox import Gearbox
-from gateway.scheduling.inputs import Role, VariantId
 from gateway.scheduling.runner import Runner
 from gateway.scheduling.slowdown import band_of
+from gateway.scheduling.types import ReplicaId, Role
 
 BUDGET_SHARE = 0.03
 # Half a minute of serving earns the first trial, so a short session never sees one.
@@ -80,7 +80,7 @@ class Explorer:
         self._steady_level, self._steady_since = 0, 0.0
         self._crowded_seconds = 0.0
         """Serving time since there was last only one request."""
-        self._tried_at: dict[tuple[VariantId, int], float] = {}
+        self._tried_at: dict[tuple[ReplicaId, int], float] = {}
 
     def dispatched(self) -> None:
         """A request has gone to the engine on trial."""

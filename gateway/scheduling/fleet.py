@@ -4,25 +4,27 @@ import math
 from collections.abc import Mapping
 
 from engines.fit import Fit, NoFit
-from gateway.scheduling.effects import (
-    Effect,
-    Prepare,
-    Reason,
-    Sleep,
-    Start,
-    Stop,
-    Wake,
-    Why,
-)
 from gateway.scheduling.eviction import evictable
-from gateway.scheduling.inputs import Limits, Variant, VariantId
 from gateway.scheduling.ledger import Ledger, offer
 from gateway.scheduling.lifecycle import CHANGING, Move
 from gateway.scheduling.occupancy import Shared
 from gateway.scheduling.placement import Placement, Plan, sleeping_footprint
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.views import State
+from gateway.scheduling.types import (
+    Effect,
+    Prepare,
+    QueueLimits,
+    Reason,
+    ReplicaId,
+    ReplicaSpec,
+    Sleep,
+    Start,
+    State,
+    Stop,
+    Wake,
+    Why,
+)
 from gateway.scheduling.wishes import Departure, Wish
 
 # After running out of memory, an engine is offered this share of what it asked for, a few times:
@@ -34,16 +36,16 @@ RESTART = Reason(Why.FAULT, "restarting after a failure")
 
 
 class Fleet:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: QueueLimits) -> None:
         self.limits = limits
-        self.runners: dict[VariantId, Runner] = {}
+        self.runners: dict[ReplicaId, Runner] = {}
         self.pools: dict[str, Pool] = {}
         self.ledger = Ledger(self.runners.values())
         self.effects: list[Effect] = []
         self.last_start_at = -math.inf
-        self._shrinks: dict[VariantId, int] = {}
+        self._shrinks: dict[ReplicaId, int] = {}
 
-    def add(self, variant: Variant) -> Runner:
+    def add(self, variant: ReplicaSpec) -> Runner:
         if (pool := self.pools.get(variant.model)) is None:
             pool = Pool(variant.model, self.ledger.prospect, self.effects)
             self.pools[variant.model] = pool

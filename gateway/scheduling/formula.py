@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from gateway.scheduling.inputs import Prior
+from gateway.scheduling.types import Prior
 
 # For an engine of which nothing is known: middling alone, and somewhat better in a crowd.
 UNKNOWN_SPEED = {1: 100.0, 8: 200.0}

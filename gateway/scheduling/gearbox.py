@@ -8,11 +8,9 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from gateway.scheduling.effects import Reason, Shift, Why
-from gateway.scheduling.inputs import Role, VariantId
 from gateway.scheduling.runner import Runner
 from gateway.scheduling.slowdown import band_of
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Reason, ReplicaId, Role, Shift, State, Why
 
 # A challenger must be this much faster. It is above the noise of a prediction, and well below the
 # 10% within which the gateway should match the best engine.
@@ -54,7 +52,7 @@ class Gearbox:
         """By device. It outlasts the engine, so that a swap is seen as a shift too."""
         self._shifted_at_level = 0
         self._flaps = 0.0
-        self._answers_on_hope: Counter[tuple[VariantId, int]] = Counter()
+        self._answers_on_hope: Counter[tuple[ReplicaId, int]] = Counter()
 
     def regroup(self, runners: Sequence[Runner]) -> None:
         groups: list[tuple[frozenset[str], list[Runner]]] = []

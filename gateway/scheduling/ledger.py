@@ -5,11 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from engines.fit import Fit, NoFit
-from gateway.scheduling.inputs import Reading, VariantId
 from gateway.scheduling.lifecycle import CHANGING
 from gateway.scheduling.occupancy import Shared
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.views import DeviceView
+from gateway.scheduling.types import DeviceView, MemoryReading, ReplicaId
 
 # A driver can take a few seconds to hand back the memory of a process that has gone.
 RETURN_SECONDS = 5.0
@@ -19,9 +18,9 @@ NOISE_BYTES = 256 * 2**20
 
 @dataclass
 class Account:
-    reading: Reading
+    reading: MemoryReading
     others_bytes: int = 0
-    unseen: dict[VariantId, int] = field(default_factory=dict)
+    unseen: dict[ReplicaId, int] = field(default_factory=dict)
     """What each engine holds that readings do not show, such as mapped weights."""
     returning_bytes: int = 0
     """The part of `others_bytes` that is probably a stopped engine's, until `returning_until`."""
@@ -50,7 +49,7 @@ class Ledger:
     def __init__(self, runners: Collection[Runner]) -> None:
         self.accounts: dict[str, Account] = {}
         self._runners = runners
-        self._prospects: dict[VariantId, Fit | NoFit] = {}
+        self._prospects: dict[ReplicaId, Fit | NoFit] = {}
 
     def capacities(self) -> dict[str, int]:
         return {name: account.reading.capacity_bytes for name, account in self.accounts.items()}
@@ -85,7 +84,7 @@ class Ledger:
             others_bytes=account.others_bytes if account else 0,
         )
 
-    def observe(self, readings: Mapping[str, Reading], now: float) -> bool:
+    def observe(self, readings: Mapping[str, MemoryReading], now: float) -> bool:
         """Returns whether any limit has moved."""
         before = self.limits(hopeful=True)
         self.accounts = {

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State
 
 
 class Move(Enum):

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from engines.fit import Fit, NoFit
 from gateway.scheduling.forecast import pace_of
-from gateway.scheduling.inputs import Fitter, Role
 from gateway.scheduling.ledger import Ledger, offer
 from gateway.scheduling.lifecycle import DOWN, GOING
 from gateway.scheduling.runner import Runner, devices_of
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Fitter, Role, State
 from gateway.scheduling.wishes import Wish
 
 # A layer or so in RAM is not worth an eviction.

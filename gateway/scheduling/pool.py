@@ -8,16 +8,15 @@ from gateway.errors import GatewayError
 from gateway.scheduling import routing
 from gateway.scheduling.affinity import Affinity, worth_staying
 from gateway.scheduling.demand import Demand
-from gateway.scheduling.effects import Dispatch, Effect, Reason, Why
 from gateway.scheduling.eligibility import Need, Prospect, candidates
 from gateway.scheduling.exploration import Explorer
 from gateway.scheduling.formula import Work
 from gateway.scheduling.gearbox import CALIBRATE, Gearbox
-from gateway.scheduling.inputs import Request, Sample
 from gateway.scheduling.occupancy import Company
 from gateway.scheduling.queue import Queue, Ticket
 from gateway.scheduling.routing import Options
 from gateway.scheduling.runner import Runner
+from gateway.scheduling.types import Dispatch, Effect, Reason, Request, Sample, Why
 
 # Fitting is kept off the path of a request, and bounded: this many samples, this often.
 LEARN_EVERY_SECONDS = 0.5

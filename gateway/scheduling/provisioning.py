@@ -3,17 +3,15 @@
 from dataclasses import replace
 
 from engines.fit import Fit, NoFit
-from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.eligibility import Need
 from gateway.scheduling.fleet import RESTART, Fleet
 from gateway.scheduling.forecast import pace_of
-from gateway.scheduling.inputs import Role
 from gateway.scheduling.lifecycle import COMING, UP, Move
 from gateway.scheduling.placement import SAME_PACE, Plan
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.routing import Options
 from gateway.scheduling.runner import Runner, devices_of
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Reason, Role, State, Why
 from gateway.scheduling.wishes import Departure, Force, Wish
 
 # With nothing loaded, a start is weighed against this many rounds of requests: a short session.

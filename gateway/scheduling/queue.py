@@ -7,9 +7,9 @@ from itertools import count
 from msgspec import Struct
 
 from gateway.scheduling.eligibility import Need
-from gateway.scheduling.inputs import Priority, Request, RequestId
 from gateway.scheduling.occupancy import Mark
 from gateway.scheduling.runner import Runner
+from gateway.scheduling.types import Priority, Request, RequestId
 
 # A request is overtaken by at most this many from each client of the next higher priority: about
 # one batch, so that priority is felt and nobody starves.

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from math import inf
 from operator import itemgetter
 
-from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.eligibility import Need
 from gateway.scheduling.gearbox import Gearbox, fastest
-from gateway.scheduling.inputs import Role
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Reason, Role, State, Why
 
 # Copies predicted within this of the best are alike but for noise, so their counts decide.
 ALIKE = 1.5

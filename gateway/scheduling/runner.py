@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from engines.fit import DeviceKind, Fit, NoFit
-from gateway.scheduling.effects import Reason
 from gateway.scheduling.forecast import Forecast, pace_of
 from gateway.scheduling.formula import Work
 from gateway.scheduling.health import Health
-from gateway.scheduling.inputs import Variant
 from gateway.scheduling.lifecycle import DOWN, Move
 from gateway.scheduling.occupancy import Occupancy
 from gateway.scheduling.speed import Speed
-from gateway.scheduling.views import State, VariantView
+from gateway.scheduling.types import Reason, ReplicaSpec, ReplicaView, State
 from gateway.scheduling.wishes import Departure, Wish
 
 PROFILE_VERSION = 1
@@ -41,7 +39,7 @@ class Timing:
 
 
 class Runner:
-    def __init__(self, variant: Variant, typical: Work, on_move: Callable[[], None]) -> None:
+    def __init__(self, variant: ReplicaSpec, typical: Work, on_move: Callable[[], None]) -> None:
         self.variant = variant
         self.id, self.name, self.model = variant.id, variant.name, variant.model
         self.state = State.UNAVAILABLE if variant.unavailable else State.STOPPED
@@ -144,11 +142,11 @@ class Runner:
         """How long it takes to come up from where it is."""
         return (self.wake_time if self.state is State.ASLEEP else self.start_time).seconds
 
-    def view(self, *, chosen: bool) -> VariantView:
+    def view(self, *, chosen: bool) -> ReplicaView:
         slots, pace = self.forecast.slots, self.forecast.pace
         steps = [] if self.speed.unknown else [*(2**i for i in range(9) if 2**i < slots), slots]
         misfit = self.state is State.STOPPED and isinstance(self.ideal, NoFit)
-        return VariantView(
+        return ReplicaView(
             state=State.UNAVAILABLE if self.unavailable else self.state,
             detail=self.ideal.reason if misfit else self.detail,
             fit=self.settings,

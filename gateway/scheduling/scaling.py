@@ -2,15 +2,13 @@
 
 import math
 
-from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.fleet import Fleet
-from gateway.scheduling.inputs import Role
 from gateway.scheduling.lifecycle import UP
 from gateway.scheduling.placement import Plan
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.runner import Runner
 from gateway.scheduling.slowdown import BANDS
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Reason, Role, State, Why
 from gateway.scheduling.wishes import Departure, Force, Wish
 
 # An engine is crowded when its answers take this many times as long as they would alone.
@@ -94,7 +92,7 @@ def _is_extra(runner: Runner, gears: list[Runner]) -> bool:
     if runner.started_for and runner.started_for.why is Why.SCALE:
         return True
     asked_for = runner.started_for and runner.started_for.why is Why.ADMIN
-    return bool(runner.variant.replica) and not asked_for and len(gears) > 1
+    return bool(runner.variant.index) and not asked_for and len(gears) > 1
 
 
 def _comfortable(runner: Runner) -> int:

@@ -9,23 +9,27 @@ from engines.messages import Signals
 from gateway.errors import Code, GatewayError
 from gateway.scheduling import upkeep
 from gateway.scheduling.admission import Admission
-from gateway.scheduling.effects import Effect, Reason, Why
 from gateway.scheduling.fleet import Fleet
-from gateway.scheduling.inputs import (
-    Limits,
-    Reading,
-    Request,
-    RequestId,
-    Sample,
-    Variant,
-    VariantId,
-)
 from gateway.scheduling.lifecycle import DOWN, UP, Move
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.provisioning import provision
 from gateway.scheduling.scaling import Scaler
 from gateway.scheduling.switching import Switcher
-from gateway.scheduling.views import DeviceView, State, VariantView
+from gateway.scheduling.types import (
+    DeviceView,
+    Effect,
+    MemoryReading,
+    QueueLimits,
+    Reason,
+    ReplicaId,
+    ReplicaSpec,
+    ReplicaView,
+    Request,
+    RequestId,
+    Sample,
+    State,
+    Why,
+)
 from gateway.scheduling.wishes import Departure, Force, Wish
 
 # Starts take seconds, so weighing them more often than this would only cost CPU.
@@ -38,23 +42,23 @@ UNLOAD = Reason(Why.ADMIN, "unloaded on request")
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: QueueLimits) -> None:
         self._fleet = Fleet(limits)
         self._admission = Admission(self._fleet)
         self._planners: dict[Pool, tuple[Switcher, Scaler]] = {}
         self._ticked_at = self._weighed_at = -math.inf
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> QueueLimits:
         return self._fleet.limits
 
     @limits.setter
-    def limits(self, limits: Limits) -> None:
+    def limits(self, limits: QueueLimits) -> None:
         self._fleet.limits = limits
 
     # The configuration, and the administrator.
 
-    def add(self, variants: Sequence[Variant], now: float) -> list[Effect]:
+    def add(self, variants: Sequence[ReplicaSpec], now: float) -> list[Effect]:
         fleet = self._fleet
         for variant in variants:
             runner = fleet.add(variant)
@@ -65,7 +69,7 @@ class Scheduler:
         }
         return self._settle(now)
 
-    def retire(self, ids: Sequence[VariantId], now: float) -> list[Effect]:
+    def retire(self, ids: Sequence[ReplicaId], now: float) -> list[Effect]:
         """For a reload, add the new variants first: each takes over from its namesake."""
         for id in ids:
             runner = self._fleet.runners[id]
@@ -78,7 +82,7 @@ class Scheduler:
                 heir.wish = Wish(upkeep.RETIRED, Force.SWAP, now)
         return self._settle(now)
 
-    def load(self, id: VariantId, now: float) -> list[Effect]:
+    def load(self, id: ReplicaId, now: float) -> list[Effect]:
         runner = self._fleet.runners[id]
         if runner.unavailable:
             raise GatewayError(Code.ENGINE_UNAVAILABLE, runner.unavailable)
@@ -95,7 +99,7 @@ class Scheduler:
         runner.wish, runner.health.retry_at = wish, now
         return self._settle(now)
 
-    def unload(self, id: VariantId, now: float) -> list[Effect]:
+    def unload(self, id: ReplicaId, now: float) -> list[Effect]:
         """It stays down until it is loaded, or until requests call for it."""
         runner = self._fleet.runners[id]
         runner.wish = runner.standing = None
@@ -119,7 +123,7 @@ class Scheduler:
 
     # What became of an effect.
 
-    def prepared(self, id: VariantId, now: float) -> list[Effect]:
+    def prepared(self, id: ReplicaId, now: float) -> list[Effect]:
         runner = self._fleet.runners[id]
         runner.prepared = True
         runner.move(Move.FINISH_PREPARING, "waiting for memory, or for a need", now)
@@ -129,18 +133,18 @@ class Scheduler:
         self._fleet.reconsider(runner)
         return self._settle(now)
 
-    def can_sleep(self, id: VariantId, now: float) -> list[Effect]:
+    def can_sleep(self, id: ReplicaId, now: float) -> list[Effect]:
         self._fleet.runners[id].can_sleep = True
         return []
 
     def started(
-        self, id: VariantId, measured: Mapping[str, int], context: int | None, now: float
+        self, id: ReplicaId, measured: Mapping[str, int], context: int | None, now: float
     ) -> list[Effect]:
         self._fleet.started(self._fleet.runners[id], measured, context, now)
         return self._settle(now)
 
     def failed(
-        self, id: VariantId, cause: str, now: float, *, out_of_memory: bool = False
+        self, id: ReplicaId, cause: str, now: float, *, out_of_memory: bool = False
     ) -> list[Effect]:
         """An order has failed, and left nothing running."""
         if self.state(id) is State.STOPPING:
@@ -148,7 +152,7 @@ class Scheduler:
         self._fleet.failed(self._fleet.runners[id], cause, now, out_of_memory=out_of_memory)
         return self._settle(now)
 
-    def crashed(self, id: VariantId, cause: str, now: float) -> list[Effect]:
+    def crashed(self, id: ReplicaId, cause: str, now: float) -> list[Effect]:
         """Only the first report counts. A death during an order is told by that order's failing."""
         runner = self._fleet.runners.get(id)
         if runner is None or runner.state not in Move.CRASH.sources:
@@ -156,17 +160,17 @@ class Scheduler:
         self._fleet.crashed(runner, cause, now)
         return self._settle(now)
 
-    def stopped(self, id: VariantId, now: float) -> list[Effect]:
+    def stopped(self, id: ReplicaId, now: float) -> list[Effect]:
         self._fleet.stopped(self._fleet.runners[id], now)
         return self._settle(now)
 
-    def slept(self, id: VariantId, held: Mapping[str, int], now: float) -> list[Effect]:
+    def slept(self, id: ReplicaId, held: Mapping[str, int], now: float) -> list[Effect]:
         self._fleet.slept(self._fleet.runners[id], held, now)
         return self._settle(now)
 
     # The world outside.
 
-    def observe_devices(self, readings: Mapping[str, Reading], now: float) -> list[Effect]:
+    def observe_devices(self, readings: Mapping[str, MemoryReading], now: float) -> list[Effect]:
         fleet = self._fleet
         capacities = fleet.ledger.capacities()
         if fleet.ledger.observe(readings, now):
@@ -177,7 +181,7 @@ class Scheduler:
                 fleet.reconsider(runner)
         return self._settle(now) if upkeep.give_way(fleet, now) or resized else []
 
-    def observe_signals(self, id: VariantId, signals: Signals | None, now: float) -> list[Effect]:
+    def observe_signals(self, id: ReplicaId, signals: Signals | None, now: float) -> list[Effect]:
         runner = self._fleet.runners.get(id)
         if runner and runner.state is State.READY:
             runner.occupancy.observe(signals, now)
@@ -207,10 +211,10 @@ class Scheduler:
 
     # Questions.
 
-    def state(self, id: VariantId) -> State:
+    def state(self, id: ReplicaId) -> State:
         return self._fleet.runners[id].state
 
-    def view(self, id: VariantId) -> VariantView:
+    def view(self, id: ReplicaId) -> ReplicaView:
         runner = self._fleet.runners[id]
         return runner.view(chosen=runner in self._fleet.pools[runner.model].gearbox.engaged())
 
@@ -221,8 +225,8 @@ class Scheduler:
         pool = self._fleet.pools.get(model)
         return pool.queue.length if pool else 0
 
-    def profile(self, id: VariantId) -> dict[str, Any]:
-        """All that has been measured of it, as JSON for `Variant.profile` in a later run."""
+    def profile(self, id: ReplicaId) -> dict[str, Any]:
+        """All that has been measured of it, as JSON for `ReplicaSpec.profile` in a later run."""
         runner = self._fleet.runners[id]
         self._fleet.pools[runner.model].learn()
         return runner.profile()

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from gateway.scheduling.inputs import Prior
 from gateway.scheduling.regression import MEMORY
 from gateway.scheduling.smoothing import Belief, Curve, smooth
+from gateway.scheduling.types import Prior
 
 # The concurrencies at which speed is measured, about half an octave apart.
 BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)

@@ -8,10 +8,10 @@ from operator import mul
 from typing import Any, NamedTuple
 
 from gateway.scheduling.formula import FIRST_GUESS, Work, guess_terms
-from gateway.scheduling.inputs import Prior, Sample
 from gateway.scheduling.regression import TERMS, Regression
 from gateway.scheduling.slowdown import along_a_line, band_of, expected_steps, measurement
 from gateway.scheduling.smoothing import Curve, smooth
+from gateway.scheduling.types import Prior, Sample
 from gateway.scheduling.variation import Variation
 
 # An answer this many times off its prediction shows that the engine or its work has changed, so

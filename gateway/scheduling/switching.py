@@ -7,17 +7,15 @@ short burst never gets there. Switches that have paid make the next one come soo
 from collections import defaultdict
 
 from engines.fit import Fit, NoFit
-from gateway.scheduling.effects import Reason, Why
 from gateway.scheduling.eligibility import candidates
 from gateway.scheduling.fleet import Fleet
 from gateway.scheduling.forecast import pace_of
-from gateway.scheduling.inputs import Role
 from gateway.scheduling.lifecycle import COMING
 from gateway.scheduling.placement import Plan
 from gateway.scheduling.pool import Pool
 from gateway.scheduling.regret import LEAST_GAIN, Purchase, Regret
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Reason, Role, State, Why
 from gateway.scheduling.wishes import Force, Wish
 
 # Stopping a process and seeing its memory return.

@@ -1,12 +1,11 @@
 """What should go down with nobody asking for its room? The idle, the replaced, the squeezed."""
 
 from engines.fit import NoFit
-from gateway.scheduling.effects import Forget, Reason, Why
 from gateway.scheduling.eviction import worth
 from gateway.scheduling.fleet import RESTART, Fleet
 from gateway.scheduling.lifecycle import DOWN, GOING, Move
 from gateway.scheduling.runner import Runner
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Forget, Reason, State, Why
 from gateway.scheduling.wishes import Departure
 
 # Three readings in a row, so that a passing allocation restarts nothing.
@@ -84,7 +83,7 @@ def see_off_retired(fleet: Fleet, now: float) -> None:
 
 def successor(fleet: Fleet, runner: Runner) -> Runner | None:
     for other in fleet.pools[runner.model].runners:
-        same = (other.name, other.variant.replica) == (runner.name, runner.variant.replica)
+        same = (other.name, other.variant.index) == (runner.name, runner.variant.index)
         if same and not other.retired and not isinstance(other.ideal, NoFit):
             return other
     return None

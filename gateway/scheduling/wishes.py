@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from gateway.scheduling.effects import Reason
-from gateway.scheduling.inputs import VariantId
+from gateway.scheduling.types import Reason, ReplicaId
 
 
 class Force(IntEnum):
@@ -39,5 +38,5 @@ class Wish:
 class Departure:
     reason: Reason
     sleep: bool = False
-    for_variant: VariantId | None = None
+    for_variant: ReplicaId | None = None
     """It is making room for this one, and stays after all if that is no longer wanted."""

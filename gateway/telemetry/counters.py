@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry
 from gateway.errors import Code
 from gateway.runtime.events import Changed, Event, FailedOver, Served, Shifted
 from gateway.runtime.status import Status
-from gateway.scheduling.effects import Why
+from gateway.scheduling.types import Why
 from gateway.telemetry.series import Counter, Histogram
 
 # From a cached prompt on a fast card to the default `limits.max_wait`.

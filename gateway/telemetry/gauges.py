@@ -6,7 +6,7 @@ from typing import TypeAlias
 from prometheus_client import Metric
 
 from gateway.runtime.status import DeviceStatus, Status, VariantStatus
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State
 
 LOCAL_NODE = "local"
 """Stands for the gateway's own machine, since Prometheus drops a label that is empty."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gateway.api.headers import as_value
 from gateway.runtime.job import Route
-from gateway.scheduling.effects import Reason, Why
+from gateway.scheduling.types import Reason, Why
 from tests.support.scripted_app import STOP
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.api.sampling import MAX_ANSWERS, SIDE_TASK_TOKENS
-from gateway.scheduling.inputs import Priority
+from gateway.scheduling.types import Priority
 from tests.support.scripted_app import HELLO, refused_field
 
 OPENAI = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}

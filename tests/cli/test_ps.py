@@ -11,7 +11,7 @@ from rich.console import Console
 from gateway.cli.ps import fetch_status
 from gateway.cli.ps_table import report
 from gateway.errors import GatewayError
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State
 from tests.support.gateway import GEARSHIFT, running_gateway, sim_variant
 from tests.support.statuses import GIB, model, status, two_nodes, variant
 

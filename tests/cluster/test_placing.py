@@ -10,7 +10,7 @@ from gateway.cluster.guess import likely_nodes
 from gateway.config.load import parse_config
 from gateway.config.specs import specs_of
 from gateway.memory.variant import resolve
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 from tests.support import made_up
 from tests.support.gateway import one_model
 
@@ -90,7 +90,7 @@ def test_other_engines_stay_on_one_node():
 
 def test_each_copy_is_fetched_where_it_is_likely_to_run():
     devices = cards(a_gpu0=24, b_gpu0=24, c_gpu0=4)
-    readings = {name: Reading(d.total_bytes, d.total_bytes) for name, d in devices.items()}
-    readings["a/gpu0"] = Reading(24 * GIB, 2 * GIB)
+    readings = {name: MemoryReading(d.total_bytes, d.total_bytes) for name, d in devices.items()}
+    readings["a/gpu0"] = MemoryReading(24 * GIB, 2 * GIB)
     resolved = drawn(HERE, devices, memory="8GiB")
     assert [likely_nodes(resolved, replica, readings) for replica in (0, 1)] == [{"b"}, {"a"}]

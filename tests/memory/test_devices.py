@@ -13,7 +13,7 @@ from engines.fit import DeviceKind
 from engines.sizing import GIB, MIB
 from gateway.memory import apple
 from gateway.memory.devices import Devices, UnifiedDevice
-from gateway.scheduling.inputs import Reading
+from gateway.scheduling.types import MemoryReading
 from tests.support.gateway import eventually
 from tests.support.nvml import StandInCards
 
@@ -57,7 +57,7 @@ def test_free_memory_follows_other_programs(cards, find):
     assert devices.all["gpu0"].label == "Stand-in GPU 0"
     cards.set(0, others=10 * GIB)
     usable = 24 * GIB - RESERVE
-    assert devices.read()["gpu0"] == Reading(usable, usable - 10 * GIB, usable)
+    assert devices.read()["gpu0"] == MemoryReading(usable, usable - 10 * GIB, usable)
     assert devices.problems == []
 
 
@@ -80,7 +80,7 @@ def test_cuda_visible_devices_is_honoured(cards, find, monkeypatch, visible, siz
 
 
 def test_a_cap_is_used_with_no_further_reserve(cards, find):
-    assert find(gpu0=22 * GIB).read()["gpu0"] == Reading(22 * GIB, 24 * GIB, 24 * GIB)
+    assert find(gpu0=22 * GIB).read()["gpu0"] == MemoryReading(22 * GIB, 24 * GIB, 24 * GIB)
 
 
 def test_a_cap_above_the_hardware_is_reported_and_not_believed(cards, find):
@@ -90,7 +90,7 @@ def test_a_cap_above_the_hardware_is_reported_and_not_believed(cards, find):
 
 
 def test_a_declared_device_has_no_reading(find):
-    assert find(gpu0=8 * GIB).read()["gpu0"] == Reading(8 * GIB, None, 8 * GIB)
+    assert find(gpu0=8 * GIB).read()["gpu0"] == MemoryReading(8 * GIB, None, 8 * GIB)
 
 
 def test_a_declared_device_with_a_strange_name_is_reported(find):
@@ -177,7 +177,7 @@ def test_apple_silicon_offers_what_metal_may_wire(find, monkeypatch, wired_limit
 
 
 def test_host_is_the_whole_machine_without_a_limit(find):
-    assert find().read() == {"host": Reading(63 * GIB, 47 * GIB, 63 * GIB)}
+    assert find().read() == {"host": MemoryReading(63 * GIB, 47 * GIB, 63 * GIB)}
 
 
 def test_a_limit_on_any_enclosing_control_group_counts(find, root):
@@ -190,7 +190,7 @@ def test_a_limit_on_any_enclosing_control_group_counts(find, root):
             "sys/fs/cgroup/system.slice/memory.stat": f"anon 1\ninactive_file {4 * GIB}",
         }
     )
-    assert find().read()["host"] == Reading(15 * GIB, 9 * GIB, 15 * GIB)
+    assert find().read()["host"] == MemoryReading(15 * GIB, 9 * GIB, 15 * GIB)
 
 
 def test_a_container_under_the_older_control_groups_sees_its_limit(find, root):
@@ -202,4 +202,4 @@ def test_a_container_under_the_older_control_groups_sees_its_limit(find, root):
             "sys/fs/cgroup/memory/memory.stat": f"total_active_file {GIB}",
         }
     )
-    assert find().read()["host"] == Reading(11 * GIB, 9 * GIB, 11 * GIB)
+    assert find().read()["host"] == MemoryReading(11 * GIB, 9 * GIB, 11 * GIB)

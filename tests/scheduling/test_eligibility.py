@@ -8,9 +8,7 @@ from benchmarks.simulator.world import World
 from engines.fit import Fit, NoFit
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
-from gateway.scheduling.effects import Why
-from gateway.scheduling.inputs import Role
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Role, State, Why
 
 FAST = Engine("fast", {1: 200}, context=2048, start_seconds=1)
 SLOW = Engine("slow", {1: 50}, context=8192, start_seconds=1)

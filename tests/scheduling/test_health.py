@@ -7,17 +7,25 @@ from benchmarks.simulator.world import World
 from engines.fit import Fit
 from engines.messages import Signals
 from gateway.errors import Code
-from gateway.scheduling.effects import Prepare, Reject, Start
-from gateway.scheduling.inputs import Limits, Reading, Request, Role, Variant
 from gateway.scheduling.scheduler import Scheduler
-from gateway.scheduling.views import State
+from gateway.scheduling.types import (
+    MemoryReading,
+    Prepare,
+    QueueLimits,
+    Reject,
+    ReplicaSpec,
+    Request,
+    Role,
+    Start,
+    State,
+)
 
 FAST = Engine("fast", {1: 200}, start_seconds=1)
 SLOW = Engine("slow", {1: 50}, start_seconds=1)
 
 
 def attempts(world, id=0):
-    return [(at, e) for at, e in world.log if isinstance(e, Start) and e.variant == id]
+    return [(at, e) for at, e in world.log if isinstance(e, Start) and e.replica == id]
 
 
 def crash(world, id=0):
@@ -99,9 +107,9 @@ def test_the_other_clients_of_a_sleeping_engine_are_no_longer_load():
 
 
 def test_a_stop_that_fails_still_frees_the_device():
-    scheduler = Scheduler(Limits())
-    scheduler.observe_devices({"gpu0": Reading(24 * GIB, None)}, 0)
-    scheduler.add([Variant(id=0, model="m", name="v", fit=FAST.fit, preload=True)], 0)
+    scheduler = Scheduler(QueueLimits())
+    scheduler.observe_devices({"gpu0": MemoryReading(24 * GIB, None)}, 0)
+    scheduler.add([ReplicaSpec(id=0, model="m", name="v", fit=FAST.fit, preload=True)], 0)
     scheduler.prepared(0, 0)
     scheduler.started(0, {}, None, 1)
     scheduler.unload(0, 2)
@@ -115,9 +123,9 @@ def test_out_of_memory_is_retried_smaller_until_nothing_smaller_is_left():
         fits = (replace(FAST, gib=gib).fit(room) for gib in (20, 16, 12))
         return next((fit for fit in fits if isinstance(fit, Fit)), replace(FAST, gib=12).fit(room))
 
-    scheduler = Scheduler(Limits())
-    scheduler.observe_devices({"gpu0": Reading(24 * GIB, None)}, 0)
-    scheduler.add([Variant(id=0, model="m", name="v", fit=fit)], 0)
+    scheduler = Scheduler(QueueLimits())
+    scheduler.observe_devices({"gpu0": MemoryReading(24 * GIB, None)}, 0)
+    scheduler.add([ReplicaSpec(id=0, model="m", name="v", fit=fit)], 0)
     assert scheduler.submit(Request(id=0, model="m", prompt_tokens=1), 0) == [Prepare(0)]
     (effect,), sizes = scheduler.prepared(0, 0), []
     while isinstance(effect, Start):

@@ -4,24 +4,33 @@ import random
 
 from benchmarks.simulator.hardware import GIB, Engine
 from engines.fit import Fit
-from gateway.scheduling.effects import Dispatch, Prepare, Reject, Start, Stop
-from gateway.scheduling.inputs import Limits, Reading, Request, Variant
 from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import (
+    Dispatch,
+    MemoryReading,
+    Prepare,
+    QueueLimits,
+    Reject,
+    ReplicaSpec,
+    Request,
+    Start,
+    Stop,
+)
 
 
 class Desk:
     """A scheduler with one 24 GiB device, and a model for each size given."""
 
     def __init__(self, free_gib, *sizes, device="gpu0"):
-        self.scheduler, self.device, self.now = Scheduler(Limits()), device, 0.0
+        self.scheduler, self.device, self.now = Scheduler(QueueLimits()), device, 0.0
         self.read(free_gib)
         for id, gib in enumerate(sizes):
             fit = Engine("e", {}, gib=gib, device=device).fit
-            self.scheduler.add([Variant(id=id, model=str(id), name="e", fit=fit)], self.now)
+            self.scheduler.add([ReplicaSpec(id=id, model=str(id), name="e", fit=fit)], self.now)
 
     def read(self, free_gib):
         self.now += 1
-        reading = Reading(24 * GIB, free_gib and int(free_gib * GIB), 24 * GIB)
+        reading = MemoryReading(24 * GIB, free_gib and int(free_gib * GIB), 24 * GIB)
         effects = self.scheduler.observe_devices({self.device: reading}, self.now)
         return kinds(effects + self.scheduler.tick(self.now))
 
@@ -109,9 +118,9 @@ def test_a_full_card_or_a_passing_allocation_stops_nothing_but_a_lasting_one_doe
 
 
 def test_an_external_server_needs_no_device():
-    scheduler = Scheduler(Limits())
+    scheduler = Scheduler(QueueLimits())
     fit = Fit(devices=(), footprint={}, context=None, slots=16)
-    scheduler.add([Variant(id=0, model="m", name="far", fit=lambda room: fit)], 0)
+    scheduler.add([ReplicaSpec(id=0, model="m", name="far", fit=lambda room: fit)], 0)
     scheduler.submit(Request(id=0, model="m", prompt_tokens=10**6, min_context=10**6), 0)
     assert kinds(scheduler.prepared(0, 0)) == [Start]
     assert kinds(scheduler.started(0, {}, None, 0)) == [Dispatch]

@@ -10,9 +10,8 @@ from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from engines.fit import Fit
 from gateway.errors import Code, GatewayError
-from gateway.scheduling.effects import Forget, Stop, Why
 from gateway.scheduling.placement import fit_beside
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Forget, State, Stop, Why
 
 
 def engine(name, gib, start_seconds=1, speed=200):
@@ -20,7 +19,7 @@ def engine(name, gib, start_seconds=1, speed=200):
 
 
 def stops(world):
-    return [world.engines[e.variant].name for _, e in world.log if isinstance(e, Stop)]
+    return [world.engines[e.replica].name for _, e in world.log if isinstance(e, Stop)]
 
 
 def longest_wait(world):

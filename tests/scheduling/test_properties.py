@@ -10,19 +10,26 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from engines.fit import Device, DeviceKind, Fit, NoFit
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
-from gateway.scheduling.effects import Dispatch, Forget, Prepare, Reject, Sleep, Start, Stop, Wake
-from gateway.scheduling.inputs import (
-    Limits,
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import (
+    Dispatch,
+    Forget,
+    MemoryReading,
+    Prepare,
     Prior,
     Priority,
-    Reading,
+    QueueLimits,
+    Reject,
+    ReplicaSpec,
     Request,
     Role,
     Sample,
-    Variant,
+    Sleep,
+    Start,
+    State,
+    Stop,
+    Wake,
 )
-from gateway.scheduling.scheduler import Scheduler
-from gateway.scheduling.views import State
 
 GIB = 2**30
 CARDS = {"gpu0": 24 * GIB, "gpu1": 12 * GIB}
@@ -57,7 +64,7 @@ KINDS = [
     kind("a", "batch", fitter(20, 3), {1: 100, 3: 500}, features=TOOLS, idle_seconds=20),
     kind("a", "spare", fitter(4, 2), {}, role=Role.FALLBACK),
     kind("b", "copy", fitter(9, 1), {1: 100}, resident=True),
-    kind("b", "copy", fitter(9, 1), {1: 100}, replica=1),
+    kind("b", "copy", fitter(9, 1), {1: 100}, index=1),
     kind("c", "big", fitter(13, 2), {}),
 ]
 picks = st.integers(0, 1000)
@@ -72,7 +79,7 @@ class Machine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.scheduler = Scheduler(Limits(max_queued=12, max_wait_seconds=MAX_WAIT_SECONDS))
+        self.scheduler = Scheduler(QueueLimits(max_queued=12, max_wait_seconds=MAX_WAIT_SECONDS))
         self.now, self.ids = 0.0, count()
         self.kinds, self.retired, self.dead = {}, set(), set()
         self.others, self.others_read = dict.fromkeys(CARDS, 0), dict.fromkeys(CARDS, 0)
@@ -83,7 +90,7 @@ class Machine(RuleBasedStateMachine):
         self.answer_all()
 
     def add(self, kinds):
-        variants = [Variant(id=next(self.ids), **kind) for kind in kinds]
+        variants = [ReplicaSpec(id=next(self.ids), **kind) for kind in kinds]
         self.kinds |= {variant.id: kind for variant, kind in zip(variants, kinds, strict=True)}
         self.apply(self.scheduler.add(variants, self.now))
 
@@ -95,7 +102,7 @@ class Machine(RuleBasedStateMachine):
 
     def read(self):
         readings = {
-            name: Reading(total, max(0, total - self.others[name] - self.used(name)), total)
+            name: MemoryReading(total, max(0, total - self.others[name] - self.used(name)), total)
             for name, total in CARDS.items()
         }
         self.others_read = {
@@ -277,7 +284,7 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         """Once the faults end, whatever is waiting is served, and not merely timed out."""
         self.others, self.rejected = dict.fromkeys(CARDS, 0), {}
-        self.scheduler.limits = Limits(max_wait_seconds=1e6)
+        self.scheduler.limits = QueueLimits(max_wait_seconds=1e6)
         for _ in range(200):
             if not (self.waiting or self.running or self.orders):
                 break

@@ -1,14 +1,14 @@
 from benchmarks.simulator.hardware import Engine
 from benchmarks.simulator.world import World
 from gateway.errors import Code
-from gateway.scheduling.inputs import Limits, Priority
 from gateway.scheduling.queue import HEAD_START_TURNS
+from gateway.scheduling.types import Priority, QueueLimits
 
 ONE_SLOT = Engine("one", {1: 100}, slots=1, start_seconds=1)
 
 
 def occupied(tokens=100, **limits):
-    world = World({"gpu0": 24}, limits=Limits(**limits))
+    world = World({"gpu0": 24}, limits=QueueLimits(**limits))
     world.add(ONE_SLOT, preload=True)
     world.run(2)
     world.send(tokens)
@@ -75,7 +75,7 @@ def test_queued_bytes_are_limited_and_come_back_on_cancelling():
 
 
 def test_with_no_queue_a_refused_request_still_starts_the_engine():
-    world = World({"gpu0": 24}, limits=Limits(max_queued=0))
+    world = World({"gpu0": 24}, limits=QueueLimits(max_queued=0))
     world.add(ONE_SLOT)
     for _ in range(3):
         last = world.send(10)

@@ -8,8 +8,7 @@ from benchmarks.simulator.scenarios import no_prior, together
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from engines.messages import Signals
-from gateway.scheduling.effects import Shift, Why
-from gateway.scheduling.inputs import Prior, Role
+from gateway.scheduling.types import Prior, Role, Shift, Why
 
 SOLO = Engine("solo", {1: 200, 16: 200}, start_seconds=1)
 BATCH = Engine("batch", {1: 100, 16: 1600}, start_seconds=1)

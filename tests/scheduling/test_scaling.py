@@ -4,8 +4,7 @@ from benchmarks.simulator.hardware import Card, Engine
 from benchmarks.simulator.scenarios import replicas
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
-from gateway.scheduling.effects import Why
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State, Why
 
 COPY = Engine("copy", {1: 100, 4: 300}, slots=4, start_seconds=2)
 

@@ -11,9 +11,9 @@ from benchmarks.simulator.world import World
 from benchmarks.speed_model import COLUMNS, errors
 from gateway.scheduling.forecast import Forecast
 from gateway.scheduling.formula import Work, total_speed
-from gateway.scheduling.inputs import Prior, Sample
 from gateway.scheduling.occupancy import Company, Occupancy, Shared
 from gateway.scheduling.speed import Speed
+from gateway.scheduling.types import Prior, Sample
 
 
 def teach(speed, prompt, output, first_token, total, concurrency=1, weight=1.0):

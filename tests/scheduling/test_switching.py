@@ -6,8 +6,7 @@ from benchmarks.simulator.traces import Phase, Trace, add_users, bursts_until, p
 from benchmarks.simulator.world import World
 from engines.fit import Fit
 from engines.spec import Feature
-from gateway.scheduling.effects import Shift, Sleep, Start, Stop, Wake, Why
-from gateway.scheduling.inputs import Prior
+from gateway.scheduling.types import Prior, Shift, Sleep, Start, Stop, Wake, Why
 
 BIG_EXLLAMA, BIG_VLLM = replace(EXLLAMA, gib=20), replace(VLLM, gib=20)
 
@@ -94,7 +93,7 @@ def test_an_engine_that_can_sleep_does_so_and_is_woken_for_the_next_crowd():
     world.add(replace(BIG_VLLM, wake_seconds=2), idle_seconds=None)
     world.run(20)
     play(world, Trace([Phase(0, 300, 8), Phase(300, 600, 1), Phase(600, 700, 8)]))
-    kinds = [type(e) for _, e in effects(world, Start, Stop, Sleep, Wake) if e.variant == 1]
+    kinds = [type(e) for _, e in effects(world, Start, Stop, Sleep, Wake) if e.replica == 1]
     assert kinds == [Start, Sleep, Wake]
 
 

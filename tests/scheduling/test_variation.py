@@ -11,10 +11,9 @@ from benchmarks.simulator import baselines
 from benchmarks.simulator.published import EXLLAMA, LLAMACPP, VLLM
 from benchmarks.simulator.scenarios import together
 from benchmarks.simulator.traces import COPY_SPEEDUP, COPYING_TRACES, ms_per_token, play
-from gateway.scheduling.effects import Shift
 from gateway.scheduling.formula import Work
-from gateway.scheduling.inputs import Prior
 from gateway.scheduling.speed import Speed
+from gateway.scheduling.types import Prior, Shift
 from tests.scheduling.test_speed import teach
 
 SPECULATING = replace(LLAMACPP, speculates=True)

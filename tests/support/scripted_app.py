@@ -18,7 +18,7 @@ from gateway.runtime.delivery import Collector
 from gateway.runtime.events import EventBus
 from gateway.runtime.job import Model, Route
 from gateway.runtime.status import ModelStatus, Status
-from gateway.scheduling.effects import Reason, Why
+from gateway.scheduling.types import Reason, Why
 
 ROUTE = Route("solo", Reason(Why.ONLY, "the only variant"))
 STOP = Finish("stop", Usage(10, 2, 4))

@@ -2,8 +2,7 @@
 
 from engines.spec import Task
 from gateway.runtime.status import DeviceStatus, ModelStatus, Status, VariantStatus
-from gateway.scheduling.inputs import Role
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Role, State
 
 GIB = 2**30
 

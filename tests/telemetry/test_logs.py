@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.runtime.events import Changed, FailedOver, Notice, Served, Shifted
-from gateway.scheduling.effects import Reason, Why
+from gateway.scheduling.types import Reason, Why
 from gateway.telemetry.logs import configure, log_event
 from gateway.telemetry.wording import printable
 

@@ -5,8 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engines.messages import Signals
 from gateway.runtime.events import Changed, FailedOver, Served, Shifted
-from gateway.scheduling.effects import Reason, Why
-from gateway.scheduling.views import State
+from gateway.scheduling.types import Reason, State, Why
 from gateway.telemetry.metrics import Metrics
 from tests.support.statuses import GIB, device, model, status, two_nodes, variant
 from tests.support.tools import ROOT

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from gateway.runtime.events import Notice, Served
-from gateway.scheduling.views import State
+from gateway.scheduling.types import State
 from gateway.telemetry.history import History
 from tests.support import statuses
 from tests.support.browser import browser_page
