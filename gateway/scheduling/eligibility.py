@@ -27,15 +27,15 @@ class Need(Struct, frozen=True):
     adapter: str | None
     pin: str | None
     min_context: int
-    preferred_context: float
-    avoid: frozenset[ReplicaId]
+    preferred_context: float = 0.0
+    avoid: frozenset[ReplicaId] = frozenset()
 
 
 def candidates(
     model: str, runners: Sequence[Runner], need: Need, prospect: Prospect, now: float
 ) -> list[Runner] | GatewayError:
     """The equally suitable variants to choose among, running or not; or why there are none."""
-    capable = _capable(model, runners, need)
+    capable = capable_of(model, runners, need)
     if isinstance(capable, GatewayError):
         return capable
 
@@ -68,7 +68,7 @@ def _not_up(runner: Runner) -> bool:
     return runner.state not in UP
 
 
-def _capable(model: str, runners: Sequence[Runner], need: Need) -> list[Runner] | GatewayError:
+def capable_of(model: str, runners: Sequence[Runner], need: Need) -> list[Runner] | GatewayError:
     """By what variants are, whatever state they are in."""
     found = [r for r in runners if not r.retired or r.state is State.READY]
     if not found:

@@ -6,9 +6,11 @@ from typing import Any
 
 from engines.fit import NoFit
 from engines.messages import Signals
+from engines.spec import Feature
 from gateway.errors import Code, GatewayError
 from gateway.scheduling import upkeep
 from gateway.scheduling.admission import Admission
+from gateway.scheduling.eligibility import Need, capable_of
 from gateway.scheduling.fleet import Fleet
 from gateway.scheduling.lifecycle import DOWN, UP, Move
 from gateway.scheduling.pool import Pool
@@ -213,6 +215,26 @@ class Scheduler:
 
     def state(self, id: ReplicaId) -> State:
         return self._fleet.runners[id].state
+
+    def eligible(
+        self,
+        model: str,
+        features: frozenset[Feature],
+        *,
+        adapter: str | None = None,
+        pin: str | None = None,
+        min_context: int = 0,
+    ) -> list[ReplicaId]:
+        """The replicas that could serve such a request, whether or not they are running."""
+        pool = self._fleet.pools.get(model)
+        need = Need(features, adapter, pin, min_context)
+        found = capable_of(model, pool.runners if pool else (), need)
+        return [] if isinstance(found, GatewayError) else [runner.id for runner in found]
+
+    def context(self, id: ReplicaId) -> int | None:
+        """Tokens per request: what it runs with, else the most that it could. `None` if unknown."""
+        runner = self._fleet.runners[id]
+        return int(runner.context) if runner.settings and runner.context < math.inf else None
 
     def view(self, id: ReplicaId) -> ReplicaView:
         runner = self._fleet.runners[id]

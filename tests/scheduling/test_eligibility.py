@@ -132,3 +132,27 @@ def test_a_variant_that_started_with_less_context_restarts_for_a_prompt_that_nee
     assert world.scheduler.view(1).fit.context == 2048
     assert ask(world, min_context=4000).engine == "fast"
     assert starts(world) == ["slow", "fast", "fast"]
+    assert world.scheduler.context(1) == 8192
+
+
+def test_the_scheduler_says_which_replicas_could_serve_and_starts_none():
+    world = two(slow={"features": TOOLS, "adapters": frozenset({"sql"})})
+    world.add(replace(SLOW, name="named"), role=Role.PINNED)
+    world.add(replace(SLOW, name="absent"), unavailable="It is not installed.")
+    eligible, plain = world.scheduler.eligible, frozenset()
+    assert eligible("m", plain) == [0, 1]
+    assert eligible("m", TOOLS) == eligible("m", plain, adapter="sql") == [1]
+    assert eligible("m", plain, min_context=4000) == [1]
+    assert eligible("m", plain, pin="named") == [2]
+    assert eligible("m", TOOLS, pin="fast") == eligible("m", plain, pin="absent") == []
+    assert eligible("removed", plain) == [] and not world.log
+
+
+def test_a_context_is_the_one_that_the_engine_reports_else_the_one_that_it_would_get():
+    world = two(slow={"unavailable": "It is not installed."})
+    scheduler = world.scheduler
+    assert (scheduler.context(0), scheduler.context(1)) == (2048, None)
+    scheduler.load(0, 0)
+    scheduler.prepared(0, 0)
+    scheduler.started(0, {}, 1024, 1)
+    assert scheduler.context(0) == 1024
