@@ -14,9 +14,9 @@ from typing import ClassVar, Protocol
 
 from engines.errors import Fault, Refused, Unavailable
 from engines.fit import Budget, Device, Fit, NoFit
-from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals
+from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
+from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
-from engines.shape import Format, Shape
 from engines.spec import Feature, Spec
 
 
@@ -58,7 +58,7 @@ class Files:
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     spec: Spec
-    shape: Shape | None
+    info: ModelInfo | None
     fit: Fit
     files: Files
     log_file: Path
@@ -125,7 +125,7 @@ class Instance(ABC):
         """The length of the prompt with its template applied, or `None` if it cannot say."""
         return None
 
-    async def signals(self) -> Signals | None:
+    async def metrics(self) -> EngineMetrics | None:
         """Its own load figures, if it has any. Asking never wakes it, and never raises."""
         return None
 
@@ -154,7 +154,7 @@ class Engine(ABC):
     def validate(self, spec: Spec) -> None:  # noqa: B027 (optional)
         """Raise `BadSpec` for a value that this engine cannot take. Does no I/O."""
 
-    def inspect(self, spec: Spec) -> Shape | None:
+    def inspect(self, spec: Spec) -> ModelInfo | None:
         """Read the headers of the weights as this engine will load them. Blocks.
 
         Downloads no weights and needs no engine installed. Raises `BadWeights`.
@@ -181,10 +181,10 @@ class Engine(ABC):
         return None
 
     @abstractmethod
-    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]: ...
+    def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]: ...
 
     @abstractmethod
-    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+    def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
         """The best settings within the budget. Pure and quick: the scheduler asks often."""
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:

@@ -7,8 +7,8 @@ from engines.base import Engine, Instance, Launch, Traits
 from engines.errors import BadSpec, Unavailable
 from engines.fit import Budget, Fit, NoFit
 from engines.http import launched
+from engines.model_info import ModelInfo
 from engines.recognise import recognise
-from engines.shape import Shape
 from engines.sizing import declared
 from engines.spec import Feature, Spec
 
@@ -38,11 +38,11 @@ class Command(Engine):
             raise Unavailable(f"`{program}` {where}. Install it, or correct `command`.")
         return ""
 
-    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
+    def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
         return frozenset(Feature) - {Feature.CONTINUATION}
 
-    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
-        return declared.fit(spec, shape, budget)
+    def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
+        return declared.fit(spec, info, budget)
 
     async def start(self, launch: Launch) -> Instance:
         spec = launch.spec

@@ -18,9 +18,9 @@ from engines.installs import exllama as installs
 from engines.installs.gpu import cuda_version, nvidia
 from engines.installs.rollback import start_or_roll_back
 from engines.messages import Generation
+from engines.model_info import Format, ModelInfo
 from engines.process import inherited_variables
 from engines.progress import Progress
-from engines.shape import Format, Shape
 from engines.sizing import exllama as sizing
 from engines.sizing.cache import require_cache_type
 from engines.spec import Feature, Spec
@@ -59,16 +59,16 @@ class ExLlama(Engine):
         require_cache_type(spec, sizing.CACHE_TYPES)
         user_flags().parse_args(spec.args)
 
-    def inspect(self, spec: Spec) -> Shape:
-        shape = headers.inspect(spec)
-        for source, part in ((spec.weights, shape), (spec.draft, shape.draft)):
+    def inspect(self, spec: Spec) -> ModelInfo:
+        info = headers.inspect(spec)
+        for source, part in ((spec.weights, info), (spec.draft, info.draft)):
             # Both load 16-bit weights too, though `serve WEIGHTS` has better engines for those.
             if part and part.format not in {*self.traits.formats, Format.SAFETENSORS}:
                 raise BadWeights(
                     f"{self.name} cannot read {source}, which is {part.format.upper()}. "
                     f"Use the engine {_READERS.get(part.format, 'vllm')}."
                 )
-        return adapter.for_chat(spec, shape)
+        return adapter.for_chat(spec, info)
 
     def probe(self, spec: Spec) -> str:
         python = installs.find(self.release, spec.executable)
@@ -97,13 +97,13 @@ class ExLlama(Engine):
         least = self._oldest_card.get(spec.executable) or self.release.oldest_card(native=False)
         return cards.device_problem(device, self.name, least)
 
-    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
-        return adapter.features(shape)
+    def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
+        return adapter.features(info)
 
-    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+    def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
         cause = self._why_one_at_a_time(spec, budget) if spec.slots != 1 else None
         slots = 1 if cause else spec.slots
-        fit = sizing.fit(replace(spec, slots=slots), shape, budget, mtp=self.drafts_with_mtp)
+        fit = sizing.fit(replace(spec, slots=slots), info, budget, mtp=self.drafts_with_mtp)
         if isinstance(fit, NoFit) or not cause:
             return fit
         return replace(fit, reason=f"{fit.reason} One request at a time, {cause}.")
@@ -131,11 +131,11 @@ class ExLlama(Engine):
         )
 
     async def _start(self, python: Path, launch: Launch) -> Instance:
-        spec, shape = launch.spec, launch.shape
+        spec, info = launch.spec, launch.info
         argv = [str(python), str(_BOOT), self.name, *_flags(launch), *spec.args]
         with NamedTemporaryFile(suffix=".jinja", buffering=0) as template:
-            if shape and shape.chat_template:
-                template.write(shape.chat_template.encode())
+            if info and info.chat_template:
+                template.write(info.chat_template.encode())
                 argv.append(f"--chat-template={template.name}")
             async with launched(launch, argv, env=_ISOLATED, ready_path="/health") as server:
                 instance = WorkerInstance(server, spec.model)

@@ -14,9 +14,9 @@ from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.errors import BadSpec, OutOfMemory, StartFailed, Unavailable
 from engines.fit import Budget, Fit, NoFit
 from engines.llamacpp.placement import read_placement
+from engines.model_info import ModelInfo
 from engines.process.output import Output
 from engines.progress import Progress
-from engines.shape import Shape
 from engines.sizing import llamacpp as sizing
 from engines.sizing.cache import require_cache_type
 from engines.sizing.flags import Flags
@@ -55,20 +55,20 @@ class LlamaCppPython(Engine):
         if words and (len(words) != 2 or not _threads(spec)):
             raise BadSpec(f"The only `args` that {self.name} takes are [--threads, N].")
 
-    def inspect(self, spec: Spec) -> Shape:
+    def inspect(self, spec: Spec) -> ModelInfo:
         return adapter.for_chat(spec, headers.inspect(spec, as_gguf=True))
 
     def probe(self, spec: Spec) -> str:
         return _version()
 
-    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
-        return adapter.features(shape)
+    def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
+        return adapter.features(info)
 
-    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+    def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
         # The bindings cannot leave experts alone in RAM, so what spills is whole layers.
         # Its drafts need none of the memory that llama-server's do.
         plain = replace(spec, slots=1, args=("--n-cpu-moe", "0"), speculation=Speculation.OFF)
-        return sizing.fit(plain, shape, budget)
+        return sizing.fit(plain, info, budget)
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:
         assert spec.weights is not None
@@ -87,7 +87,7 @@ class LlamaCppPython(Engine):
         from engines.worker.drivers.llamacpp import Driver, Settings
 
         fit, output = launch.fit, Output(launch.log_file)
-        assert launch.shape and launch.files.weights and fit.context
+        assert launch.info and launch.files.weights and fit.context
         settings = Settings(
             weights=launch.files.weights,
             context=fit.context,
@@ -101,7 +101,7 @@ class LlamaCppPython(Engine):
         try:
             async with asyncio.timeout(launch.timeout_seconds):
                 load = partial(Driver, settings, output.write)
-                core = await Core.start(load, launch.shape.chat_template)
+                core = await Core.start(load, launch.info.chat_template)
         except TimeoutError:
             raise StartFailed(
                 f"{self.name} had not loaded after {launch.timeout_seconds:g} s. "
@@ -110,7 +110,7 @@ class LlamaCppPython(Engine):
         except StartFailed as error:
             failure = OutOfMemory if output.ran_out_of_memory() else StartFailed
             raise failure(f"{error}: {output.cause()}. Its log is {launch.log_file}.") from None
-        placed = read_placement(output.text(), launch.shape, fit)
+        placed = read_placement(output.text(), launch.info, fit)
         warnings = core.loaded.warnings or placed.warnings
         core.loaded = replace(placed, context=fit.context, warnings=warnings)
         return core

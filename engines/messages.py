@@ -90,7 +90,7 @@ class Ranking(Struct, frozen=True):
     usage: Usage
 
 
-class Signals(Struct, frozen=True):
+class EngineMetrics(Struct, frozen=True):
     """An engine's own view of its load, which includes clients other than the gateway."""
 
     running: int

@@ -6,8 +6,8 @@ from engines.base import Engine, Instance, Launch, Traits
 from engines.errors import BadSpec
 from engines.fit import Budget, Fit, NoFit
 from engines.http import Endpoint, connected
+from engines.model_info import ModelInfo
 from engines.recognise import recognise
-from engines.shape import Shape
 from engines.sizing import declared
 from engines.spec import Feature, Spec
 
@@ -24,11 +24,11 @@ class OpenAi(Engine):
     def validate(self, spec: Spec) -> None:
         _endpoint(spec)
 
-    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
+    def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
         return frozenset(Feature) - {Feature.CONTINUATION}
 
-    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
-        return declared.fit(spec, shape, budget)
+    def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
+        return declared.fit(spec, info, budget)
 
     async def start(self, launch: Launch) -> Instance:
         async with connected(_endpoint(launch.spec)) as server:

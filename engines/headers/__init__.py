@@ -3,37 +3,37 @@
 from dataclasses import replace
 
 from engines.errors import BadWeights
-from engines.headers import files, folder_shape, gguf_shape
+from engines.headers import files, folder_info, gguf_info
 from engines.headers.fields import Damaged, Fields
-from engines.shape import Format, Shape
+from engines.model_info import Format, ModelInfo
 from engines.spec import Spec
 from engines.weights import Weights, locate
 
 _Q8_0_BITS = 8.5
 
 # Variants share weights, and each is drawn more than once. A shape is a few kilobytes.
-_known: dict[str, Shape] = {}
+_known: dict[str, ModelInfo] = {}
 
 
-def inspect(spec: Spec, *, as_gguf: bool = False) -> Shape:
+def inspect(spec: Spec, *, as_gguf: bool = False) -> ModelInfo:
     """Everything that a variant loads: its model, draft, projector and adapters."""
 
-    def model(source: str) -> Shape:
-        shape = read_shape(locate(source))
-        return converted(shape) if as_gguf else shape
+    def model(source: str) -> ModelInfo:
+        info = read_model_info(locate(source))
+        return converted(info) if as_gguf else info
 
     if spec.weights is None:
         raise BadWeights("There are no weights to read. Name them with `weights`.")
-    shape = model(spec.weights)
+    info = model(spec.weights)
     draft = model(spec.draft) if spec.draft else None
     projectors = [locate(spec.mmproj, projector=True)] if spec.mmproj else []
     adapters = [locate(source) for source in spec.lora.values()]
-    parts: list[Shape | Weights | None] = [shape, draft, *projectors, *adapters]
+    parts: list[ModelInfo | Weights | None] = [info, draft, *projectors, *adapters]
     return replace(
-        shape,
+        info,
         identity="+".join(part.identity for part in parts if part),
-        task=spec.task or shape.task,
-        vision=shape.vision or bool(projectors),
+        task=spec.task or info.task,
+        vision=info.vision or bool(projectors),
         draft=draft,
         projector_bytes=sum(map(files.tensor_bytes, projectors)),
         lora_bytes=sum(map(files.tensor_bytes, adapters)),
@@ -41,52 +41,52 @@ def inspect(spec: Spec, *, as_gguf: bool = False) -> Shape:
     )
 
 
-def read_shape(weights: Weights) -> Shape:
+def read_model_info(weights: Weights) -> ModelInfo:
     if weights.identity not in _known:
-        _known[weights.identity] = _read_shape(weights)
+        _known[weights.identity] = _read_model_info(weights)
     return _known[weights.identity]
 
 
-def _read_shape(weights: Weights) -> Shape:
+def _read_model_info(weights: Weights) -> ModelInfo:
     try:
         if weights.is_gguf:
-            return gguf_shape.shape_of(weights.identity, files.gguf_headers(weights))
+            return gguf_info.info_of(weights.identity, files.gguf_headers(weights))
         if "config.json" not in weights.files:
             raise Damaged("it is an adapter, not a model; name it under `lora`, beside its model")
-        documents = files.documents(weights, folder_shape.DOCUMENTS)
-        return folder_shape.shape_of(weights.identity, documents, files.safetensors_of(weights))
+        documents = files.documents(weights, folder_info.DOCUMENTS)
+        return folder_info.info_of(weights.identity, documents, files.safetensors_of(weights))
     except Damaged as error:
         raise BadWeights(f"{weights.source} cannot be used: {error}.") from None
 
 
-def converted(shape: Shape) -> Shape:
+def converted(info: ModelInfo) -> ModelInfo:
     """The q8_0 GGUF that conversion will make of these weights."""
-    if shape.format is Format.GGUF:
-        return shape
-    if shape.format in (Format.AWQ, Format.EXL2, Format.EXL3):
+    if info.format is Format.GGUF:
+        return info
+    if info.format in (Format.AWQ, Format.EXL2, Format.EXL3):
         raise BadWeights(
-            f"llama.cpp cannot read or convert {shape.format.upper()} weights. Use a GGUF of the "
+            f"llama.cpp cannot read or convert {info.format.upper()} weights. Use a GGUF of the "
             "model, or its 16-bit original."
         )
-    in_layers, elsewhere = _Q8_0_BITS / shape.layer_bits, _Q8_0_BITS / shape.float_bits
+    in_layers, elsewhere = _Q8_0_BITS / info.layer_bits, _Q8_0_BITS / info.float_bits
     layers = tuple(
         replace(
             layer,
             weights_bytes=int(layer.weights_bytes * in_layers),
             expert_bytes=int(layer.expert_bytes * in_layers),
         )
-        for layer in shape.layers
+        for layer in info.layers
     )
-    rest_bytes = int((shape.weights_bytes - shape.layer_bytes) * elsewhere)
+    rest_bytes = int((info.weights_bytes - info.layer_bytes) * elsewhere)
     return replace(
-        shape,
+        info,
         format=Format.GGUF,
         precision="Q8_0",
         converted=True,
         vision=False,
         layers=layers,
         weights_bytes=sum(layer.weights_bytes for layer in layers) + rest_bytes,
-        embedding_bytes=int(shape.embedding_bytes * elsewhere),
+        embedding_bytes=int(info.embedding_bytes * elsewhere),
     )
 
 

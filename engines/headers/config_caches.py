@@ -2,7 +2,7 @@
 
 from engines.headers.fields import Fields
 from engines.headers.layers import mamba_state_size
-from engines.shape import Cache
+from engines.model_info import Cache
 
 WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from engines.headers.fields import Fields
-from engines.shape import Cache, Layer
+from engines.model_info import Cache, Layer
 
 DEFAULT_CONTEXT = 2048  # vLLM's guess too, for a model that states no trained length
 

@@ -13,10 +13,10 @@ from engines.http.answer import StreamParser
 from engines.http.channel import HttpResponse
 from engines.http.client import HttpClient
 from engines.http.forced_call import Events, demands_call, enforcing_tool_choice
-from engines.http.metrics import read_signals
+from engines.http.metrics import read_metrics
 from engines.http.reading import Reading
 from engines.http.request import alternatives_wanted, body_of
-from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals, Usage
+from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking, Usage
 
 _PATHS = {"chat": "chat/completions", "completion": "completions"}
 _UNRELATED = ("What is the capital of France?", ["Beat the eggs, then fold in the flour."])
@@ -129,11 +129,11 @@ class ServerInstance(Instance):
             reply.usage.as_usage() if reply.usage else Usage(0),
         )
 
-    async def signals(self) -> Signals | None:
+    async def metrics(self) -> EngineMetrics | None:
         if self._has_metrics:
             with suppress(EngineError):
                 status, page = await self.client.get("/metrics")
-                found = read_signals(page) if status == 200 else None
+                found = read_metrics(page) if status == 200 else None
                 # A server without figures is not asked again; one that is only unwell is.
                 self._has_metrics = found is not None or status in (429, 500, 502, 503, 504)
                 return found

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 
 _MEANINGS = {
     b"vllm:num_requests_running": "running",
@@ -24,7 +24,7 @@ _SAMPLE = re.compile(
 )
 
 
-def read_signals(page: bytes) -> Signals | None:
+def read_metrics(page: bytes) -> EngineMetrics | None:
     """`None` if the page has no figures that we know. Labelled series are one engine's parts."""
     found: defaultdict[str, list[float]] = defaultdict(list)
     for name, text in _SAMPLE.findall(b"\n" + page):
@@ -32,7 +32,7 @@ def read_signals(page: bytes) -> Signals | None:
             found[_MEANINGS[name]].append(max(value, 0.0))
     if not found:
         return None
-    return Signals(
+    return EngineMetrics(
         running=sum(map(round, found["running"])),
         waiting=sum(map(round, found["waiting"])),
         kv_usage=min(max(found["kv"]), 1.0) if found["kv"] else None,

@@ -21,8 +21,8 @@ from engines.llamacpp import flags
 from engines.llamacpp.devices import confine
 from engines.llamacpp.instance import NEUTRAL_SAMPLING, LlamaCppInstance
 from engines.llamacpp.placement import read_placement
+from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
-from engines.shape import Format, Shape
 from engines.sizing import llamacpp as sizing
 from engines.sizing.cache import require_cache_type
 from engines.spec import Feature, Spec, Task
@@ -58,7 +58,7 @@ class LlamaCpp(Engine):
             spec, "--host", "--port", "--api-key", "--api-key-file", "--api-prefix"
         )
 
-    def inspect(self, spec: Spec) -> Shape:
+    def inspect(self, spec: Spec) -> ModelInfo:
         return with_template(spec, headers.inspect(spec, as_gguf=True))
 
     def probe(self, spec: Spec) -> str:
@@ -82,15 +82,15 @@ class LlamaCpp(Engine):
             "model is served, or now with `gearshift install llamacpp --native`."
         ]
 
-    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
-        assert shape is not None
-        if shape.task is not Task.CHAT:
+    def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
+        assert info is not None
+        if info.task is not Task.CHAT:
             return frozenset()
-        conditional = {Feature.TOOLS: shows_tools(spec, shape), Feature.VISION: bool(spec.mmproj)}
+        conditional = {Feature.TOOLS: shows_tools(spec, info), Feature.VISION: bool(spec.mmproj)}
         return frozenset(feature for feature in Feature if conditional.get(feature, True))
 
-    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
-        return sizing.fit(spec, shape, budget)
+    def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
+        return sizing.fit(spec, info, budget)
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:
         assert spec.weights is not None
@@ -98,7 +98,7 @@ class LlamaCpp(Engine):
         check = partial(installs.ensure_architecture, spec.executable, progress=progress)
         weights = locate(spec.weights)
         if weights.is_gguf:  # before the download
-            check(headers.read_shape(weights).architecture)
+            check(headers.read_model_info(weights).architecture)
         check(_architecture(gguf := as_gguf(weights, progress, check)))
         return Files(
             weights=gguf,
@@ -130,7 +130,7 @@ class LlamaCpp(Engine):
 
 
 def _architecture(gguf: Path) -> str:
-    return headers.read_shape(locate(str(gguf))).architecture
+    return headers.read_model_info(locate(str(gguf))).architecture
 
 
 async def _start(launch: Launch, program: Path, build: str) -> Instance:
@@ -147,8 +147,8 @@ async def _start(launch: Launch, program: Path, build: str) -> Instance:
 
 
 async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
-    spec, shape, fit = launch.spec, launch.shape, launch.fit
-    assert shape is not None
+    spec, info, fit = launch.spec, launch.info, launch.fit
+    assert info is not None
     help_text = await read_help([str(program), "--help"], fingerprint(program), launch)
     line = CommandLine(help_text, spec.args)
     drafts_alone = "ngram_tokens" in fit.options and await asyncio.to_thread(
@@ -169,7 +169,7 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
     argv = [str(program), *line.words()]
     async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
         listing = await read_listing(server.client, spec.model)
-        loaded = read_placement(server.process.output.text(), shape, fit, names)
+        loaded = read_placement(server.process.output.text(), info, fit, names)
         instance = LlamaCppInstance(
             server,
             spec.model,
@@ -178,7 +178,7 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
             configured=[n for n in NEUTRAL_SAMPLING if line.is_given(f"--{n.replace('_', '-')}")],
             has_logprobs=not launch.files.draft or flags.is_recent(line),
         )
-        if shape.task is Task.CHAT:
+        if info.task is Task.CHAT:
             await instance.test_continuation()
         if "shared_cache" in fit.options:
             await instance.share_cache(int(fit.options["total_context"]))

@@ -68,12 +68,12 @@ def _memory(line: CommandLine, launch: Launch) -> None:
 
 
 def _task(line: CommandLine, launch: Launch) -> None:
-    assert launch.shape is not None
-    if launch.shape.task is Task.RERANK:
+    assert launch.info is not None
+    if launch.info.task is Task.RERANK:
         line.require("--reranking")
-    elif launch.shape.task is Task.EMBEDDING:
+    elif launch.info.task is Task.EMBEDDING:
         line.require("--embeddings")
-        if launch.shape.pooling is None:
+        if launch.info.pooling is None:
             line.require("--pooling", "mean")
     else:
         line.prefer("--jinja")
@@ -114,9 +114,9 @@ def _speculation(line: CommandLine, launch: Launch, drafts_alone: bool) -> None:
         return
     # The other n-gram methods share what they have seen between requests, and so between users.
     methods = ["ngram-simple"]
-    shape = launch.shape
-    assert shape is not None
-    cautious = shape.active_experts < 1 or any(cache.state_size for cache in shape.caches)
+    info = launch.info
+    assert info is not None
+    cautious = info.active_experts < 1 or any(cache.state_size for cache in info.caches)
     match_tokens = _CAUTIOUS_MATCH_TOKENS if cautious else _NGRAM_MATCH_TOKENS
     line.require("--spec-ngram-simple-size-n", match_tokens)
     line.require("--spec-ngram-simple-size-m", options["ngram_tokens"])

@@ -18,7 +18,7 @@ from engines.http import (
 )
 from engines.llamacpp.shared_cache import SharedCache
 from engines.llamacpp.stopping import StoppingParser
-from engines.messages import Generation, Signals
+from engines.messages import EngineMetrics, Generation
 
 # Left alone, it keeps the top 40 tokens, applies a min_p, and applies the temperature last.
 NEUTRAL_SAMPLING = {
@@ -127,15 +127,15 @@ class LlamaCppInstance(ServerInstance):
                 return len((await self.client.call("/tokenize", body, _Tokens)).tokens)
         return None
 
-    async def signals(self) -> Signals | None:
+    async def metrics(self) -> EngineMetrics | None:
         with suppress(EngineError):
             # On some builds, /metrics loads the model again.
             if self._may_sleep and (await self.client.look_up("/props")).get("is_sleeping"):
-                return Signals(running=0, waiting=0)
-            found = await super().signals()
+                return EngineMetrics(running=0, waiting=0)
+            found = await super().metrics()
             if self._shared_cache and self._shared_cache.withheld_tokens:
                 withheld = self._shared_cache.withheld_tokens
-                return structs.replace(found or Signals(0, 0), withheld=withheld)
+                return structs.replace(found or EngineMetrics(0, 0), withheld=withheld)
             return found
         return None
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from engines.base import Loaded
 from engines.fit import DeviceKind, Fit
-from engines.shape import Shape
+from engines.model_info import ModelInfo
 from engines.sizing import MIB, format_bytes
 
 _MODEL_BEGINS = "loaded meta data with"
@@ -18,7 +18,7 @@ _Buffers: TypeAlias = Counter[tuple[str, str]]
 """Bytes by device name and kind of buffer."""
 
 
-def read_placement(log: str, shape: Shape, fit: Fit, names: Sequence[str] = ()) -> Loaded:
+def read_placement(log: str, info: ModelInfo, fit: Fit, names: Sequence[str] = ()) -> Loaded:
     """Buffers are believed, not "offloaded 49/49 layers", which is printed even with no GPU.
 
     `names` are llama.cpp's for the fit's devices, if it was told which to use.
@@ -36,9 +36,9 @@ def read_placement(log: str, shape: Shape, fit: Fit, names: Sequence[str] = ()) 
     in_ram = weights.pop(host, 0)
     # Each measure can overstate: a mapping spans tensors that were copied out, and the headers
     # count tensors that are never loaded.
-    missing = shape.layer_bytes + shape.output_bytes - weights.total()
-    spilled = min(in_ram - shape.embedding_bytes, missing) if weights else missing
-    slack = _SLACK * shape.weights_bytes
+    missing = info.layer_bytes + info.output_bytes - weights.total()
+    spilled = min(in_ram - info.embedding_bytes, missing) if weights else missing
+    slack = _SLACK * info.weights_bytes
     spilled = spilled if gpus and spilled > slack else 0
 
     warnings: tuple[str, ...] = ()

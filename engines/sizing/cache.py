@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from engines.errors import BadSpec
-from engines.shape import Cache, Shape
+from engines.model_info import Cache, ModelInfo
 from engines.sizing import round_up
 from engines.spec import Spec
 
@@ -32,9 +32,9 @@ class Layout:
         state_bytes = cache.state_size * _STATE_BYTES // self.shards
         return int(round_up(tokens, self.page_tokens) * heads * per_head) + state_bytes
 
-    def request_bytes(self, shape: Shape | None, tokens: int) -> int:
+    def request_bytes(self, info: ModelInfo | None, tokens: int) -> int:
         """What one request of this length holds, over all layers."""
-        caches = shape.caches if shape else {}
+        caches = info.caches if info else {}
         return sum(self.layer_bytes(cache, tokens) * count for cache, count in caches.items())
 
 

@@ -1,14 +1,14 @@
 """Sizing for servers whose insides are unknown: `command` and `openai`. It sets no options."""
 
 from engines.fit import Budget, Fit, NoFit
-from engines.shape import Shape
+from engines.model_info import ModelInfo
 from engines.sizing import format_bytes, names, on_offer
 from engines.spec import Spec
 
 DEFAULT_SLOTS = 16
 
 
-def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
+def fit(spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
     need = spec.memory_bytes or 0
     if need and any(room.free_bytes < need for room in budget.compute):
         return NoFit(

@@ -9,7 +9,7 @@
 """
 
 from engines.fit import Budget, DeviceKind, Fit, NoFit
-from engines.shape import Shape
+from engines.model_info import ModelInfo
 from engines.sizing import DRIVER_BYTES, GIB, MIB, format_bytes, names, on_offer, round_up
 from engines.sizing.cache import Layout
 from engines.sizing.flags import Flags
@@ -32,23 +32,23 @@ _HOST_BYTES = 2 * GIB  # a margin for Python with a CUDA build of torch
 _METHODS = {"mtp": "its MTP head", "ngrams": "n-grams"}
 
 
-def fit(spec: Spec, shape: Shape | None, budget: Budget, *, mtp: bool = False) -> Fit | NoFit:
+def fit(spec: Spec, info: ModelInfo | None, budget: Budget, *, mtp: bool = False) -> Fit | NoFit:
     """`mtp` is true if the library can draft with a model's MTP head."""
-    assert shape is not None
+    assert info is not None
     gpus = budget.compute
     if gpus[0].device.kind not in (DeviceKind.CUDA, DeviceKind.ROCM):
         reason = f"ExLlama needs an NVIDIA or AMD GPU, and {names(gpus)} is not one."
         return NoFit(reason, no_device=True)
-    host_bytes = _HOST_BYTES + shape.embedding_bytes
+    host_bytes = _HOST_BYTES + info.embedding_bytes
     if host_bytes > budget.host.free_bytes:
         return NoFit(f"It needs {format_bytes(host_bytes)} of RAM, and {on_offer(budget.host)}.")
 
-    overhead = DRIVER_BYTES[gpus[0].device.kind] + _TORCH_BYTES + _scratch_bytes(shape)
+    overhead = DRIVER_BYTES[gpus[0].device.kind] + _TORCH_BYTES + _scratch_bytes(info)
     spare = [room.free_bytes - overhead for room in gpus]
-    weights_bytes = shape.loaded_bytes - (0 if shape.tied else shape.embedding_bytes)
+    weights_bytes = info.loaded_bytes - (0 if info.tied else info.embedding_bytes)
     rungs = list(
         ladder(
-            contexts(spec.context, shape),
+            contexts(spec.context, info),
             [spec.slots] if spec.slots else range(_DEFAULT_SLOTS, 0, -1),
             [spec.kv_cache] if spec.kv_cache else ["fp16", "q8"],
         )
@@ -56,13 +56,13 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget, *, mtp: bool = False) -
 
     def total_bytes(rung: Rung, drafting_bytes: int) -> int:
         # The worker adds a page, since a job works a few tokens past its end.
-        page_bytes = CACHE_TYPES[rung.cache_type].request_bytes(shape, _PAGE_TOKENS)
-        size = weights_bytes + _pool_bytes(shape, rung) + page_bytes + drafting_bytes
+        page_bytes = CACHE_TYPES[rung.cache_type].request_bytes(info, _PAGE_TOKENS)
+        size = weights_bytes + _pool_bytes(info, rung) + page_bytes + drafting_bytes
         # A layer is not divided, so each boundary between GPUs can waste the size of one.
-        return size + (len(gpus) - 1) * size // max(1, len(shape.layers))
+        return size + (len(gpus) - 1) * size // max(1, len(info.layers))
 
     for rung in rungs:
-        need = total_bytes(rung, _drafting_bytes(spec, shape, rung) if shape.draft else 0)
+        need = total_bytes(rung, _drafting_bytes(spec, info, rung) if info.draft else 0)
         if min(spare) > 0 and need <= sum(spare):
             break
     else:
@@ -78,8 +78,8 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget, *, mtp: bool = False) -
     }
     compromises, reason = rung.given_up(rungs[0]), f"Fits wholly on {names(gpus)}."
     # Speculation gets only what is left over: no context or slot is given up for it.
-    for method in (methods := _methods(spec, shape, mtp=mtp)):
-        drafting = total_bytes(rung, _drafting_bytes(spec, shape, rung, mtp=method == "mtp"))
+    for method in (methods := _methods(spec, info, mtp=mtp)):
+        drafting = total_bytes(rung, _drafting_bytes(spec, info, rung, mtp=method == "mtp"))
         if drafting <= sum(spare):
             need, options["speculation"] = drafting, method
             reason += f" Speculates with {_METHODS[method]}."
@@ -96,41 +96,41 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget, *, mtp: bool = False) -
         footprint=footprint | {budget.host.device.name: host_bytes},
         context=rung.context,
         slots=rung.slots,
-        weights_bytes=shape.loaded_bytes,
-        kv_bytes=_pool_bytes(shape, rung),
+        weights_bytes=info.loaded_bytes,
+        kv_bytes=_pool_bytes(info, rung),
         compromises=compromises,
         reason=reason,
         options=options,
     )
 
 
-def _methods(spec: Spec, shape: Shape, *, mtp: bool) -> list[str]:
+def _methods(spec: Spec, info: ModelInfo, *, mtp: bool) -> list[str]:
     """The ways in which it could draft with no draft model, from the best."""
-    if shape.draft or spec.speculation is Speculation.OFF:
+    if info.draft or spec.speculation is Speculation.OFF:
         return []
-    has_head = mtp and shape.mtp_layers and not Flags(spec.args).has("--tensor-parallel")
+    has_head = mtp and info.mtp_layers and not Flags(spec.args).has("--tensor-parallel")
     return ["mtp", "ngrams"] if has_head else ["ngrams"]
 
 
-def _pool_bytes(shape: Shape, rung: Rung) -> int:
+def _pool_bytes(info: ModelInfo, rung: Rung) -> int:
     layout = CACHE_TYPES[rung.cache_type]
-    return rung.slots * sum(layout.request_bytes(m, rung.context) for m in (shape, shape.draft))
+    return rung.slots * sum(layout.request_bytes(m, rung.context) for m in (info, info.draft))
 
 
-def _drafting_bytes(spec: Spec, shape: Shape, rung: Rung, *, mtp: bool = False) -> int:
+def _drafting_bytes(spec: Spec, info: ModelInfo, rung: Rung, *, mtp: bool = False) -> int:
     """A spare page for each further slot, recurrent states to go back to, and a head's cache."""
     layout = CACHE_TYPES[rung.cache_type]
-    state_bytes = sum(layout.request_bytes(model, 0) for model in (shape, shape.draft))
-    page_bytes = sum(layout.request_bytes(m, _PAGE_TOKENS) for m in (shape, shape.draft))
+    state_bytes = sum(layout.request_bytes(model, 0) for model in (info, info.draft))
+    page_bytes = sum(layout.request_bytes(m, _PAGE_TOKENS) for m in (info, info.draft))
     tokens = Flags(spec.args).count("--draft-tokens") or DRAFT_TOKENS
     size = (rung.slots - 1) * (page_bytes - state_bytes) + rung.slots * tokens * state_bytes
     if mtp:
-        layers = (layout.layer_bytes(cache, rung.context + _PAGE_TOKENS) for cache in shape.caches)
-        size += rung.slots * shape.mtp_layers * max(layers)
+        layers = (layout.layer_bytes(cache, rung.context + _PAGE_TOKENS) for cache in info.caches)
+        size += rung.slots * info.mtp_layers * max(layers)
     return size
 
 
-def _scratch_bytes(shape: Shape) -> int:
+def _scratch_bytes(info: ModelInfo) -> int:
     """One chunk's 16-bit activations, and one matrix dequantised to multiply them by."""
-    activations = _CHUNK_TOKENS * (2 * shape.feed_forward + 4 * shape.width)
-    return 2 * (activations + shape.width * shape.feed_forward)
+    activations = _CHUNK_TOKENS * (2 * info.feed_forward + 4 * info.width)
+    return 2 * (activations + info.width * info.feed_forward)

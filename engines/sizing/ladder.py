@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from engines.shape import Shape
+from engines.model_info import ModelInfo
 from engines.sizing import counted
 from engines.spec import Task
 
@@ -28,13 +28,13 @@ class Rung(NamedTuple):
         return f"{counted(self.slots, 'slot')} of {self.context:,} tokens"
 
 
-def contexts(chosen: int | None, shape: Shape) -> list[int]:
+def contexts(chosen: int | None, info: ModelInfo) -> list[int]:
     """The contexts to try, longest first. A chosen one is the only one."""
     if chosen:
         return [chosen]
     # Embedding and reranking read an input in one batch, whose buffers dwarf the weights.
-    longest = LONGEST_DEFAULT_CONTEXT if shape.task is Task.CHAT else SHORTEST_DEFAULT_CONTEXT
-    first = min(shape.trained_context, longest)
+    longest = LONGEST_DEFAULT_CONTEXT if info.task is Task.CHAT else SHORTEST_DEFAULT_CONTEXT
+    first = min(info.trained_context, longest)
     steps = range(LONGEST_DEFAULT_CONTEXT, 0, -SHORTEST_DEFAULT_CONTEXT)
     return [first, *(context for context in steps if context < first)]
 

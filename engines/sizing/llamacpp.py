@@ -20,7 +20,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from engines.fit import Budget, DeviceKind, Fit, NoFit
-from engines.shape import Shape
+from engines.model_info import ModelInfo
 from engines.sizing import MIB, format_bytes, names, on_cpu, on_offer
 from engines.sizing.flags import Flags
 from engines.sizing.ladder import Rung, contexts, ladder
@@ -62,10 +62,10 @@ _SHARING_FLAGS = ("-kvu", "--kv-unified")
 _Choice: TypeAlias = tuple[Rung, Buffers]
 
 
-def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
-    assert shape is not None
+def fit(spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
+    assert info is not None
     flags = Flags(spec.args)
-    choices = list(_choices(spec, shape, flags, budget))
+    choices = list(_choices(spec, info, flags, budget))
 
     def attempt(choice: _Choice, *, may_spill: bool = False) -> Fit | NoFit:
         rung, buffers = choice
@@ -89,7 +89,7 @@ def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
     return leanest
 
 
-def _choices(spec: Spec, shape: Shape, flags: Flags, budget: Budget) -> Iterator[_Choice]:
+def _choices(spec: Spec, info: ModelInfo, flags: Flags, budget: Budget) -> Iterator[_Choice]:
     """From the most generous settings to the least."""
     slots = flags.count("-np", "--parallel") or spec.slots
     context, shared = spec.context, flags.has(*_SHARING_FLAGS)
@@ -97,24 +97,24 @@ def _choices(spec: Spec, shape: Shape, flags: Flags, budget: Budget) -> Iterator
         slots = slots or 1
         context = total if shared else max(1, total // slots)
     # Whoever asks for a number of slots gets that many whole contexts.
-    shared |= shape.task is Task.CHAT and not slots and not flags.has("-no-kvu", "--no-kv-unified")
-    slots_cost_memory = not shared or any(c.window or c.state_size for c in shape.caches)
+    shared |= info.task is Task.CHAT and not slots and not flags.has("-no-kvu", "--no-kv-unified")
+    slots_cost_memory = not shared or any(c.window or c.state_size for c in info.caches)
     slot_counts = range(_DEFAULT_SLOTS, 0 if slots_cost_memory else _DEFAULT_SLOTS - 1, -1)
     rungs = ladder(
-        contexts(context, shape),
+        contexts(context, info),
         [slots] if slots else slot_counts,
-        _cache_types(spec, shape, flags),
+        _cache_types(spec, info, flags),
     )
     speculates = (
         spec.speculation is Speculation.AUTO
-        and shape.task is Task.CHAT
+        and info.task is Task.CHAT
         and not (spec.draft or flags.has("--spec-type", "--spec-default", "-md", "--model-draft"))
     )
     # A head guesses at every step, which pays only where checking a guess costs next to nothing.
-    has_head = speculates and shape.mtp_layers and budget.compute[0].device.kind is DeviceKind.CUDA
+    has_head = speculates and info.mtp_layers and budget.compute[0].device.kind is DeviceKind.CUDA
     for position, rung in enumerate(rungs):
         buffers = replace(
-            _buffers(shape, rung, flags, budget),
+            _buffers(info, rung, flags, budget),
             shared=shared and rung.slots > 1,
             draft_tokens=_NGRAM_TOKENS if speculates else 0,
         )
@@ -133,7 +133,7 @@ def _roomier(choices: list[_Choice], flags: Flags) -> Iterator[_Choice]:
     """The leanest settings with each longer context again, and with large batches first."""
     last_rung, leanest = choices[-1]
     sizes = [leanest]
-    if leanest.shape.task is Task.CHAT and not flags.has("-ub", "--ubatch-size"):
+    if leanest.info.task is Task.CHAT and not flags.has("-ub", "--ubatch-size"):
         sizes.insert(0, replace(leanest, batch=_SPILLED_BATCH, scored_tokens=leanest.batch))
     for context in dict.fromkeys(rung.context for rung, _ in choices):
         for buffers in sizes:
@@ -149,13 +149,13 @@ def _given_up(choice: _Choice, wanted: _Choice) -> tuple[str, ...]:
     return (*(text for text in changes if changes[text]), *rung.given_up(wanted_rung))
 
 
-def _cache_types(spec: Spec, shape: Shape, flags: Flags) -> list[str]:
+def _cache_types(spec: Spec, info: ModelInfo, flags: Flags) -> list[str]:
     # A quantised cache needs flash attention, and heads that are whole blocks of 32.
     quantisable = (
         _flash_attention(flags)
         and not flags.has("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
-        and any(cache.heads for cache in shape.caches)
-        and all(cache.key_size % 32 == cache.value_size % 32 == 0 for cache in shape.caches)
+        and any(cache.heads for cache in info.caches)
+        and all(cache.key_size % 32 == cache.value_size % 32 == 0 for cache in info.caches)
     )
     return [spec.kv_cache] if spec.kv_cache else ["f16", "q8_0"] if quantisable else ["f16"]
 
@@ -164,15 +164,15 @@ def _flash_attention(flags: Flags) -> bool:
     return flags.text("-fa", "--flash-attn") not in ("off", "false", "0", "disabled")
 
 
-def _buffers(shape: Shape, rung: Rung, flags: Flags, budget: Budget) -> Buffers:
+def _buffers(info: ModelInfo, rung: Rung, flags: Flags, budget: Budget) -> Buffers:
     # Pooling over all tokens needs the whole input in one batch.
-    whole = shape.task is not Task.CHAT and shape.pooling != "last"
+    whole = info.task is not Task.CHAT and info.pooling != "last"
     value_bytes = CACHE_TYPES.get(flags.text("-ctv", "--cache-type-v") or rung.cache_type, 2)
-    head_size = max((c.key_size for c in shape.caches), default=0)
-    head_size = head_size or shape.width // max(1, shape.heads)
+    head_size = max((c.key_size for c in info.caches), default=0)
+    head_size = head_size or info.width // max(1, info.heads)
     has_kernel = on_cpu(budget) or head_size >= _SMALLEST_FLASH_HEAD
     return Buffers(
-        shape=shape,
+        info=info,
         context=rung.context,
         slots=rung.slots,
         batch=flags.count("-ub", "--ubatch-size") or (rung.context if whole else _DEFAULT_BATCH),
@@ -184,13 +184,13 @@ def _buffers(shape: Shape, rung: Rung, flags: Flags, budget: Budget) -> Buffers:
 
 
 def _on_cpu(buffers: Buffers, rung: Rung, budget: Budget) -> Fit | NoFit:
-    shape, host = buffers.shape, budget.host
-    need = shape.weights_bytes + buffers.kv_bytes + buffers.companion_bytes
+    info, host = buffers.info, budget.host
+    need = info.weights_bytes + buffers.kv_bytes + buffers.companion_bytes
     need += buffers.compute_bytes + buffers.output_bytes
     if need > host.free_bytes:
         return NoFit(
             f"It needs {format_bytes(need)} of RAM for {rung} "
-            f"({format_bytes(shape.loaded_bytes)} is weights), and {on_offer(host)}."
+            f"({format_bytes(info.loaded_bytes)} is weights), and {on_offer(host)}."
         )
     reason = f"Fits on {host.device.name}, and runs on the CPU."
     return _fit(buffers, rung, budget, {host.device.name: need}, reason, {"gpu_layers": 0})
@@ -199,16 +199,16 @@ def _on_cpu(buffers: Buffers, rung: Rung, budget: Budget) -> Fit | NoFit:
 def _on_gpus(
     buffers: Buffers, rung: Rung, budget: Budget, flags: Flags, *, may_spill: bool
 ) -> Fit | NoFit:
-    shape, gpus = buffers.shape, budget.compute
-    all_layers = len(shape.layers) + 1
+    info, gpus = buffers.info, budget.compute
+    all_layers = len(info.layers) + 1
     chosen = all_layers if flags.text(*_LAYER_FLAGS) == "all" else flags.count(*_LAYER_FLAGS)
     layers = all_layers if chosen is None else min(chosen, all_layers)
     moe_layers = flags.count("-ncmoe", "--n-cpu-moe")
     if flags.has("-cmoe", "--cpu-moe"):
-        moe_layers = len(shape.layers)
+        moe_layers = len(info.layers)
 
     overhead = sum(overheads(buffers, gpus))
-    whole = overhead + shape.layer_bytes + shape.output_bytes + buffers.kv_bytes
+    whole = overhead + info.layer_bytes + info.output_bytes + buffers.kv_bytes
     must_fit_whole = not may_spill and layers == all_layers and not moe_layers
     placed = None
     if not must_fit_whole or whole <= sum(room.free_bytes for room in gpus):
@@ -220,7 +220,7 @@ def _on_gpus(
             f"{format_bytes(whole)}. With `device: host` it runs on the CPU alone."
         )
 
-    host_bytes = shape.embedding_bytes + placed.spilled_bytes + placed.spilled_kv_bytes
+    host_bytes = info.embedding_bytes + placed.spilled_bytes + placed.spilled_kv_bytes
     host_bytes += buffers.staging_bytes + buffers.output_bytes + _GPU_BUILD_HOST_BYTES
     if host_bytes > budget.host.free_bytes:
         return NoFit(
@@ -280,7 +280,7 @@ def _fit(
         footprint=footprint,
         context=rung.context,
         slots=rung.slots,
-        weights_bytes=buffers.shape.loaded_bytes,
+        weights_bytes=buffers.info.loaded_bytes,
         kv_bytes=buffers.kv_bytes + buffers.draft_kv_bytes,
         reason=reason,
         options={

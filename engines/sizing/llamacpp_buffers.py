@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engines.shape import Cache, Shape
+from engines.model_info import Cache, ModelInfo
 from engines.sizing import MIB, round_up
 from engines.sizing.cache import Layout
 
@@ -13,7 +13,7 @@ _PROJECTOR_SCRATCH_BYTES = 512 * MIB  # a margin: it depends on the largest imag
 
 @dataclass(frozen=True, kw_only=True)
 class Buffers:
-    shape: Shape
+    info: ModelInfo
     context: int
     slots: int
     batch: int
@@ -37,43 +37,43 @@ class Buffers:
 
     @property
     def kv_bytes(self) -> int:
-        return sum(self._cache_bytes(cache) * count for cache, count in self.shape.caches.items())
+        return sum(self._cache_bytes(cache) * count for cache, count in self.info.caches.items())
 
     def layer_kv_bytes(self) -> list[int]:
-        sizes = {cache: self._cache_bytes(cache) for cache in self.shape.caches}
-        return [sizes[layer.cache] for layer in self.shape.layers]
+        sizes = {cache: self._cache_bytes(cache) for cache in self.info.caches}
+        return [sizes[layer.cache] for layer in self.info.layers]
 
     @property
     def compute_bytes(self) -> int:
-        return self._compute_bytes(self.shape)
+        return self._compute_bytes(self.info)
 
     @property
     def staging_bytes(self) -> int:
         """RAM through which a batch's inputs and attention mask reach a GPU."""
-        return self.batch * (self.context + 2 * self.shape.width) * _FLOAT_BYTES
+        return self.batch * (self.context + 2 * self.info.width) * _FLOAT_BYTES
 
     @property
     def output_bytes(self) -> int:
-        return self.slots * (1 + self.draft_tokens) * self.shape.vocabulary * _FLOAT_BYTES
+        return self.slots * (1 + self.draft_tokens) * self.info.vocabulary * _FLOAT_BYTES
 
     @property
     def draft_kv_bytes(self) -> int:
         """A draft's cache stays at 16 bits, whatever the model's."""
         layout = Layout(2, 2, _PAGE_TOKENS, self._layout.window_slack)
-        size = layout.request_bytes(self.shape.draft, self.context)
+        size = layout.request_bytes(self.info.draft, self.context)
         if self.mtp_tokens:
-            widest = max(layout.layer_bytes(cache, self.context) for cache in self.shape.caches)
-            size += self.shape.mtp_layers * widest
+            widest = max(layout.layer_bytes(cache, self.context) for cache in self.info.caches)
+            size += self.info.mtp_layers * widest
         return size * (1 if self.shared else self.slots)
 
     @property
     def companion_bytes(self) -> int:
         """The draft, the projector and the adapters, with their own buffers."""
-        shape = self.shape
-        size = shape.loaded_bytes - shape.weights_bytes
-        if shape.draft or self.mtp_tokens:
-            size += self.draft_kv_bytes + self._compute_bytes(shape.draft or shape)
-        return size + (_PROJECTOR_SCRATCH_BYTES if shape.projector_bytes else 0)
+        info = self.info
+        size = info.loaded_bytes - info.weights_bytes
+        if info.draft or self.mtp_tokens:
+            size += self.draft_kv_bytes + self._compute_bytes(info.draft or info)
+        return size + (_PROJECTOR_SCRATCH_BYTES if info.projector_bytes else 0)
 
     @property
     def _layout(self) -> Layout:
@@ -90,11 +90,11 @@ class Buffers:
         windows = cache.window and cache.window * self.slots
         return states + layout.layer_bytes(attention._replace(window=windows), self.context)
 
-    def _compute_bytes(self, shape: Shape) -> int:
+    def _compute_bytes(self, info: ModelInfo) -> int:
         """The graph reuses one buffer, so this is its widest step, in floats for each token."""
-        head = shape.vocabulary + 2 * shape.width if any(c.heads for c in shape.caches) else 0
+        head = info.vocabulary + 2 * info.width if any(c.heads for c in info.caches) else 0
         head = head * (self.scored_tokens or self.batch) // self.batch
-        feed_forward = 3 * shape.feed_forward + 3 * shape.width
-        scores = 0 if self.flash_attention else shape.heads * self.context + 4 * shape.width
+        feed_forward = 3 * info.feed_forward + 3 * info.width
+        scores = 0 if self.flash_attention else info.heads * self.context + 4 * info.width
         mask = self.context * 3 // 2  # in 32 bits, and again in 16
         return self.batch * _FLOAT_BYTES * (max(head, feed_forward, scores) + mask)

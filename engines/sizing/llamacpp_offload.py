@@ -37,12 +37,12 @@ def offload(
 
     With `cpu_moe_layers` unset, experts go to RAM before any whole layer does.
     """
-    shape, fixed = buffers.shape, overheads(buffers, gpus)
+    info, fixed = buffers.info, overheads(buffers, gpus)
     spare = [room.free_bytes - size for room, size in zip(gpus, fixed, strict=True)]
     if min(spare) < 0:
         return None
-    weights = [*(layer.weights_bytes for layer in shape.layers), shape.output_bytes]
-    experts = [*(layer.expert_bytes for layer in shape.layers), 0]
+    weights = [*(layer.weights_bytes for layer in info.layers), info.output_bytes]
+    experts = [*(layer.expert_bytes for layer in info.layers), 0]
     caches = [*buffers.layer_kv_bytes(), 0]
     whole = [size + cache for size, cache in zip(weights, caches, strict=True)]
 
@@ -52,14 +52,14 @@ def offload(
 
     if cpu_moe_layers is None:
         cpu_moe_layers = bisect_left(
-            range(len(shape.layers) if any(experts) else 0),
+            range(len(info.layers) if any(experts) else 0),
             True,
             key=lambda count: sum(map(len, dealt(count))) == most_layers,
         )
     hands = dealt(cpu_moe_layers)
     first = len(whole) - sum(map(len, hands))
     spilled = sum(weights[:first]) + sum(experts[first:cpu_moe_layers])
-    idle = 1 - shape.active_experts
+    idle = 1 - info.active_experts
     read = sum(weights) - idle * sum(experts)
     read_from_ram = spilled - idle * sum(experts[: max(first, cpu_moe_layers)])
     return Offload(

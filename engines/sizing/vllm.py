@@ -17,7 +17,7 @@ import math
 from dataclasses import dataclass
 
 from engines.fit import Budget, DeviceKind, Fit, NoFit
-from engines.shape import Shape
+from engines.model_info import ModelInfo
 from engines.sizing import (
     DRIVER_BYTES,
     GIB,
@@ -66,12 +66,12 @@ class _Settings:
     compromises: tuple[str, ...]
 
 
-def fit(spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
-    assert shape is not None
+def fit(spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
+    assert info is not None
     rooms, flags = budget.compute, Flags(spec.args)
     chosen = _chosen(spec, flags, on_cpu(budget))
     element_bytes = CACHE_TYPES.get(flags.text("--kv-cache-dtype") or spec.kv_cache or "auto")
-    needs = needs_of(shape, budget, flags, chosen.slots or _DEFAULT_SLOTS, element_bytes)
+    needs = needs_of(info, budget, flags, chosen.slots or _DEFAULT_SLOTS, element_bytes)
     if rooms[0].device.kind is DeviceKind.METAL:
         reason = "vLLM cannot use an Apple GPU. Set `device: host` for its CPU build."
         return NoFit(reason, no_device=True)
@@ -116,7 +116,7 @@ def _chosen(spec: Spec, flags: Flags, cpu: bool) -> _Chosen:
 
 
 def _settings(needs: Needs, chosen: _Chosen, budget: Budget, room_bytes: int) -> _Settings | NoFit:
-    lengths = contexts(chosen.context, needs.shape)
+    lengths = contexts(chosen.context, needs.info)
     graph_bytes = 0 if chosen.eager else _GRAPH_BYTES
     for context, graphs in [*((length, graph_bytes) for length in lengths), (lengths[-1], 0)]:
         fixed = needs.weights_bytes + needs.overhead_bytes + graphs

@@ -19,8 +19,8 @@ from engines.http import launched, read_listing
 from engines.installs import environment
 from engines.installs import vllm as installs
 from engines.installs.rollback import start_or_roll_back
+from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
-from engines.shape import Format, Shape
 from engines.sizing import vllm as sizing
 from engines.sizing.cache import require_cache_type
 from engines.sizing.flags import Flags
@@ -64,15 +64,15 @@ class Vllm(Engine):
         require_cache_type(spec, sizing.CACHE_TYPES)
         refuse_listening_flags(spec, "--host", "--port", "--uds", "--api-key")
 
-    def inspect(self, spec: Spec) -> Shape:
-        shape = headers.inspect(spec)
-        for part in filter(None, (shape, shape.draft)):
+    def inspect(self, spec: Spec) -> ModelInfo:
+        info = headers.inspect(spec)
+        for part in filter(None, (info, info.draft)):
             if part.format not in self.traits.formats:
                 raise BadWeights(
                     f"vLLM does not read {part.format.upper()} weights. Give it safetensors "
                     "(16-bit, AWQ, GPTQ or FP8), or choose another engine."
                 )
-        return with_template(spec, shape)
+        return with_template(spec, info)
 
     def probe(self, spec: Spec) -> str:
         release = Release.find(spec.executable)
@@ -90,19 +90,19 @@ class Vllm(Engine):
         official = installs.is_official(Release.find(spec.executable).program)
         return [tip] if official and (tip := installs.toolchain_warning()) else []
 
-    def features(self, spec: Spec, shape: Shape | None) -> frozenset[Feature]:
-        assert shape is not None
-        if shape.task is not Task.CHAT:
+    def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
+        assert info is not None
+        if info.task is not Task.CHAT:
             return frozenset()
-        parsed = shows_tools(spec, shape) and tool_parsers(shape.chat_template or "")
+        parsed = shows_tools(spec, info) and tool_parsers(info.chat_template or "")
         conditional = {
             Feature.TOOLS: bool(parsed) or Flags(spec.args).has("--tool-call-parser"),
-            Feature.VISION: shape.vision,
+            Feature.VISION: info.vision,
         }
         return frozenset(feature for feature in Feature if conditional.get(feature, True))
 
-    def fit(self, spec: Spec, shape: Shape | None, budget: Budget) -> Fit | NoFit:
-        return sizing.fit(spec, shape, budget)
+    def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
+        return sizing.fit(spec, info, budget)
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:
         assert spec.weights is not None

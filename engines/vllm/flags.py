@@ -53,17 +53,17 @@ def _memory(line: CommandLine, launch: Launch) -> None:
 
 
 def _task(line: CommandLine, launch: Launch) -> None:
-    spec, shape = launch.spec, launch.shape
-    assert shape is not None
-    if shape.task is not Task.CHAT:
+    spec, info = launch.spec, launch.info
+    assert info is not None
+    if info.task is not Task.CHAT:
         if not line.prefer("--runner", "pooling"):
-            line.require("--task", "embed" if shape.task is Task.EMBEDDING else "score")
+            line.require("--task", "embed" if info.task is Task.EMBEDDING else "score")
         return
     if spec.chat_template:
         line.require("--chat-template", spec.chat_template)
-    template = shape.chat_template or ""
+    template = info.chat_template or ""
     tools = _known(line, "--tool-call-parser", tool_parsers(template))
-    if line.is_given("--tool-call-parser") or (tools and shows_tools(spec, shape)):
+    if line.is_given("--tool-call-parser") or (tools and shows_tools(spec, info)):
         line.require("--enable-auto-tool-choice")
         line.require("--tool-call-parser", tools)
     if reasoning := _known(line, "--reasoning-parser", reasoning_parsers(template)):
@@ -79,8 +79,8 @@ def _known(line: CommandLine, flag: str, names: tuple[str, ...]) -> str | None:
 
 
 def _companions(line: CommandLine, launch: Launch) -> None:
-    files, shape = launch.files, launch.shape
-    assert shape is not None
+    files, info = launch.files, launch.info
+    assert info is not None
     # `speculation: auto` adds nothing here. With any kind of speculation on, vLLM refuses every
     # request that has a `min_p` or a `logit_bias`, whatever the batch's size.
     if files.draft:  # vLLM tells a draft model from an EAGLE or Medusa head by itself.
@@ -91,6 +91,6 @@ def _companions(line: CommandLine, launch: Launch) -> None:
         modules = ({"name": name, "path": str(path)} for name, path in files.lora.items())
         line.require("--lora-modules", *map(json.dumps, modules))
         line.require("--max-loras", min(len(files.lora), launch.fit.slots))
-        if shape.lora_rank:
-            rank = next((rank for rank in _LORA_RANKS if rank >= shape.lora_rank), shape.lora_rank)
+        if info.lora_rank:
+            rank = next((rank for rank in _LORA_RANKS if rank >= info.lora_rank), info.lora_rank)
             line.require("--max-lora-rank", rank)

@@ -9,7 +9,7 @@ from pathlib import Path
 from engines.atomic import is_whole, make_once
 from engines.errors import BadWeights
 from engines.folders import cache_dir
-from engines.headers import converted, read_shape
+from engines.headers import converted, read_model_info
 from engines.installs import source
 from engines.installs.tethered import CommandFailed
 from engines.progress import Progress
@@ -31,7 +31,7 @@ def as_gguf(weights: Weights, progress: Progress, check: Check = lambda _: None)
         return [*script, folder, "--model-name", _name(weights)]
 
     def convert(folder: Path) -> None:
-        size_bytes = converted(read_shape(weights)).weights_bytes
+        size_bytes = converted(read_model_info(weights)).weights_bytes
         _convert(weights, command, "q8_0", size_bytes, folder, progress, check)
 
     return _once([weights], convert, progress)

@@ -10,7 +10,7 @@ from typing import Self, TypeAlias, TypeVar
 
 from engines.base import Instance, Loaded
 from engines.errors import EngineError, Fault
-from engines.messages import Delta, Finish, Generation, Signals
+from engines.messages import Delta, EngineMetrics, Finish, Generation
 from engines.worker.driver import Driver
 from engines.worker.prompt import Prompter
 from engines.worker.runner import Runner, Ticket
@@ -78,8 +78,8 @@ class Core(Instance):
     async def count_tokens(self, request: Generation) -> int:
         return await self._read(self._prompter.count, request)
 
-    async def signals(self) -> Signals:
-        return self._runner.signals(self._cache_tokens)
+    async def metrics(self) -> EngineMetrics:
+        return self._runner.metrics(self._cache_tokens)
 
     async def wait(self) -> str:
         return await asyncio.wrap_future(self._ended)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engines.errors import EngineError, Fault
-from engines.messages import Delta, Finish, Signals
+from engines.messages import Delta, EngineMetrics, Finish
 from engines.worker.answer import Answer
 from engines.worker.driver import Driver, Job, Step
 
@@ -44,12 +44,12 @@ class Runner:
             self.stopping.set()
             self._changed.notify()
 
-    def signals(self, cache_tokens: int) -> Signals:
+    def metrics(self, cache_tokens: int) -> EngineMetrics:
         with self._changed:
             answers = [ticket.answer for ticket in self._running.values()]
             waiting = sum(not ticket.abandoned.is_set() for ticket in self._waiting)
         held = sum(len(answer.job.prompt) + answer.tokens for answer in answers)
-        return Signals(len(answers), waiting, min(held / cache_tokens, 1.0))
+        return EngineMetrics(len(answers), waiting, min(held / cache_tokens, 1.0))
 
     def run(self, driver: Driver) -> None:
         """Serve until stopped. Raises only if the driver is past recovery."""

@@ -34,12 +34,12 @@ async def _health(instance: Instance, _: web.Request) -> web.Response:
 
 
 async def _metrics(instance: Instance, _: web.Request) -> web.Response:
-    signals = await instance.signals()
-    assert signals is not None
+    metrics = await instance.metrics()
+    assert metrics is not None
     return web.Response(
-        text=f"worker:requests_running {signals.running}\n"
-        f"worker:requests_waiting {signals.waiting}\n"
-        f"worker:kv_cache_usage_ratio {signals.kv_usage}\n"
+        text=f"worker:requests_running {metrics.running}\n"
+        f"worker:requests_waiting {metrics.waiting}\n"
+        f"worker:kv_cache_usage_ratio {metrics.kv_usage}\n"
     )
 
 

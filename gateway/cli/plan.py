@@ -82,21 +82,21 @@ def _document(
 
 def _entry(planned: Planned) -> dict[str, object]:
     resolved, fit = planned.resolved, planned.now
-    spec, shape = resolved.spec, resolved.shape
+    spec, info = resolved.spec, resolved.info
     if not isinstance(fit, Fit):
         fit = Fit(
             devices=(),
             footprint={},
             context=spec.context,
             slots=spec.slots or 0,
-            weights_bytes=shape.loaded_bytes if shape else 0,
+            weights_bytes=info.loaded_bytes if info else 0,
         )
     return {
         "model": spec.model,
         "variant": spec.variant,
         "engine": spec.engine,
         "task": resolved.task,
-        "precision": shape.precision if shape else None,
+        "precision": info.precision if info else None,
         "fits": isinstance(planned.now, Fit),
         "context": fit.context,
         "slots": fit.slots or None,
@@ -106,7 +106,7 @@ def _entry(planned: Planned) -> dict[str, object]:
         "device_bytes": sum(fit.footprint.get(device.name, 0) for device in fit.devices),
         "host_bytes": fit.spilled_bytes,
         "footprint": dict(fit.footprint),
-        "conversion_bytes": shape.weights_bytes if shape and shape.converted else 0,
+        "conversion_bytes": info.weights_bytes if info and info.converted else 0,
         "compromises": fit.compromises,
         "options": dict(fit.options),
         "reason": " ".join(planned.remarks),

@@ -77,12 +77,12 @@ def _note(text: str, style: str) -> Text:
 
 
 def _cells(planned: Planned) -> tuple[str, ...]:
-    spec, shape, fit = planned.resolved.spec, planned.resolved.shape, planned.now
+    spec, info, fit = planned.resolved.spec, planned.resolved.info, planned.now
     figures = ("-", "-", "-")
     if isinstance(fit, Fit):
         cache = format_bytes(fit.kv_bytes) if fit.kv_bytes else "-"
         figures = (f"{fit.context:,}" if fit.context else "-", str(fit.slots), cache)
-    weights = (shape.precision, format_bytes(shape.loaded_bytes)) if shape else ("-", "-")
+    weights = (info.precision, format_bytes(info.loaded_bytes)) if info else ("-", "-")
     return tuple(map(printable, (spec.variant, spec.engine, *weights, *figures)))
 
 

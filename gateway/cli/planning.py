@@ -23,7 +23,7 @@ class Planned:
     @property
     def remarks(self) -> Iterator[str]:
         """Whole sentences: the verdict first, then all that a user should know before starting."""
-        now, shape = self.now, self.resolved.shape
+        now, info = self.now, self.resolved.info
         yield now.reason
         if isinstance(now, Fit) and (rest := [c for c in now.compromises if c not in now.reason]):
             yield f"To fit: {', '.join(rest)}."
@@ -31,15 +31,15 @@ class Planned:
             yield f"Some memory is in use now. Without that: {self.alone.reason}"
         if not self.resolved.missing_engine:
             yield from map(self.resolved.obstacle_on, self.resolved.obstacles)
-        if shape and (self.resolved.spec.context or 0) > shape.trained_context:
+        if info and (self.resolved.spec.context or 0) > info.trained_context:
             yield (
-                f"`context` is above the {shape.trained_context:,} tokens that it was trained on, "
+                f"`context` is above the {info.trained_context:,} tokens that it was trained on, "
                 "which an engine may refuse or lower."
             )
-        if shape and shape.converted and isinstance(now, Fit):
+        if info and info.converted and isinstance(now, Fit):
             yield (
-                f"Its safetensors are converted once to {shape.precision}, which takes "
-                f"{format_bytes(shape.weights_bytes)} of disk."
+                f"Its safetensors are converted once to {info.precision}, which takes "
+                f"{format_bytes(info.weights_bytes)} of disk."
             )
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from engines.fit import Fit
-from engines.headers import read_shape
+from engines.headers import read_model_info
 from engines.registry import ENGINES, engine_named
 from engines.weights import is_hub_reference, locate
 from gateway.config.errors import ConfigError
@@ -51,7 +51,7 @@ def _variants(sources: Sequence[str]) -> dict[str, dict[str, object]]:
     """One for each engine that reads each form of the model, named after the engine."""
     variants: dict[str, dict[str, object]] = {}
     for source in sources:
-        form = read_shape(locate(source)).format
+        form = read_model_info(locate(source)).format
         for engine in ENGINES:
             if form in engine_named(engine).traits.formats:
                 names = itertools.chain([engine], (f"{engine}-{n}" for n in itertools.count(2)))

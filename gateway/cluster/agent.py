@@ -10,7 +10,7 @@ from engines.base import Files, Instance, Launch
 from engines.errors import EngineError, Fault
 from engines.fit import Device
 from engines.folders import state_dir
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from engines.progress import Progress
 from engines.registry import engine_named
 from engines.spec import Spec
@@ -79,8 +79,8 @@ class Agent:
     async def usage(self, key: str) -> Mapping[str, int]:
         return await self._machine.usage(self._instance(key))
 
-    async def signals(self, key: str) -> Signals | None:
-        return await self._instance(key).signals()
+    async def metrics(self, key: str) -> EngineMetrics | None:
+        return await self._instance(key).metrics()
 
     async def sleep(self, key: str) -> None:
         await self._instance(key).sleep()

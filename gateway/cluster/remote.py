@@ -10,7 +10,7 @@ import msgspec
 from engines.base import Instance, Loaded
 from engines.errors import Fault
 from engines.http import HttpClient
-from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Signals
+from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
 from gateway.cluster.wire import Documents, Failure, Line, Reply
 
 T = TypeVar("T")
@@ -74,12 +74,12 @@ class RemoteInstance(Instance):
     async def usage(self) -> dict[str, int]:
         return dict(await self._ask("usage", self._key))
 
-    async def signals(self) -> Signals | None:
+    async def metrics(self) -> EngineMetrics | None:
         try:
-            signals: Signals | None = await self._ask("signals", self._key)
+            metrics: EngineMetrics | None = await self._ask("metrics", self._key)
         except Fault:
             return None
-        return signals
+        return metrics
 
     async def sleep(self) -> None:
         await self._ask("sleep", self._key)

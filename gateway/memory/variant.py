@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from engines.base import Engine, Loaded
 from engines.errors import EngineError
 from engines.fit import Budget, Device, DeviceKind, Fit, NoFit, Room
+from engines.model_info import ModelInfo
 from engines.registry import engine_named
-from engines.shape import Shape
 from engines.sizing import format_bytes, on_offer
 from engines.spec import Feature, Spec, Speculation, Task
 from engines.weights.base import fingerprint
@@ -23,7 +23,7 @@ _NOWHERE = Budget((), Room(Device(HOST, DeviceKind.CPU, 0), 0))
 class ResolvedVariant:
     spec: Spec
     engine: Engine
-    shape: Shape | None
+    info: ModelInfo | None
     features: frozenset[Feature]
     version: str
     build: str = ""
@@ -45,7 +45,7 @@ class ResolvedVariant:
 
     @property
     def task(self) -> Task:
-        return self.spec.task or (self.shape.task if self.shape else Task.CHAT)
+        return self.spec.task or (self.info.task if self.info else Task.CHAT)
 
     @property
     def unavailable(self) -> str | None:
@@ -56,7 +56,7 @@ class ResolvedVariant:
         if self.spec_error:
             return NoFit(self.spec_error)
         if self.engine.traits.external:
-            return self.engine.fit(self.spec, self.shape, _NOWHERE)
+            return self.engine.fit(self.spec, self.info, _NOWHERE)
         # An estimate that proved too high leaves the difference to others, but is not talked into
         # larger settings: those would be a guess, and vLLM checks that its whole share is free.
         room = {name: size - max(0, self.error_bytes.get(name, 0)) for name, size in room.items()}
@@ -134,7 +134,7 @@ class ResolvedVariant:
 
     def _within(self, budget: Budget) -> Fit | NoFit:
         if self.spec.memory_bytes is None:
-            fit = self.engine.fit(self.spec, self.shape, budget)
+            fit = self.engine.fit(self.spec, self.info, budget)
         else:
             fit = self._within_stated(self.spec.memory_bytes, budget)
         if isinstance(fit, NoFit):
@@ -164,7 +164,7 @@ class ResolvedVariant:
         for doublings in range(16):
             rooms = tuple(Room(room.device, size << doublings) for room in budget.compute)
             host = rooms[0] if rooms[0].device == budget.host.device else budget.host
-            fit = self.engine.fit(self.spec, self.shape, Budget(rooms, host))
+            fit = self.engine.fit(self.spec, self.info, Budget(rooms, host))
             if isinstance(fit, Fit):
                 stated = {device.name: size for device in fit.devices}
                 return replace(fit, footprint={**fit.footprint, **stated})
@@ -174,12 +174,12 @@ class ResolvedVariant:
 def resolve(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> ResolvedVariant:
     """Read a variant's headers and probe its engine. Blocks. Its own faults are not raised."""
     engine = engine_named(spec.engine)
-    shape, version, build, spec_error, missing_engine = None, "", "", None, None
+    info, version, build, spec_error, missing_engine = None, "", "", None, None
     features: frozenset[Feature] = frozenset()
     try:
         engine.validate(spec)
-        shape = engine.inspect(spec)
-        features = engine.features(spec, shape)
+        info = engine.inspect(spec)
+        features = engine.features(spec, info)
     except EngineError as error:
         spec_error = str(error)
     try:
@@ -193,7 +193,7 @@ def resolve(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -
     hardware = [(d.name, d.label, d.total_bytes) for d in list(devices.values()) if not d.node]
     identity = fingerprint(
         version,
-        shape.identity if shape else spec.remote_model or spec.model,
+        info.identity if info else spec.remote_model or spec.model,
         settings,
         sorted(spec.env.items()),
         variant.device,
@@ -203,7 +203,7 @@ def resolve(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -
     return ResolvedVariant(
         spec=spec,
         engine=engine,
-        shape=shape,
+        info=info,
         features=frozenset(f for f in Feature if variant.supports.get(f, f in features)),
         version=version,
         build=build,

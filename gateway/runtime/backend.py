@@ -108,7 +108,7 @@ def launch_of(replica: Replica, fit: Fit, config: Config) -> Launch:
     keys |= {spec.api_key for spec, _ in specs_of(config) if spec.api_key}
     return Launch(
         spec=replica.spec,
-        shape=replica.resolved.shape,
+        info=replica.resolved.info,
         fit=fit,
         files=Files(),
         log_file=replica.log_file,

@@ -141,7 +141,7 @@ class StallDetector:
 
 FAULTS_BEFORE_A_PROBE = 3
 EXCUSED_TIMEOUTS = 5
-SIGNALS_SECONDS = 2.0  # llama-server answers between batches, which a long prompt makes slow
+METRICS_SECONDS = 2.0  # llama-server answers between batches, which a long prompt makes slow
 
 _PROBE = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
 
@@ -170,11 +170,11 @@ class HealthMonitor:
                 continue
             # A hung engine may go on showing its last figures, so they excuse only so much.
             believed = not run.stalls.overdue(EXCUSED_TIMEOUTS * timeout_seconds)
-            signals = run.signals if believed else None
-            busy_elsewhere = signals and signals.running > len(run.stalls.watches)
+            metrics = run.metrics if believed else None
+            busy_elsewhere = metrics and metrics.running > len(run.stalls.watches)
             if monotonic() - run.stalls.last_event > timeout_seconds and not busy_elsewhere:
                 self._lose(replica, run, cause)
-            elif not (signals and signals.waiting):
+            elif not (metrics and metrics.waiting):
                 # The engine works, and has no queue of its own to explain the silence.
                 for watch in overdue:
                     watch.interrupt(Fault(cause))
@@ -194,19 +194,19 @@ class HealthMonitor:
         except (Fault, TimeoutError) as error:
             raise StartFailed(f"It failed a test request: {str(error) or 'no answer'}") from error
 
-    async def poll_signals(self) -> None:
+    async def poll_metrics(self) -> None:
         await asyncio.gather(*(self._poll(replica, run) for replica, run in self._serving()))
 
     async def _poll(self, replica: Replica, run: EngineRun) -> None:
         try:
-            async with asyncio.timeout(SIGNALS_SECONDS):
-                run.signals = await run.instance.signals()
+            async with asyncio.timeout(METRICS_SECONDS):
+                run.metrics = await run.instance.metrics()
         except TimeoutError:
-            run.signals = None
-        if run.signals and replica.run is run:
-            run.stalls.withheld(run.signals.withheld)
+            run.metrics = None
+        if run.metrics and replica.run is run:
+            run.stalls.withheld(run.metrics.withheld)
             self._dispatcher.apply(
-                self._scheduler.observe_signals(replica.id, run.signals, monotonic())
+                self._scheduler.observe_metrics(replica.id, run.metrics, monotonic())
             )
 
     def _doubt(self, replica: Replica, run: EngineRun) -> None:

@@ -52,8 +52,8 @@ class ModelEntry:
     @cached_property
     def defaults(self) -> Mapping[str, Any]:
         """One set for the whole model, so that answers do not change with the variant."""
-        shapes = (replica.resolved.shape for replica in self.replicas)
-        published = next((shape.sampling for shape in shapes if shape and shape.sampling), {})
+        infos = (replica.resolved.info for replica in self.replicas)
+        published = next((info.sampling for info in infos if info and info.sampling), {})
         return {**published, **self.config.defaults}
 
     def known_as(self, name: str) -> Model:
@@ -75,7 +75,7 @@ class ModelEntry:
 
 
 def task_of(config: ModelConfig, variants: Sequence[ResolvedVariant]) -> Task:
-    return config.task or next((each.task for each in variants if each.shape), Task.CHAT)
+    return config.task or next((each.task for each in variants if each.info), Task.CHAT)
 
 
 def roles(config: ModelConfig, variants: Sequence[ResolvedVariant]) -> Iterator[Role]:

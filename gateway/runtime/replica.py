@@ -10,7 +10,7 @@ from urllib.parse import quote
 from engines.base import Instance
 from engines.fit import Fit
 from engines.folders import state_dir
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from engines.spec import Spec
 from gateway.config.schema import VariantConfig
 from gateway.memory.variant import ResolvedVariant
@@ -30,7 +30,7 @@ class EngineRun:
     stalls: "StallDetector"
     measured: Mapping[str, int] = field(default_factory=dict)
     """The bytes that it was seen to take, on the devices that can tell."""
-    signals: Signals | None = None
+    metrics: EngineMetrics | None = None
     lost: asyncio.Event = field(default_factory=asyncio.Event)
     """It has died or stalled."""
     cause: str = ""

@@ -78,7 +78,7 @@ class Runtime:
         self._tasks.spawn(self._supervisor.run())
         self._tasks.every(TICK_SECONDS, self._tick)
         self._tasks.every(POLL_SECONDS, self._memory.read)
-        self._tasks.every(POLL_SECONDS, self._health.poll_signals)
+        self._tasks.every(POLL_SECONDS, self._health.poll_metrics)
         self._tasks.every(SAVE_SECONDS, self._registry.save_profiles)
         return self
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from engines.spec import Feature, Task
 from gateway.config.schema import ModelConfig
 from gateway.runtime.backend import Backend
@@ -48,7 +48,7 @@ class VariantStatus(Struct, frozen=True, kw_only=True):
     slots: int | None
     features: list[Feature]
     running: int
-    signals: Signals | None
+    signals: EngineMetrics | None
     output_tokens: int
     """Streamed since the gateway started, counted as they arrive."""
     speed: dict[int, float]

@@ -106,7 +106,7 @@ class Supervisor:
         assert replica.run is not None
         began = monotonic()
         await self._toggle(replica.run, replica.run.instance.sleep)
-        replica.run.signals = None
+        replica.run.metrics = None
         self._record(replica, "slept", command.reason, began)
         return self._scheduler.slept(replica.id, replica.run.measured, monotonic())
 

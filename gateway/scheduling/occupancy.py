@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 
 # Above this, one more request makes an engine preempt and recompute those that it has.
 FULL_KV_USAGE = 0.95
@@ -129,11 +129,11 @@ class Occupancy:
         share = min(1.0, device_seconds / (now - mark.now))
         return Company(max(1.0, device_seconds / engine_seconds), share, prompts)
 
-    def observe(self, signals: Signals | None, now: float) -> None:
+    def observe(self, metrics: EngineMetrics | None, now: float) -> None:
         """An engine's figures lag ours, so only a surplus seen twice running is someone else's."""
-        surplus = max(0, signals.running + signals.waiting - self._peak) if signals else 0
+        surplus = max(0, metrics.running + metrics.waiting - self._peak) if metrics else 0
         foreign = min(surplus, self._surplus)
         device_clock = self._device.change(0, now) + self._device_offset
         self._engine.change(foreign - self.foreign, device_clock)
         self.foreign, self._surplus, self._peak = foreign, surplus, self.running
-        self.cache_full = signals is not None and (signals.kv_usage or 0) >= FULL_KV_USAGE
+        self.cache_full = metrics is not None and (metrics.kv_usage or 0) >= FULL_KV_USAGE

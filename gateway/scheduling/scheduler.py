@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engines.fit import NoFit
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
 from gateway.scheduling import upkeep
@@ -183,10 +183,12 @@ class Scheduler:
                 fleet.reconsider(runner)
         return self._settle(now) if upkeep.give_way(fleet, now) or resized else []
 
-    def observe_signals(self, id: ReplicaId, signals: Signals | None, now: float) -> list[Effect]:
+    def observe_metrics(
+        self, id: ReplicaId, metrics: EngineMetrics | None, now: float
+    ) -> list[Effect]:
         runner = self._fleet.runners.get(id)
         if runner and runner.state is State.READY:
-            runner.occupancy.observe(signals, now)
+            runner.occupancy.observe(metrics, now)
             self._fleet.pools[runner.model].count_foreign()
         return []
 

@@ -41,8 +41,8 @@ class Subject:
     def can(self, ability):
         if ability in self.case.lacks:
             return False
-        spec, shape = self.launch.spec, self.launch.shape
-        features = engine_named(spec.engine).features(spec, shape)
+        spec, info = self.launch.spec, self.launch.info
+        features = engine_named(spec.engine).features(spec, info)
         return not isinstance(ability, Feature) or ability in features
 
     def needs(self, *abilities):

@@ -80,7 +80,7 @@ You are a helpful assistant.{{ range .Tools }} You may call {{ .Function }}{{ en
 {{ end }}<|im_start|>assistant
 """
 '''
-OLLAMA_LACKS = {"count_tokens", "cached_tokens", "logit_bias", "signals", "stop_string"}
+OLLAMA_LACKS = {"count_tokens", "cached_tokens", "logit_bias", "metrics", "stop_string"}
 OLLAMA_LACKS |= {"repetition_penalty", "prompt_length", "top_k", Feature.COMPLETIONS}
 
 CASES = [

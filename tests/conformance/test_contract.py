@@ -279,12 +279,12 @@ async def test_serves_more_requests_at_once_than_it_has_slots(subject):
 
 
 async def test_closing_a_stream_cancels_the_work(subject):
-    subject.needs("signals", "logit_bias")
+    subject.needs("metrics", "logit_bias")
     instance, tokens_seen = subject.instance, 0
 
     async def running(count):
-        signals = await instance.signals()
-        return signals is not None and (signals.running, signals.waiting) == (count, 0)
+        metrics = await instance.metrics()
+        return metrics is not None and (metrics.running, metrics.waiting) == (count, 0)
 
     endless = chat(STORY, max_tokens=CONTEXT, logit_bias={str(EXCLAMATION_MARK): 100})
     loop = asyncio.get_running_loop()
@@ -318,4 +318,4 @@ async def test_death_in_mid_answer_is_a_fault_and_leaves_no_process(subject):
     assert not [process for process in family if process.is_running()]
     with pytest.raises(Fault):
         await ask(instance, chat(QUESTION))
-    assert await instance.signals() is None
+    assert await instance.metrics() is None

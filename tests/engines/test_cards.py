@@ -39,7 +39,7 @@ def plan(tmp_path, monkeypatch):
         ]
         resolved = resolve(spec, config, {device.name: device for device in (*cards, HOST.device)})
         if architecture:
-            resolved.shape = replace(resolved.shape, architecture=architecture)
+            resolved.info = replace(resolved.info, architecture=architecture)
         return resolved.fit({name: d.total_bytes for name, d in resolved.devices.items()})
 
     yield plan

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from engines.errors import OutOfMemory, StartFailed, Unavailable
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from gateway.config.load import ConfigError
 from tests.support.asking import ask, chat
 from tests.support.gateway import SIM_ENGINE, sim_variant
@@ -25,7 +25,7 @@ async def test_a_socket_is_private_short_and_removed(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(deep))
     async with started(launch_of(sim_variant(sim={"outside_load": 3}), tmp_path)) as instance:
         assert (await ask(instance, chat("Hi", max_tokens=2))).text == " w0 w1"
-        assert await instance.signals() == Signals(3, 0, 3 / 64)
+        assert await instance.metrics() == EngineMetrics(3, 0, 3 / 64)
         folder = Path(instance.client.address).parent
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert not folder.exists() and not psutil.pid_exists(instance.pid)

@@ -68,7 +68,7 @@ def test_it_has_one_slot_and_spills_whole_layers_even_of_experts(tmp_path):
 async def test_the_event_loop_runs_during_a_prompt_and_a_cancel_cuts_it_short(tmp_path):
     async with started(launch_of(variant(), tmp_path)) as instance:
         reading = asyncio.create_task(answer(instance, chat(" cat" * 1900)))
-        while not (await instance.signals()).running:  # noqa: ASYNC110
+        while not (await instance.metrics()).running:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         reading.cancel()
         shorter = await answer(instance, chat(" cat" * 600, max_tokens=1))
@@ -121,8 +121,8 @@ async def test_unloading_frees_the_model_and_ends_its_threads(tmp_path):
             await answer(instance, chat(max_tokens=1))
             loaded = process.memory_info().rss
         after.append(process.memory_info().rss)
-        assert loaded - after[-1] > launch.shape.weights_bytes
-    assert after[-1] - after[0] < launch.shape.weights_bytes
+        assert loaded - after[-1] > launch.info.weights_bytes
+    assert after[-1] - after[0] < launch.info.weights_bytes
     for thread in set(threading.enumerate()) - threads:
         thread.join(30)
     assert set(threading.enumerate()) <= threads

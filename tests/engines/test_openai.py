@@ -4,7 +4,7 @@ import pytest
 
 from engines.errors import Fault, Refused, StartFailed
 from engines.http import remote
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from gateway.config.load import ConfigError
 from tests.support.asking import ask, chat
 from tests.support.launching import spec_of
@@ -85,7 +85,7 @@ async def test_polling_does_not_wake_a_sleeping_llama_server(wire):
     wire.routes["/metrics"] = "llamacpp:requests_processing 1"
     wire.routes["/props"] = {"is_sleeping": True}
     async with wire.client() as instance:
-        assert await instance.signals() == Signals(0, 0)
+        assert await instance.metrics() == EngineMetrics(0, 0)
         assert wire.bodies("/metrics") == []
         wire.routes["/props"] = {"is_sleeping": False}
-        assert await instance.signals() == Signals(1, 0)
+        assert await instance.metrics() == EngineMetrics(1, 0)

@@ -5,7 +5,7 @@ from benchmarks.simulator.hardware import GIB, Engine
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from engines.fit import Fit
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from gateway.errors import Code
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import (
@@ -97,7 +97,7 @@ def test_the_other_clients_of_a_sleeping_engine_are_no_longer_load():
     world.send(pin="fast")
     world.run(10)
     for _ in range(2):
-        world.scheduler.observe_signals(0, Signals(running=12, waiting=0), world.now)
+        world.scheduler.observe_metrics(0, EngineMetrics(running=12, waiting=0), world.now)
     world.send(model="other")
     world.run(10)
     assert world.scheduler.state(0) is State.ASLEEP

@@ -7,7 +7,7 @@ from benchmarks.simulator.published import EXLLAMA, LLAMACPP, VLLM, shipped_prio
 from benchmarks.simulator.scenarios import no_prior, together
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from gateway.scheduling.types import Prior, Role, Shift, Why
 
 SOLO = Engine("solo", {1: 200, 16: 200}, start_seconds=1)
@@ -155,20 +155,22 @@ def test_side_tasks_use_what_is_loaded_and_are_not_load():
 
 def test_other_clients_of_an_engine_count_as_load_once_seen_twice():
     world = loaded(SOLO, BATCH)
-    world.scheduler.observe_signals(1, Signals(running=10, waiting=2), world.now)
+    world.scheduler.observe_metrics(1, EngineMetrics(running=10, waiting=2), world.now)
     assert world.send(100).engine == "solo"
     world.run(1)
-    world.scheduler.observe_signals(1, Signals(running=10, waiting=2), world.now)
+    world.scheduler.observe_metrics(1, EngineMetrics(running=10, waiting=2), world.now)
     assert world.send(100).engine == "batch"
 
 
 def test_an_engine_whose_cache_is_full_gets_no_more():
     world = loaded(BATCH)
     world.send(1000)
-    world.scheduler.observe_signals(0, Signals(running=1, waiting=0, kv_usage=0.99), world.now)
+    world.scheduler.observe_metrics(
+        0, EngineMetrics(running=1, waiting=0, kv_usage=0.99), world.now
+    )
     held_back = world.send()
     assert held_back.engine is None
-    world.scheduler.observe_signals(0, Signals(running=1, waiting=0, kv_usage=0.5), world.now)
+    world.scheduler.observe_metrics(0, EngineMetrics(running=1, waiting=0, kv_usage=0.5), world.now)
     world.run(0.3)
     assert held_back.engine == "batch"
 

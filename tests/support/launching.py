@@ -27,12 +27,12 @@ def spec_of(variant):
 def launch_of(variant, folder, gpus=0):
     spec = spec_of(variant)
     engine = engine_named(spec.engine)
-    shape = engine.inspect(spec)
+    info = engine.inspect(spec)
     engine.probe(spec)
-    fit = engine.fit(spec, shape, Budget((), HOST) if engine.traits.external else budget(gpus))
+    fit = engine.fit(spec, info, Budget((), HOST) if engine.traits.external else budget(gpus))
     assert isinstance(fit, Fit), fit.reason
     files = engine.prepare(spec, Progress())
-    return Launch(spec=spec, shape=shape, fit=fit, files=files, log_file=folder / "engine.log")
+    return Launch(spec=spec, info=info, fit=fit, files=files, log_file=folder / "engine.log")
 
 
 @asynccontextmanager

@@ -67,7 +67,7 @@ class WireServer:
     def launch(self, **settings):
         spec = spec_of({"engine": "openai", "url": f"{self.url}/v1", **settings})
         fit = Fit(devices=(), footprint={}, context=spec.context, slots=1)
-        return Launch(spec=spec, shape=None, fit=fit, files=Files(), log_file=None)
+        return Launch(spec=spec, info=None, fit=fit, files=Files(), log_file=None)
 
     def client(self, **settings):
         """The `openai` engine, connected to this server."""

@@ -3,7 +3,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from engines.messages import Signals
+from engines.messages import EngineMetrics
 from gateway.runtime.events import Changed, FailedOver, Served, Shifted
 from gateway.scheduling.types import Reason, State, Why
 from gateway.telemetry.metrics import Metrics
@@ -120,8 +120,8 @@ def test_replicas_are_told_apart_by_number_and_node():
 
 
 def test_a_variant_and_its_successor_share_their_series():
-    old = variant(state=State.DRAINING, running=2, signals=Signals(2, 0, 0.75))
-    new = variant(running=1, signals=Signals(1, 0, 0.5))
+    old = variant(state=State.DRAINING, running=2, signals=EngineMetrics(2, 0, 0.75))
+    new = variant(running=1, signals=EngineMetrics(1, 0, 0.5))
     values = scrape(status(model(old, new)))
 
     assert values("running_requests") == values("engine_running_requests") == [3]

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from engines.errors import BadWeights
-from engines.headers import converted, inspect, read_shape
-from engines.shape import Cache, Format
+from engines.headers import converted, inspect, read_model_info
+from engines.model_info import Cache, Format
 from engines.sizing import GIB, MIB
 from engines.spec import Spec, Task
 from engines.weights import locate
@@ -15,12 +15,12 @@ from tests.support.hub import running_hub
 from tests.support.made_up import LLAMA_8B, LLAMA_70B, TINY, folder, write_safetensors
 
 
-def shape_of(path):
-    return read_shape(locate(str(path)))
+def info_of(path):
+    return read_model_info(locate(str(path)))
 
 
 def tiny(tmp_path, layers=2, **config):
-    return shape_of(folder(tmp_path, replace(TINY, layers=layers), config=config))
+    return info_of(folder(tmp_path, replace(TINY, layers=layers), config=config))
 
 
 @pytest.mark.parametrize(
@@ -35,16 +35,16 @@ def tiny(tmp_path, layers=2, **config):
     ],
 )
 def test_each_format_is_recognised_and_weighed(tmp_path, form, expected, precision, gib):
-    shape = shape_of(folder(tmp_path, LLAMA_8B, form, shards=3))
-    assert (shape.format, shape.precision) == (expected, precision)
-    assert shape.weights_bytes / GIB == pytest.approx(gib, abs=0.01)
-    assert shape.embedding_bytes == shape.output_bytes == 2 * 4096 * 128256
-    assert shape.caches == {Cache(8, 128, 128): 32}
+    info = info_of(folder(tmp_path, LLAMA_8B, form, shards=3))
+    assert (info.format, info.precision) == (expected, precision)
+    assert info.weights_bytes / GIB == pytest.approx(gib, abs=0.01)
+    assert info.embedding_bytes == info.output_bytes == 2 * 4096 * 128256
+    assert info.caches == {Cache(8, 128, 128): 32}
 
 
 @pytest.mark.parametrize("form", ["exl2", "exl3", "gptq"])
 def test_early_folders_are_recognised_by_their_tensors(tmp_path, form):
-    assert shape_of(folder(tmp_path, TINY, form, {"quantization_config": None})).format == form
+    assert info_of(folder(tmp_path, TINY, form, {"quantization_config": None})).format == form
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_early_folders_are_recognised_by_their_tensors(tmp_path, form):
     ],
 )
 def test_what_conversion_makes_is_foreseen(source, gguf, task):
-    foreseen, made = converted(shape_of(source)), shape_of(gguf())
+    foreseen, made = converted(info_of(source)), info_of(gguf())
     assert foreseen.weights_bytes == pytest.approx(made.weights_bytes, rel=0.03)
     assert foreseen.task is made.task is task
     for name in ("caches", "tied", "precision", "pooling", "vocabulary", "trained_context"):
@@ -65,11 +65,11 @@ def test_what_conversion_makes_is_foreseen(source, gguf, task):
 
 def test_what_cannot_be_converted_says_so(tmp_path):
     with pytest.raises(BadWeights, match="cannot read or convert EXL2"):
-        converted(shape_of(folder(tmp_path, TINY, "exl2")))
+        converted(info_of(folder(tmp_path, TINY, "exl2")))
 
 
 def test_layer_types_give_windows_and_recurrence(tmp_path):
-    shape = tiny(
+    info = tiny(
         tmp_path,
         layers=3,
         layer_types=["sliding_attention", "linear_attention", "full_attention"],
@@ -82,7 +82,7 @@ def test_layer_types_give_windows_and_recurrence(tmp_path):
     )
     state = Cache(state_size=3 * (6144 + 2 * 16 * 128) + 128 * 6144)
     expected = [Cache(1, 128, 128, 512), state, Cache(1, 128, 128)]
-    assert [layer.cache for layer in shape.layers] == expected
+    assert [layer.cache for layer in info.layers] == expected
 
 
 def test_mla_stores_one_latent_vector(tmp_path):
@@ -91,38 +91,38 @@ def test_mla_stores_one_latent_vector(tmp_path):
 
 def test_a_multimodal_model_is_sized_by_its_text_part(tmp_path):
     text = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4}
-    shape = tiny(tmp_path, text_config=text, vision_config={})
-    assert (shape.vision, shape.caches) == (True, {Cache(4, 64, 64): 2})
+    info = tiny(tmp_path, text_config=text, vision_config={})
+    assert (info.vision, info.caches) == (True, {Cache(4, 64, 64): 2})
 
 
 def test_a_decoder_with_a_pooling_module_makes_embeddings(tmp_path):
     (folder(tmp_path, TINY) / "1_Pooling").mkdir()
     (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
-    shape = shape_of(tmp_path)
-    assert (shape.task, shape.pooling) == (Task.EMBEDDING, "last")
+    info = info_of(tmp_path)
+    assert (info.task, info.pooling) == (Task.EMBEDDING, "last")
 
 
 def test_files_saved_on_windows_are_read(tmp_path):
     folder(tmp_path, TINY)
     (tmp_path / "generation_config.json").write_bytes(b'\xef\xbb\xbf{\r\n"top_p": 0.9}')
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb")
-    shape = shape_of(tmp_path)
-    assert (shape.sampling, shape.chat_template) == ({"top_p": 0.9}, "a\nb")
+    info = info_of(tmp_path)
+    assert (info.sampling, info.chat_template) == ({"top_p": 0.9}, "a\nb")
 
 
 def test_of_several_templates_the_one_for_tools_is_taken(tmp_path):
     templates = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
     file = folder(tmp_path, TINY) / "tokenizer_config.json"
     file.write_text(json.dumps({"chat_template": templates}))
-    assert shape_of(tmp_path).chat_template == "b"
+    assert info_of(tmp_path).chat_template == "b"
 
 
 def test_an_adapter_gives_its_size_and_rank(tmp_path):
     write_safetensors(tmp_path / "lora/adapter_model.safetensors", {"a": ("F16", 4096)})
     (tmp_path / "lora/adapter_config.json").write_text('{"r": 32}')
     base, lora = str(folder(tmp_path / "base", TINY)), str(tmp_path / "lora")
-    shape = inspect(Spec(model="m", variant="v", engine="vllm", weights=base, lora={"x": lora}))
-    assert (shape.lora_bytes, shape.lora_rank) == (4096, 32)
+    info = inspect(Spec(model="m", variant="v", engine="vllm", weights=base, lora={"x": lora}))
+    assert (info.lora_bytes, info.lora_rank) == (4096, 32)
 
 
 def test_a_model_on_the_hub_is_read_without_its_weights(tmp_path, monkeypatch):
@@ -130,7 +130,7 @@ def test_a_model_on_the_hub_is_read_without_its_weights(tmp_path, monkeypatch):
     files = folder(tmp_path / "70b", LLAMA_70B, shards=4)
     with running_hub(tmp_path, monkeypatch) as hub:
         hub.publish("acme/70b", {file.name: file for file in files.iterdir()})
-        assert shape_of("acme/70b").layers == shape_of(files).layers
+        assert info_of("acme/70b").layers == info_of(files).layers
         assert hub.sent_bytes < 4 * 3 * MIB
 
 
@@ -138,7 +138,7 @@ def test_a_cut_off_shard_is_named(tmp_path):
     shard = folder(tmp_path, TINY, shards=2) / "model-00002-of-00002.safetensors"
     os.truncate(shard, shard.stat().st_size - 1)
     with pytest.raises(BadWeights, match=r"model-00002-of-00002\.safetensors in .* cut off"):
-        shape_of(tmp_path)
+        info_of(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -158,4 +158,4 @@ def test_a_cut_off_shard_is_named(tmp_path):
 def test_damage_is_explained(tmp_path, name, content, cause):
     (folder(tmp_path, TINY) / name).write_bytes(content)
     with pytest.raises(BadWeights, match=cause):
-        shape_of(tmp_path)
+        info_of(tmp_path)

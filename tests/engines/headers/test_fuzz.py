@@ -1,4 +1,4 @@
-"""Whatever a header holds, it is refused clearly or gives a shape that every engine can size."""
+"""Whatever a header holds, it is refused clearly or gives a result that every engine can size."""
 
 import io
 import random
@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from engines import headers
 from engines.fit import Budget, Device, DeviceKind, Fit, Room
-from engines.headers import folder_shape, gguf, gguf_shape, safetensors
+from engines.headers import folder_info, gguf, gguf_info, safetensors
 from engines.headers.fields import Damaged
 from engines.sizing import GIB, MIB, exllama, llamacpp, vllm
 from engines.spec import Spec
@@ -29,25 +29,23 @@ def keys_read_by(*modules):
     return st.sampled_from(sorted(set(re.findall(r'"([A-Za-z_.]+)"', "".join(sources)))))
 
 
-def assert_can_be_sized(shape):
+def assert_can_be_sized(info):
     for engine in (llamacpp, vllm, exllama):
         for room in (GPU, HOST):
-            fit = engine.fit(SPEC, shape, Budget((room,), HOST))
+            fit = engine.fit(SPEC, info, Budget((room,), HOST))
             assert fit.reason
             if isinstance(fit, Fit):
                 assert 0 <= fit.footprint[room.device.name] <= room.free_bytes
                 assert min(fit.context, fit.slots) >= 1
 
 
-def gguf_shape_of(data, file_bytes):
-    return gguf_shape.shape_of("", [gguf.read_header(io.BytesIO(data), file_bytes)])
+def gguf_info_of(data, file_bytes):
+    return gguf_info.info_of("", [gguf.read_header(io.BytesIO(data), file_bytes)])
 
 
-def folder_shape_of(data, file_bytes, config=None):
+def folder_info_of(data, file_bytes, config=None):
     documents = {"config.json": {"num_hidden_layers": 2, "hidden_size": 256} | (config or {})}
-    return folder_shape.shape_of(
-        "", documents, safetensors.read_header(io.BytesIO(data), file_bytes)
-    )
+    return folder_info.info_of("", documents, safetensors.read_header(io.BytesIO(data), file_bytes))
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +53,8 @@ def samples(tmp_path_factory):
     """For each parser: a sound file, and the length of its header."""
     place = tmp_path_factory.mktemp("samples")
     files = {
-        gguf_shape_of: made_up.gguf(place / "m.gguf", made_up.TINY),
-        folder_shape_of: made_up.folder(place, made_up.TINY) / "model.safetensors",
+        gguf_info_of: made_up.gguf(place / "m.gguf", made_up.TINY),
+        folder_info_of: made_up.folder(place, made_up.TINY) / "model.safetensors",
     }
     contents = {parse: file.read_bytes() for parse, file in files.items()}
     return {parse: (data, len(data.rstrip(b"\0"))) for parse, data in contents.items()}
@@ -71,7 +69,7 @@ def mutated(data, header_bytes, chance):
     return bytes(data)
 
 
-@pytest.mark.parametrize("parse", [gguf_shape_of, folder_shape_of])
+@pytest.mark.parametrize("parse", [gguf_info_of, folder_info_of])
 @pytest.mark.parametrize("runs", [1000, pytest.param(40_000, marks=pytest.mark.full)])
 def test_mutated_headers_are_refused_or_usable(samples, parse, runs):
     data, header_bytes = samples[parse]
@@ -79,15 +77,15 @@ def test_mutated_headers_are_refused_or_usable(samples, parse, runs):
     for _ in range(runs):
         damaged = mutated(data, header_bytes, chance) + bytes(4096)
         try:
-            shape = parse(damaged, len(data))
+            info = parse(damaged, len(data))
         except Damaged:
             continue
         survivors += 1
-        assert_can_be_sized(shape)
+        assert_can_be_sized(info)
     assert 0 < survivors < runs
 
 
-@pytest.mark.parametrize("parse", [gguf_shape_of, folder_shape_of])
+@pytest.mark.parametrize("parse", [gguf_info_of, folder_info_of])
 def test_no_claim_makes_a_parser_allocate_much(samples, parse):
     data, header_bytes = samples[parse]
     tracemalloc.start()
@@ -100,7 +98,7 @@ def test_no_claim_makes_a_parser_allocate_much(samples, parse):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("parse", [gguf_shape_of, folder_shape_of])
+@pytest.mark.parametrize("parse", [gguf_info_of, folder_info_of])
 @given(share=st.floats(0, 1, exclude_max=True), in_header=st.booleans())
 def test_a_file_cut_anywhere_is_refused(samples, parse, share, in_header):
     data, header_bytes = samples[parse]
@@ -123,26 +121,26 @@ def test_metadata_survives_the_round_trip(tmp_path_factory, metadata):
 
 
 @settings(max_examples=200)
-@given(st.dictionaries(keys_read_by("gguf_shape"), INTEGERS | GGUF_VALUES, min_size=3, max_size=8))
+@given(st.dictionaries(keys_read_by("gguf_info"), INTEGERS | GGUF_VALUES, min_size=3, max_size=8))
 def test_any_gguf_metadata_is_refused_or_usable(changes):
     metadata = {"general.architecture": "x", "x.block_count": 3, "x.attention.head_count": 2}
     metadata |= {key if "general" in key else f"x.{key}": value for key, value in changes.items()}
     header = gguf.Header(metadata, [gguf.Tensor("blk.1.ffn_up_exps.weight", "F16", 30 * GIB)])
     with suppress(Damaged):
-        assert_can_be_sized(gguf_shape.shape_of("", [header]))
+        assert_can_be_sized(gguf_info.info_of("", [header]))
 
 
 @settings(max_examples=200)
 @given(
     st.dictionaries(
-        keys_read_by("folder_shape", "config_caches"),
+        keys_read_by("folder_info", "config_caches"),
         INTEGERS | JSON_VALUES,
         min_size=3,
         max_size=8,
     )
 )
 def test_any_configuration_is_refused_or_usable(samples, config):
-    data, _ = samples[folder_shape_of]
+    data, _ = samples[folder_info_of]
     with suppress(Damaged):
-        shape = folder_shape_of(data, len(data), config | {"quantization_config": config})
-        assert_can_be_sized(shape)
+        info = folder_info_of(data, len(data), config | {"quantization_config": config})
+        assert_can_be_sized(info)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from engines.errors import BadWeights
-from engines.headers import inspect, read_shape
-from engines.shape import Cache, Format
+from engines.headers import inspect, read_model_info
+from engines.model_info import Cache, Format
 from engines.sizing import MIB
 from engines.spec import Spec, Task
 from engines.weights import locate
@@ -15,14 +15,14 @@ from tests.support.hub import running_hub
 from tests.support.made_up import LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, TINY, gguf, write_gguf
 
 
-def shape_of(path):
-    return read_shape(locate(str(path)))
+def info_of(path):
+    return read_model_info(locate(str(path)))
 
 
 def tiny(tmp_path, architecture="llama", layers=2, general=None, **metadata):
     metadata = {key.replace("__", "."): value for key, value in metadata.items()}
     model = replace(TINY, architecture=architecture, layers=layers, metadata=metadata)
-    return shape_of(gguf(tmp_path / "tiny.gguf", model, general=general))
+    return info_of(gguf(tmp_path / "tiny.gguf", model, general=general))
 
 
 @pytest.mark.parametrize(
@@ -34,15 +34,15 @@ def tiny(tmp_path, architecture="llama", layers=2, general=None, **metadata):
     ],
 )
 def test_weights_divide_as_in_published_load_logs(tmp_path, model, quant, gpu_mib, host_mib):
-    shape = shape_of(gguf(tmp_path / "m.gguf", model, quant))
-    assert (shape.layer_bytes + shape.output_bytes) / MIB == pytest.approx(gpu_mib, abs=0.01)
-    assert shape.embedding_bytes / MIB == pytest.approx(host_mib, abs=0.01)
-    assert (shape.format, shape.precision, shape.vocabulary) == (Format.GGUF, quant, 128256)
+    info = info_of(gguf(tmp_path / "m.gguf", model, quant))
+    assert (info.layer_bytes + info.output_bytes) / MIB == pytest.approx(gpu_mib, abs=0.01)
+    assert info.embedding_bytes / MIB == pytest.approx(host_mib, abs=0.01)
+    assert (info.format, info.precision, info.vocabulary) == (Format.GGUF, quant, 128256)
 
 
 def test_real_files_tell_their_task():
     chat, embedder, reranker = map(
-        shape_of, (real.smol_gguf(), real.minilm_gguf(), real.reranker_gguf())
+        info_of, (real.smol_gguf(), real.minilm_gguf(), real.reranker_gguf())
     )
     assert (chat.task, chat.tied, chat.trained_context) == (Task.CHAT, True, 8192)
     assert "<|im_start|>" in chat.chat_template
@@ -52,14 +52,14 @@ def test_real_files_tell_their_task():
 
 
 def test_experts_are_told_apart_from_the_rest_of_a_layer(tmp_path):
-    shape = shape_of(gguf(tmp_path / "m.gguf", QWEN3_30B_A3B))
-    assert all(0.9 < layer.expert_bytes / layer.weights_bytes < 1 for layer in shape.layers)
-    assert shape.active_experts == 8 / 128
+    info = info_of(gguf(tmp_path / "m.gguf", QWEN3_30B_A3B))
+    assert all(0.9 < layer.expert_bytes / layer.weights_bytes < 1 for layer in info.layers)
+    assert info.active_experts == 8 / 128
 
 
 def test_a_window_pattern_may_be_built_into_llamacpp(tmp_path):
-    shape = tiny(tmp_path, "gemma3", 12, attention__sliding_window=1024)
-    assert [layer.cache.window for layer in shape.layers] == [*[1024] * 5, None] * 2
+    info = tiny(tmp_path, "gemma3", 12, attention__sliding_window=1024)
+    assert [layer.cache.window for layer in info.layers] == [*[1024] * 5, None] * 2
 
 
 def test_a_window_without_a_pattern_is_ignored_as_llamacpp_ignores_it(tmp_path):
@@ -67,20 +67,20 @@ def test_a_window_without_a_pattern_is_ignored_as_llamacpp_ignores_it(tmp_path):
 
 
 def test_layers_that_share_a_cache_store_nothing(tmp_path):
-    shape = tiny(tmp_path, layers=4, attention__shared_kv_layers=3)
-    assert [layer.cache.heads for layer in shape.layers] == [1, 0, 0, 0]
+    info = tiny(tmp_path, layers=4, attention__shared_kv_layers=3)
+    assert [layer.cache.heads for layer in info.layers] == [1, 0, 0, 0]
 
 
 def test_layers_without_kv_heads_are_recurrent(tmp_path):
-    shape = tiny(tmp_path, "lfm2", attention__head_count_kv=[0, 2], shortconv__l_cache=3)
-    assert [layer.cache for layer in shape.layers] == [Cache(state_size=512), Cache(2, 128, 128)]
+    info = tiny(tmp_path, "lfm2", attention__head_count_kv=[0, 2], shortconv__l_cache=3)
+    assert [layer.cache for layer in info.layers] == [Cache(state_size=512), Cache(2, 128, 128)]
 
 
 def test_head_size_defaults_to_width_over_heads(tmp_path):
-    shape = tiny(
+    info = tiny(
         tmp_path, attention__head_count=4, attention__key_length=None, attention__value_length=None
     )
-    assert shape.caches == {Cache(1, 64, 64): 2}
+    assert info.caches == {Cache(1, 64, 64): 2}
 
 
 def test_the_publishers_sampling_and_tool_template_are_kept(tmp_path):
@@ -90,21 +90,21 @@ def test_the_publishers_sampling_and_tool_template_are_kept(tmp_path):
         "tokenizer.chat_template": "plain",
         "tokenizer.chat_template.tool_use": "with tools",
     }
-    shape = tiny(tmp_path, general=general)
-    assert shape.sampling == {"temperature": 0.6, "top_k": 20}
-    assert shape.chat_template == "with tools"
+    info = tiny(tmp_path, general=general)
+    assert info.sampling == {"temperature": 0.6, "top_k": 20}
+    assert info.chat_template == "with tools"
 
 
 def test_a_tensor_type_from_the_future_is_sized_by_its_place(tmp_path):
-    shape = shape_of(gguf(tmp_path / "m.gguf", TINY, "FUTURE"))
-    assert (shape.precision, shape.embedding_bytes) == ("type 250", 256 * 64 // 32 * 20)
+    info = info_of(gguf(tmp_path / "m.gguf", TINY, "FUTURE"))
+    assert (info.precision, info.embedding_bytes) == ("type 250", 256 * 64 // 32 * 20)
 
 
 def test_shards_add_up(tmp_path):
     metadata = {"general.architecture": "llama", "llama.block_count": 2}
     first = write_gguf(tmp_path / "m-00001-of-00002.gguf", metadata, {"blk.0.a": ((8,), "F32")})
     write_gguf(tmp_path / "m-00002-of-00002.gguf", {}, {"blk.1.a": ((16,), "F32")})
-    assert [layer.weights_bytes for layer in shape_of(first).layers] == [32, 64]
+    assert [layer.weights_bytes for layer in info_of(first).layers] == [32, 64]
 
 
 def test_a_draft_a_projector_and_adapters_are_counted(tmp_path):
@@ -115,12 +115,12 @@ def test_a_draft_a_projector_and_adapters_are_counted(tmp_path):
     lora = write_gguf(tmp_path / "l.gguf", {"general.type": "adapter"}, {"a": ((256,), "F16")})
     spec = Spec(model="m", variant="v", engine="llamacpp", weights=str(main))
     whole = inspect(replace(spec, draft=str(draft), mmproj=str(projector), lora={"l": str(lora)}))
-    extra_bytes = shape_of(draft).weights_bytes + 4096 + 512
+    extra_bytes = info_of(draft).weights_bytes + 4096 + 512
     assert whole.loaded_bytes == inspect(spec).loaded_bytes + extra_bytes
     assert whole.vision
     assert whole.identity != inspect(spec).identity
     with pytest.raises(BadWeights, match="name it under `lora`"):
-        shape_of(lora)
+        info_of(lora)
 
 
 def test_a_model_on_the_hub_is_read_from_its_first_megabytes(tmp_path, monkeypatch):
@@ -128,7 +128,7 @@ def test_a_model_on_the_hub_is_read_from_its_first_megabytes(tmp_path, monkeypat
     file = gguf(tmp_path / "70b-Q4_K_M.gguf", LLAMA_70B)
     with running_hub(tmp_path, monkeypatch) as hub:
         hub.publish("acme/70b-GGUF", {file.name: file})
-        assert shape_of("acme/70b-GGUF").layers == shape_of(file).layers
+        assert info_of("acme/70b-GGUF").layers == info_of(file).layers
         assert hub.sent_bytes < 16 * MIB
         assert sum("/resolve/" in path for path in hub.requests) <= 3
 
@@ -138,7 +138,7 @@ def test_a_cut_off_file_is_named_as_such(tmp_path, kept, where):
     file = gguf(tmp_path / "m.gguf", TINY)
     os.truncate(file, kept % file.stat().st_size)
     with pytest.raises(BadWeights, match=rf"m\.gguf.* cut off .*{where}.*Download it again"):
-        shape_of(file)
+        info_of(file)
 
 
 def header(fields=1, tensors=0, version=3):
@@ -170,7 +170,7 @@ def test_claims_are_checked_before_they_are_believed(tmp_path, start, cause):
     file.write_bytes(start)
     os.truncate(file, 2**32)
     with pytest.raises(BadWeights, match=cause):
-        shape_of(file)
+        info_of(file)
 
 
 def test_an_absurd_number_of_layers_is_refused(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from msgspec import Raw
 
 from engines.errors import ContextOverflow, Fault, Refused
-from engines.messages import Delta, Signals, Usage
+from engines.messages import Delta, EngineMetrics, Usage
 from tests.support.asking import ask, chat, completion
 from tests.support.wire_server import CUT, DONE, chunk, event
 
@@ -155,5 +155,10 @@ async def test_only_a_server_without_metrics_is_not_asked_again(wire):
     pages = iter([(503, "Busy"), "vllm:num_requests_running 2", (404, "No")])
     wire.routes["/metrics"] = lambda _: next(pages)
     async with wire.client() as instance:
-        assert [await instance.signals() for _ in range(4)] == [None, Signals(2, 0), None, None]
+        assert [await instance.metrics() for _ in range(4)] == [
+            None,
+            EngineMetrics(2, 0),
+            None,
+            None,
+        ]
     assert len(wire.bodies("/metrics")) == 3

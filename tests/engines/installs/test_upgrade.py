@@ -92,7 +92,7 @@ async def start(engine, monkeypatch, *, broken=None):
         return SimpleNamespace(version=version, loaded=Loaded())
 
     monkeypatch.setattr(engine, "_start", attempt)
-    launch = Launch(spec=spec(engine.name), shape=None, fit=None, files=None, log_file=None)
+    launch = Launch(spec=spec(engine.name), info=None, fit=None, files=None, log_file=None)
     return await engine.start(launch)
 
 

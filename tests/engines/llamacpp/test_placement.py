@@ -3,11 +3,11 @@
 from engines.base import Loaded
 from engines.fit import Device, DeviceKind, Fit
 from engines.llamacpp.placement import read_placement
-from engines.shape import Format, Layer, Shape
+from engines.model_info import Format, Layer, ModelInfo
 from engines.sizing import MIB
 from engines.spec import Task
 
-SHAPE = Shape(
+INFO = ModelInfo(
     identity="",
     format=Format.GGUF,
     precision="",
@@ -29,7 +29,7 @@ def placed(*models, gpus=("gpu0",), spilled_mib=0):
     )
     devices = tuple(Device(name, DeviceKind.CUDA, 1) for name in gpus)
     fit = Fit(devices=devices, footprint={}, context=1, slots=1, spilled_bytes=spilled_mib * MIB)
-    return read_placement(log, SHAPE, fit)
+    return read_placement(log, INFO, fit)
 
 
 def in_mib(sizes):

@@ -49,7 +49,7 @@ async def test_with_a_projector_it_sees_an_image(tmp_path):
     make_once(folder, partial(convert_projector, folder), Progress())
     variant = real.llamacpp_variant(weights=str(weights), mmproj=str(folder / "mmproj.gguf"))
     launch = launch_of(variant, tmp_path)
-    assert Feature.VISION in LlamaCpp().features(launch.spec, launch.shape)
+    assert Feature.VISION in LlamaCpp().features(launch.spec, launch.info)
     content = [
         {"type": "image_url", "image_url": {"url": square(255, 0, 0)}},
         {"type": "text", "text": "What colour is this?"},

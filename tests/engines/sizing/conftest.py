@@ -1,7 +1,7 @@
 import pytest
 
 from engines.fit import Budget, Device, DeviceKind, Room
-from engines.headers import read_shape
+from engines.headers import read_model_info
 from engines.sizing import GIB
 from engines.spec import Spec
 from engines.weights import locate
@@ -9,28 +9,28 @@ from tests.support import made_up
 
 
 @pytest.fixture(scope="session")
-def shape_of(tmp_path_factory):
+def info_of(tmp_path_factory):
     """A made-up model's shape: a GGUF quantisation is in capitals, a folder's form is not."""
     known = {}
 
-    def shape_of(model, form="Q4_K_M", **options):
+    def info_of(model, form="Q4_K_M", **options):
         if (key := repr((model, form, options))) not in known:
             place = tmp_path_factory.mktemp("weights")
             if form.isupper():
                 path = made_up.gguf(place / "m.gguf", model, form)
             else:
                 path = made_up.folder(place, model, form, **options)
-            known[key] = read_shape(locate(str(path)))
+            known[key] = read_model_info(locate(str(path)))
         return known[key]
 
-    return shape_of
+    return info_of
 
 
 @pytest.fixture(scope="session")
 def fit_on():
     """Size a shape for an engine on cards with so many GiB free; with none, on the CPU."""
 
-    def fit_on(engine, shape, *cards, ram=64, card_total=None, nodes=None, **settings):
+    def fit_on(engine, info, *cards, ram=64, card_total=None, nodes=None, **settings):
         host = Room(Device("host", DeviceKind.CPU, 64 * GIB), int(ram * GIB))
         names = [f"{node}/gpu{i}".lstrip("/") for i, node in enumerate(nodes or [""] * len(cards))]
         rooms = tuple(
@@ -38,6 +38,6 @@ def fit_on():
             for name, free in zip(names, cards, strict=True)
         )
         spec = Spec(model="m", variant="v", engine="any", **settings)
-        return engine.fit(spec, shape, Budget(rooms or (host,), host))
+        return engine.fit(spec, info, Budget(rooms or (host,), host))
 
     return fit_on

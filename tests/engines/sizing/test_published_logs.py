@@ -67,8 +67,8 @@ MIXED_CACHE = ("-ctk", "iq4_nl", "-fa", "off")
         (HYBRID, {"context": 256, "slots": 3}, 448.875 + 16 * 3 * 256 * 512 / MIB),
     ],
 )
-def test_llamacpp_kv_is_exact(shape_of, fit_on, model, settings, mib):
-    fit = fit_on(llamacpp, shape_of(model), 80, **{"slots": 1} | settings)
+def test_llamacpp_kv_is_exact(info_of, fit_on, model, settings, mib):
+    fit = fit_on(llamacpp, info_of(model), 80, **{"slots": 1} | settings)
     assert fit.kv_bytes == mib * MIB
 
 
@@ -82,10 +82,10 @@ def test_llamacpp_kv_is_exact(shape_of, fit_on, model, settings, mib):
         (LLAMA_70B, 8192, (), 240.01),
     ],
 )
-def test_llamacpp_compute_buffers_are_covered(shape_of, fit_on, model, context, args, compute_mib):
-    shape = shape_of(model)
-    fit = fit_on(llamacpp, shape, 80, context=context, slots=1, args=args)
-    known = shape.layer_bytes + shape.output_bytes + fit.kv_bytes + DRIVER_BYTES["cuda"]
+def test_llamacpp_compute_buffers_are_covered(info_of, fit_on, model, context, args, compute_mib):
+    info = info_of(model)
+    fit = fit_on(llamacpp, info, 80, context=context, slots=1, args=args)
+    known = info.layer_bytes + info.output_bytes + fit.kv_bytes + DRIVER_BYTES["cuda"]
     assert compute_mib <= (fit.footprint["gpu0"] - known) / MIB <= 1.3 * compute_mib
 
 
@@ -93,14 +93,14 @@ def test_llamacpp_compute_buffers_are_covered(shape_of, fit_on, model, context, 
     ("model", "shards", "tokens", "gib"),
     [(LLAMA_70B, 1, 1381 * 16, 6.74), (replace(QWEN3_30B_A3B, layers=94), 4, 178_880, 8.11)],
 )
-def test_vllm_kv_is_within_two_percent(shape_of, model, shards, tokens, gib):
-    size = Layout(2, 2, 16, shards=shards).request_bytes(shape_of(model, "fp8"), tokens)
+def test_vllm_kv_is_within_two_percent(info_of, model, shards, tokens, gib):
+    size = Layout(2, 2, 16, shards=shards).request_bytes(info_of(model, "fp8"), tokens)
     assert size / GIB == pytest.approx(gib, rel=0.02)
 
 
 @pytest.mark.parametrize(("cards", "left_gib"), [(1, 53.29), (2, 58.97)])
-def test_what_vllm_has_left_for_kv_is_within_two_percent(shape_of, fit_on, cards, left_gib):
+def test_what_vllm_has_left_for_kv_is_within_two_percent(info_of, fit_on, cards, left_gib):
     args = ("--gpu-memory-utilization", "0.9")
-    fit = fit_on(vllm, shape_of(LLAMA_8B, "bf16"), *[79.22] * cards, slots=256, args=args)
+    fit = fit_on(vllm, info_of(LLAMA_8B, "bf16"), *[79.22] * cards, slots=256, args=args)
     assert fit.weights_bytes / GIB == pytest.approx(14.96, abs=0.01)
     assert fit.options["kv_cache_bytes"] / GIB == pytest.approx(left_gib, rel=0.02)

@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from engines.headers import read_shape
+from engines.headers import read_model_info
 from engines.sizing import MIB, llamacpp
 from engines.weights import locate
 from tests.support.real import llama_server, smol_gguf
@@ -46,8 +46,8 @@ def buffers_reported(fit):
     ],
 )
 def test_estimates_match_what_it_allocates(fit_on, context, slots, cache):
-    shape = read_shape(locate(str(smol_gguf())))
-    fit = fit_on(llamacpp, shape, context=context, slots=slots, kv_cache=cache)
+    info = read_model_info(locate(str(smol_gguf())))
+    fit = fit_on(llamacpp, info, context=context, slots=slots, kv_cache=cache)
     reported = buffers_reported(fit)
     assert fit.kv_bytes / MIB == pytest.approx(reported["KV"], abs=0.0051)  # it prints hundredths
     assert fit.footprint["host"] / MIB == pytest.approx(sum(reported.values()), rel=0.1)

@@ -96,8 +96,8 @@ def test_parsers_follow_the_template_in_each_releases_spelling(plan):
 
 def test_tools_need_a_parser_which_the_user_may_name(plan):
     plain, named = plan(), plan(args=["--tool-call-parser", "pythonic"])
-    assert Feature.TOOLS not in Vllm().features(plain.spec, plain.shape)
-    assert Feature.TOOLS in Vllm().features(named.spec, named.shape)
+    assert Feature.TOOLS not in Vllm().features(plain.spec, plain.info)
+    assert Feature.TOOLS in Vllm().features(named.spec, named.info)
     assert "--enable-auto-tool-choice" in values(named).keys() - values(plain).keys()
 
 
@@ -111,7 +111,7 @@ def test_adapters_and_a_draft_are_passed_as_json(plan, tmp_path):
 
 def test_it_does_not_speculate_unasked_even_with_an_mtp_head(plan):
     launch = plan()
-    headed = replace(launch, shape=replace(launch.shape, mtp_layers=1))
+    headed = replace(launch, info=replace(launch.info, mtp_layers=1))
     assert "--speculative-config" not in values(headed)
     theirs = values(plan(args=["--speculative-config", '{"method": "mtp"}']))
     assert theirs["--speculative-config"] == ['{"method": "mtp"}']

@@ -14,9 +14,9 @@ import pytest
 
 from engines.errors import BadWeights
 from engines.folders import cache_dir
-from engines.headers import read_shape
+from engines.headers import read_model_info
+from engines.model_info import Format
 from engines.progress import Progress
-from engines.shape import Format
 from engines.spec import Task
 from engines.weights import locate
 from engines.weights.convert import as_gguf, lora_as_gguf
@@ -70,8 +70,8 @@ def serving(folder, *flags):
     ],
 )
 def test_each_kind_of_model_converts(made, task):
-    shape = read_shape(locate(str(made())))
-    assert (shape.format, shape.precision, shape.task) == (Format.GGUF, "Q8_0", task)
+    info = read_model_info(locate(str(made())))
+    assert (info.format, info.precision, info.task) == (Format.GGUF, "Q8_0", task)
 
 
 def test_what_is_converted_already_is_returned_without_a_word():

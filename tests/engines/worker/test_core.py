@@ -50,9 +50,9 @@ async def until(condition):
 async def until_load(instance, running, waiting):
     async with asyncio.timeout(30):
         while True:
-            signals = await instance.signals()
-            if (signals.running, signals.waiting) == (running, waiting):
-                return signals
+            metrics = await instance.metrics()
+            if (metrics.running, metrics.waiting) == (running, waiting):
+                return metrics
             await asyncio.sleep(0.005)
 
 

@@ -8,7 +8,7 @@ from engines.headers.config_caches import HEADS, WIDTH, caches_of
 from engines.headers.fields import Damaged, Fields
 from engines.headers.layers import DEFAULT_CONTEXT, gather_layers, sampling_of
 from engines.headers.safetensors import Tensor
-from engines.shape import Cache, Format, Shape
+from engines.model_info import Cache, Format, ModelInfo
 from engines.spec import Task
 
 DOCUMENTS = (
@@ -33,9 +33,9 @@ _MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _MTP_TENSOR = re.compile(r"(^|\.)(mtp(_layers)?|eh_proj)\.")
 
 
-def shape_of(
+def info_of(
     identity: str, documents: Mapping[str, object], tensors: Mapping[str, Tensor]
-) -> Shape:
+) -> ModelInfo:
     files = Fields(documents)
     outer = files.section("config.json")
     config = outer.section("text_config", "llm_config") if _nested(outer) else outer
@@ -53,7 +53,7 @@ def shape_of(
     experts, used = config.count(*_EXPERTS), config.count("num_experts_per_tok")
     width = config.count(*WIDTH)
     dense = config.count("intermediate_size", "n_inner", "hidden_dim", "ffn_dim") or 4 * width
-    return Shape(
+    return ModelInfo(
         identity=identity,
         format=weights_format,
         precision=precision or float_name,

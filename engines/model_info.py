@@ -42,7 +42,7 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ModelInfo:
     identity: str
     """Changes whenever the weights do."""
     format: Format
@@ -84,7 +84,7 @@ class Shape:
     converted: bool = False
     """It describes a GGUF file that conversion makes, at a cost in disk of `weights_bytes`."""
 
-    draft: "Shape | None" = None
+    draft: "ModelInfo | None" = None
     projector_bytes: int = 0
     lora_bytes: int = 0
     lora_rank: int = 0

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from engines.headers.fields import Damaged, Fields
 from engines.headers.gguf import Header, Skipped, Tensor
 from engines.headers.layers import DEFAULT_CONTEXT, gather_layers, mamba_state_size, sampling_of
-from engines.shape import Cache, Format, Shape
+from engines.model_info import Cache, Format, ModelInfo
 from engines.spec import Task
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
@@ -28,7 +28,7 @@ _WINDOW_PERIODS = {
 _ATTENTION_BESIDE_STATE = {"falcon-h1"}
 
 
-def shape_of(identity: str, shards: Sequence[Header]) -> Shape:
+def info_of(identity: str, shards: Sequence[Header]) -> ModelInfo:
     general = Fields(shards[0].metadata)
     architecture = general.text("general.architecture")
     kind = general.text("general.type")
@@ -53,7 +53,7 @@ def shape_of(identity: str, shards: Sequence[Header]) -> Shape:
     caches = [Cache()] * count if encoder else _caches(model, architecture, count)
     experts, used = model.count("expert_count"), model.count("expert_used_count")
     tokens = general.get("tokenizer.ggml.tokens")
-    return Shape(
+    return ModelInfo(
         identity=identity,
         format=Format.GGUF,
         precision=_precision(general, tensors),
