@@ -22,7 +22,7 @@ from engines.headers.fields import Damaged
 from engines.headers.gguf import read_header
 from engines.sizing import GIB
 from gateway.config.load import load_config
-from gateway.config.specs import specs_of
+from gateway.config.schema import specs_of
 from gateway.memory.devices import Devices
 from gateway.memory.variant import resolve
 from tests.support import made_up

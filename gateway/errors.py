@@ -1,5 +1,7 @@
-"""The errors that a client can be given."""
+"""The errors that a client can be given, and the hint that follows an unknown name."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
 from enum import StrEnum
 
 
@@ -52,3 +54,14 @@ def drop_tracebacks(error: BaseException | None) -> None:
         members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
         for other in (error.__context__, *members):
             drop_tracebacks(other)
+
+
+_LONGEST_NAME = 200  # comparing is quadratic, and a client may send megabytes
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Either "did you mean `slots`?" or, if nothing is close, the choices."""
+    choices = {choice.lower(): choice for choice in known}
+    if close := get_close_matches(name[:_LONGEST_NAME].lower(), choices, n=1):
+        return f"did you mean `{choices[close[0]]}`?"
+    return f"the choices are {', '.join(choices.values())}."

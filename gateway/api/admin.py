@@ -14,7 +14,7 @@ from sse_starlette import EventSourceResponse
 from gateway.api.guards.body import read_json
 from gateway.api.validation import parse
 from gateway.runtime.runtime import Runtime
-from gateway.telemetry.history import History
+from gateway.telemetry.logs import History
 
 UPDATE_SECONDS = 1.0
 MAX_LOG_LINES = 5000

@@ -7,10 +7,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from engines.spec import Feature, Task
-from gateway.errors import Code, GatewayError
+from gateway.errors import Code, GatewayError, suggest
 from gateway.runtime.status import ModelStatus, Status
 from gateway.scheduling.types import State
-from gateway.spelling import suggest
 
 _SOONEST_FIRST = (
     State.READY,

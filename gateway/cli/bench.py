@@ -13,16 +13,13 @@ from rich.console import Console
 from engines.atomic import write_atomically
 from engines.folders import state_dir
 from engines.spec import Spec
-from gateway.bench.page import render
-from gateway.bench.session import Course, measure
-from gateway.bench.tables import report
-from gateway.bench.trials import Load
+from gateway.bench.measure import Course, Load, measure
+from gateway.bench.report import html_page, tables
 from gateway.cli.progress import Bars
 from gateway.cli.source import config_from
 from gateway.config.errors import ConfigError
-from gateway.config.schema import Config
-from gateway.config.specs import specs_of
-from gateway.spelling import suggest
+from gateway.config.schema import Config, specs_of
+from gateway.errors import suggest
 
 MOST_AT_ONCE = 1024
 MOST_TOKENS = 2**20
@@ -83,10 +80,10 @@ def bench(
         print(document.decode())
     else:
         console = Console()
-        for part in report(results):
+        for part in tables(results):
             console.print(part)
     write_atomically(folder / "bench.json", document)
-    write_atomically(folder / "bench.html", render(results).encode())
+    write_atomically(folder / "bench.html", html_page(results).encode())
     if not any(each.points for each in results.variants):
         raise SystemExit("gearshift: no variant could be measured.")
     bars.say(f"Charts: {(folder / 'bench.html').absolute()}")

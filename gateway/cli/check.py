@@ -17,16 +17,14 @@ from engines.sizing import counted
 from engines.spec import Spec
 from gateway.api.guards import check_bind
 from gateway.api.sampling import check_defaults
-from gateway.cli.lines import print_lines
-from gateway.cli.plan_table import describe_device
-from gateway.cli.planning import Planned, plan_variants
-from gateway.cli.survey import Survey, survey_of
-from gateway.config.load import ConfigError, load_config
+from gateway.cli.plan import describe_device, print_lines
+from gateway.cli.planning import Offer, Planned, Survey, plan_variants, survey_of
+from gateway.config.errors import ConfigError
+from gateway.config.load import load_config
 from gateway.config.schema import Config, Server
 from gateway.errors import GatewayError
 from gateway.listener import listen
-from gateway.memory.offers import Offer
-from gateway.telemetry.wording import printable
+from gateway.telemetry.logs import printable
 
 
 class Verdict(Enum):

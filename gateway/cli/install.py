@@ -8,7 +8,7 @@ from rich.console import Console
 from engines.errors import Unavailable
 from engines.registry import ENGINES, engine_named
 from gateway.cli.progress import Bars
-from gateway.spelling import suggest
+from gateway.errors import suggest
 
 Switch = Annotated[bool, Parameter(negative=())]
 

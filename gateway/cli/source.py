@@ -12,10 +12,8 @@ from engines.headers import read_model_info
 from engines.registry import ENGINES, engine_named
 from engines.weights import is_hub_reference, locate
 from gateway.config.errors import ConfigError
-from gateway.config.load import load_config, parse_config
-from gateway.config.paths import weights_source
-from gateway.config.schema import Config
-from gateway.config.specs import specs_of
+from gateway.config.load import load_config, parse_config, weights_source
+from gateway.config.schema import Config, specs_of
 from gateway.memory.devices import Devices
 from gateway.memory.variant import resolve
 

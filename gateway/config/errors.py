@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias, get_args
 from pydantic import BaseModel, ValidationError
 
 from gateway.config.schema import Config
-from gateway.spelling import suggest
+from gateway.errors import suggest
 
 KeyPath: TypeAlias = tuple[str | int, ...]
 

@@ -1,17 +1,18 @@
 """From a file, or from plain data, to a configuration that is known to be sound."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from engines.errors import BadSpec
+from engines.registry import engine_named
+from engines.spec import Spec
+from engines.weights import is_hub_reference
 from gateway.config.document import Document
-from gateway.config.errors import ConfigError, KeyPath, mistakes_in
-from gateway.config.paths import anchor
-from gateway.config.rules import broken_rules
-from gateway.config.schema import Config
-
-__all__ = ["ConfigError", "load_config", "parse_config"]
+from gateway.config.errors import ConfigError, KeyPath, Mistake, mistakes_in
+from gateway.config.schema import ENGINE_KEYS, Config, VariantConfig, specs_of
 
 
 def load_config(file: Path) -> Config:
@@ -33,3 +34,80 @@ def parse_config(
     if mistakes := list(broken_rules(config)):
         raise ConfigError.listing(mistakes, origin, lines or {})
     return config
+
+
+def anchor(config: Config, folder: Path) -> Config:
+    return config.with_variants(lambda variant: _anchored(variant, folder))
+
+
+def weights_source(text: str, folder: Path) -> str:
+    """`a/b` is a hub repository, unless there is such a path."""
+    path = _path(text, folder)
+    return text if is_hub_reference(text) and not os.path.lexists(path) else path
+
+
+def _anchored(variant: VariantConfig, folder: Path) -> VariantConfig:
+    changes: dict[str, object] = {
+        key: weights_source(text, folder)
+        for key in ("weights", "draft", "mmproj")
+        if (text := getattr(variant, key))
+    }
+    changes["lora"] = {name: weights_source(text, folder) for name, text in variant.lora.items()}
+    if variant.chat_template:
+        changes["chat_template"] = _path(variant.chat_template, folder)
+    if variant.executable:
+        changes["executable"] = _program(variant.executable, folder)
+    if variant.command:
+        changes["command"] = (_program(variant.command[0], folder), *variant.command[1:])
+    return variant.model_copy(update=changes)
+
+
+def _program(text: str, folder: Path) -> str:
+    """A bare name is looked up on PATH, as a shell would."""
+    return _path(text, folder) if "/" in text else text
+
+
+def _path(text: str, folder: Path) -> str:
+    # Links are not resolved: a virtual environment's Python is one, and must stay one.
+    return str(folder / os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+_FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
+
+
+def broken_rules(config: Config) -> Iterator[Mistake]:
+    yield from _clashing_names(config)
+    for spec, variant in specs_of(config):
+        yield from _unsuited(spec, variant, ("models", spec.model, "variants", spec.variant))
+
+
+def _clashing_names(config: Config) -> Iterator[Mistake]:
+    owners = {name: name for name in config.models}
+    for name, model in config.models.items():
+        for other in (*model.aliases, *model.adapters):
+            if other in owners:
+                message = f"the name `{other}` already belongs to the model `{owners[other]}`"
+                yield Mistake(("models", name), message)
+            owners.setdefault(other, name)
+
+
+def _unsuited(spec: Spec, variant: VariantConfig, path: KeyPath) -> Iterator[Mistake]:
+    engine = engine_named(spec.engine)
+    given = {
+        key
+        for key in ENGINE_KEYS - _FOR_EVERY_ENGINE
+        if getattr(variant, key)
+        and getattr(variant, key) != VariantConfig.model_fields[key].default
+    }
+    missing = engine.traits.required - given
+    for key in sorted(missing):
+        yield Mistake(path, f"the engine `{engine.name}` needs `{key}`")
+    for key in sorted(given - engine.traits.required - engine.traits.optional):
+        yield Mistake((*path, key), f"the engine `{engine.name}` does not take this key")
+    if variant.replicas.max > 1 and (variant.device or engine.traits.external):
+        yield Mistake((*path, "replicas"), "copies need a managed engine with no fixed `device`")
+    if not missing:
+        try:
+            engine.validate(spec)
+        except BadSpec as error:
+            yield Mistake(path, str(error))

@@ -1,7 +1,8 @@
 """Every configuration key. The docstrings become the descriptions in the JSON Schema."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import fields
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -17,10 +18,10 @@ from pydantic import (
 )
 
 from engines.registry import ENGINES
-from engines.spec import Feature, Speculation, Task
+from engines.spec import Feature, Spec, Speculation, Task
 from gateway.config.units import Duration, RequestRate, Size, parse_duration
+from gateway.errors import suggest
 from gateway.scheduling.types import Role
-from gateway.spelling import suggest
 
 
 def _lower(value: object) -> object:
@@ -278,3 +279,20 @@ class Config(Section):
             for owner, model in self.models.items()
             for name in (owner, *model.aliases, *model.adapters)
         }
+
+
+# A key of a variant that has a namesake in `Spec` is handed to the engine as it stands.
+ENGINE_KEYS = frozenset(field.name for field in fields(Spec)) & VariantConfig.model_fields.keys()
+
+
+def specs_of(config: Config) -> Iterator[tuple[Spec, VariantConfig]]:
+    for model_name, model in config.models.items():
+        for name, variant in model.variants.items():
+            spec = Spec(
+                model=model_name,
+                variant=name,
+                task=model.task,
+                memory_bytes=variant.memory,
+                **{key: getattr(variant, key) for key in ENGINE_KEYS},
+            )
+            yield spec, variant

@@ -9,8 +9,14 @@ import psutil
 
 from engines.fit import Device, DeviceKind
 from engines.sizing import MIB, format_bytes
-from gateway.memory import amd, apple, host, nvidia
-from gateway.memory.detected import DetectedDevice, Unreadable
+from gateway.memory.drivers import (
+    DetectedDevice,
+    Unreadable,
+    find_amd,
+    find_apple,
+    find_host,
+    find_nvidia,
+)
 from gateway.scheduling.types import MemoryReading
 
 HOST = "host"
@@ -50,9 +56,9 @@ class Devices:
         self._read_problems: list[str] = []
         report = self._found_problems.append
 
-        ram = host.find(root)
-        gpus = nvidia.find(root, ram, report, self._stack) + amd.find(root, report)
-        gpus = sorted(gpus + apple.find(ram), key=lambda detected: detected.pci_address)
+        ram = find_host(root)
+        gpus = find_nvidia(root, ram, report, self._stack) + find_amd(root, report)
+        gpus = sorted(gpus + find_apple(ram), key=lambda detected: detected.pci_address)
         self._detected = {f"{prefix}gpu{index}": detected for index, detected in enumerate(gpus)}
         self._detected[prefix + HOST] = ram
         devices = {name: _device(name, detected) for name, detected in self._detected.items()}

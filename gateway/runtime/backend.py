@@ -13,8 +13,7 @@ from engines.fit import Device, Fit
 from engines.progress import Progress
 from engines.registry import engine_named
 from engines.spec import Spec
-from gateway.config.schema import Config, VariantConfig
-from gateway.config.specs import specs_of
+from gateway.config.schema import Config, VariantConfig, specs_of
 from gateway.memory.devices import Devices
 from gateway.memory.variant import ResolvedVariant, resolve
 from gateway.runtime.replica import Replica

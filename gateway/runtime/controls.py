@@ -4,13 +4,12 @@ import asyncio
 from time import monotonic
 from weakref import WeakSet
 
-from gateway.errors import Code, GatewayError
+from gateway.errors import Code, GatewayError, suggest
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.registry import ModelEntry, ModelRegistry
 from gateway.runtime.replica import Replica
 from gateway.scheduling.types import Role, State
-from gateway.spelling import suggest
 
 LOOK_SECONDS = 0.05
 

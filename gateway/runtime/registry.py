@@ -12,9 +12,8 @@ from typing import Any
 from engines.fit import NoFit
 from engines.installs.environment import revision
 from engines.spec import Feature, Spec, Task
-from gateway.config.schema import Config, ModelConfig, VariantConfig
-from gateway.config.specs import specs_of
-from gateway.errors import Code, GatewayError
+from gateway.config.schema import Config, ModelConfig, VariantConfig, specs_of
+from gateway.errors import Code, GatewayError, suggest
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
@@ -24,7 +23,6 @@ from gateway.runtime.profiles import Profiles
 from gateway.runtime.replica import Replica
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.types import Prior, ReplicaSpec, Role
-from gateway.spelling import suggest
 
 DEFAULT_IDLE_SECONDS = 15 * 60.0
 

@@ -1,4 +1,4 @@
-"""The log: one line an event on standard error, as text for people or JSON for machines."""
+"""Events for people to read: the log on standard error, and the status page's recent history."""
 
 import asyncio
 import json
@@ -9,12 +9,12 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal
+from itertools import takewhile
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from gateway.runtime.events import Event
-from gateway.telemetry.wording import describe, printable
+from gateway.runtime.events import Changed, Event, FailedOver, Notice, Served, Shifted
 
 _journal = logging.getLogger("gateway.journal")
 
@@ -131,3 +131,117 @@ def _local_time(second: int) -> str:
 @lru_cache(maxsize=1)
 def _utc_time(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
+# About 400 kB of JSON when full. The status page rebuilds its charts from these requests.
+KEPT_REQUESTS = 1000
+KEPT_DECISIONS = 200
+
+
+_Kept: TypeAlias = tuple[int, float, Event]  # its number, and its time
+
+
+class History:
+    """Readers keep a cursor and have no queue, so a slow one misses entries and holds nothing."""
+
+    def __init__(self) -> None:
+        self.cursor = 0
+        """The number of the newest entry."""
+        # Apart, so that a burst of requests does not push out the decisions that it caused.
+        self._requests: deque[_Kept] = deque(maxlen=KEPT_REQUESTS)
+        self._decisions: deque[_Kept] = deque(maxlen=KEPT_DECISIONS)
+
+    def record(self, event: Event) -> None:
+        """A journal listener."""
+        self.cursor += 1
+        kept = self._requests if isinstance(event, (Served, FailedOver)) else self._decisions
+        kept.append((self.cursor, time.time(), event))
+
+    def since(self, cursor: int) -> list[dict[str, Any]]:
+        """What is still kept of the entries after `cursor`, oldest first."""
+        fresh = [
+            kept
+            for ring in (self._requests, self._decisions)
+            for kept in takewhile(lambda kept: kept[0] > cursor, reversed(ring))
+        ]
+        return [_told(event, when) for _, when, event in sorted(fresh)]
+
+
+def _told(event: Event, when: float) -> dict[str, Any]:
+    level, message = describe(event)
+    fields: dict[str, Any] = msgspec.to_builtins(event)
+    return {"time": when, "level": level, "message": message} | fields
+
+
+Level: TypeAlias = Literal["info", "warning"]
+
+_VERBS = {"starting": "is starting", "waking": "is waking", "slept": "fell asleep"}
+
+
+def describe(event: Event) -> tuple[Level, str]:
+    """How much an entry matters, and one line that tells it."""
+    match event:
+        case Served():
+            return "info" if event.outcome in ("ok", "cancelled") else "warning", _request(event)
+        case Changed():
+            took = "" if event.seconds is None else f" in {duration(event.seconds)}"
+            verb = _VERBS.get(event.what, event.what)
+            return (
+                "warning" if event.what in ("failed", "died") else "info",
+                f"{event.model}: {event.variant} ({event.engine}) {verb}{took}: "
+                f"{event.reason.text}",
+            )
+        case Shifted():
+            return (
+                "info",
+                f"{event.model}: shifted from {event.source} to {event.target}: "
+                f"{event.reason.text}",
+            )
+        case FailedOver():
+            remedy = "continuing its answer" if event.continued else "sending it again"
+            return (
+                "warning",
+                f"{event.model}: {event.variant} ({event.engine}) failed request {event.id}, "
+                f"{remedy}: {event.cause}",
+            )
+        case Notice():
+            return event.level, event.message
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 600:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
+
+
+def printable(text: str) -> str:
+    """Escape whatever could end a line, move a terminal's cursor or reorder the text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _request(served: Served) -> str:
+    line = f"{served.id} {served.outcome}"
+    if served.model:
+        line += f" {served.model}"
+    if served.variant:
+        line += f" on {served.variant} ({served.engine})"
+    if served.reason:
+        line += f", {served.reason.text}"
+    line += f" | wait {duration(served.wait_seconds)}"
+    if served.first_token_seconds is not None:
+        line += f", first token {duration(served.first_token_seconds)}"
+    line += f", total {duration(served.total_seconds)}"
+    if served.prompt_tokens or served.output_tokens:
+        cached = f" ({served.cached_tokens} cached)" if served.cached_tokens else ""
+        line += f" | {served.prompt_tokens} in{cached}, {served.output_tokens} out"
+    if served.tools_dropped:
+        line += " | tools dropped"
+    if served.client:
+        line += f" | key {served.client}"
+    if served.cause:
+        line += f" | {served.cause}"
+    return line

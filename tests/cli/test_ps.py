@@ -8,8 +8,7 @@ import subprocess
 import pytest
 from rich.console import Console
 
-from gateway.cli.ps import fetch_status
-from gateway.cli.ps_table import report
+from gateway.cli.ps import fetch_status, report
 from gateway.errors import GatewayError
 from gateway.scheduling.types import State
 from tests.support.gateway import GEARSHIFT, running_gateway, sim_variant

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from gateway.cli.source import config_from
-from gateway.config.load import ConfigError
+from gateway.config.errors import ConfigError
 from tests.support import made_up
 
 

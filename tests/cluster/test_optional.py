@@ -7,7 +7,8 @@ import pytest
 
 from engines.progress import Progress
 from gateway.cluster import backend_for
-from gateway.config.load import ConfigError, parse_config
+from gateway.config.errors import ConfigError
+from gateway.config.load import parse_config
 from tests.support.gateway import one_model, sim_variant
 
 

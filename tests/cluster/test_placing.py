@@ -8,7 +8,7 @@ from engines.fit import Device, DeviceKind, NoFit
 from engines.sizing import GIB
 from gateway.cluster.guess import likely_nodes
 from gateway.config.load import parse_config
-from gateway.config.specs import specs_of
+from gateway.config.schema import specs_of
 from gateway.memory.variant import resolve
 from gateway.scheduling.types import MemoryReading
 from tests.support import made_up

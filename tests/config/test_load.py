@@ -2,8 +2,9 @@ import codecs
 
 import pytest
 
-from gateway.config.load import ConfigError, load_config
-from gateway.config.specs import specs_of
+from gateway.config.errors import ConfigError
+from gateway.config.load import load_config
+from gateway.config.schema import specs_of
 
 SAMPLE = """\
 server: {port: 8001, api_keys: ["${KEY}", {key: 0123, name: ops, admin: true, rate: 5/s}]}

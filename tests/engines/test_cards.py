@@ -12,7 +12,7 @@ from engines.registry import engine_named
 from engines.sizing import GIB
 from engines.vllm import flags
 from gateway.config.load import parse_config
-from gateway.config.specs import specs_of
+from gateway.config.schema import specs_of
 from gateway.memory.variant import resolve
 from tests.support import made_up
 from tests.support.launching import HOST, launch_of

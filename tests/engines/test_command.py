@@ -10,7 +10,7 @@ import pytest
 
 from engines.errors import OutOfMemory, StartFailed, Unavailable
 from engines.messages import EngineMetrics
-from gateway.config.load import ConfigError
+from gateway.config.errors import ConfigError
 from tests.support.asking import ask, chat
 from tests.support.gateway import SIM_ENGINE, sim_variant
 from tests.support.launching import launch_of, spec_of, started

@@ -5,7 +5,7 @@ import pytest
 from engines.errors import Fault, Refused, StartFailed
 from engines.http import remote
 from engines.messages import EngineMetrics
-from gateway.config.load import ConfigError
+from gateway.config.errors import ConfigError
 from tests.support.asking import ask, chat
 from tests.support.launching import spec_of
 from tests.support.wire_server import chunk

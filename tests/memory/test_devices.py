@@ -11,7 +11,7 @@ import pytest
 
 from engines.fit import DeviceKind
 from engines.sizing import GIB, MIB
-from gateway.memory import apple
+from gateway.memory import drivers
 from gateway.memory.devices import Devices, UnifiedDevice
 from gateway.scheduling.types import MemoryReading
 from tests.support.gateway import eventually
@@ -171,7 +171,7 @@ def test_amd_cards_are_read_from_sysfs_and_integrated_graphics_left_out(find, ro
 def test_apple_silicon_offers_what_metal_may_wire(find, monkeypatch, wired_limit, gib):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
-    monkeypatch.setattr(apple, "_sysctl", {"iogpu.wired_limit_mb": wired_limit}.get)
+    monkeypatch.setattr(drivers, "_sysctl", {"iogpu.wired_limit_mb": wired_limit}.get)
     gpu = find().all["gpu0"]
     assert (type(gpu), gpu.kind, gpu.total_bytes) == (UnifiedDevice, DeviceKind.METAL, gib * GIB)
 

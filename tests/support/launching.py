@@ -7,7 +7,7 @@ from engines.fit import Budget, Device, DeviceKind, Fit, Room
 from engines.progress import Progress
 from engines.registry import engine_named
 from gateway.config.load import parse_config
-from gateway.config.specs import specs_of
+from gateway.config.schema import specs_of
 
 GIB = 2**30
 HOST = Room(Device("host", DeviceKind.CPU, 64 * GIB), 32 * GIB)

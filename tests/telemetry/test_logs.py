@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from gateway.runtime.events import Changed, FailedOver, Notice, Served, Shifted
 from gateway.scheduling.types import Reason, Why
-from gateway.telemetry.logs import configure, log_event
-from gateway.telemetry.wording import printable
+from gateway.telemetry.logs import KEPT_REQUESTS, History, configure, log_event, printable
 
 FASTEST = Reason(Why.FASTEST, "fastest for 8 at once")
 ANSWERED = Served(
@@ -165,3 +164,31 @@ async def test_no_other_line_overtakes_an_entry(capsys):
     logging.getLogger("gateway.any").warning("two")
     await asyncio.sleep(0)
     assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["one", "two"]
+
+
+def request(number):
+    return Served(id=str(number), model="m", outcome="ok")
+
+
+def test_a_reader_of_the_history_gets_each_event_once_and_in_order():
+    history = History()
+    history.record(request(1))
+    cursor = history.cursor
+    for event in (request(2), Notice(level="warning", message="Mind"), request(3)):
+        history.record(event)
+
+    assert [event.get("id") for event in history.since(0)] == ["1", "2", None, "3"]
+    assert [event.get("id") for event in history.since(cursor)] == ["2", None, "3"]
+    assert history.since(history.cursor) == []
+
+
+def test_a_flood_of_requests_is_bounded_and_spares_the_decisions():
+    history = History()
+    history.record(Notice(level="info", message="Before"))
+    for number in range(3 * KEPT_REQUESTS):
+        history.record(request(number))
+
+    notice, *requests = history.since(0)
+    assert notice["message"] == "Before"
+    assert len(requests) == KEPT_REQUESTS
+    assert requests[-1]["id"] == str(3 * KEPT_REQUESTS - 1)

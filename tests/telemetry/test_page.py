@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from gateway.runtime.events import Notice, Served
 from gateway.scheduling.types import State
-from gateway.telemetry.history import History
+from gateway.telemetry.logs import History
 from tests.support import statuses
 from tests.support.browser import browser_page
 from tests.support.gateway import running_gateway, sim_variant, words

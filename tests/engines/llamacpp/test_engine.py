@@ -9,7 +9,7 @@ from engines.command_line import CommandLine
 from engines.errors import StartFailed, Unavailable
 from engines.llamacpp import LlamaCpp, flags
 from engines.spec import Feature
-from gateway.config.load import ConfigError
+from gateway.config.errors import ConfigError
 from tests.support import real
 from tests.support.asking import ask, chat
 from tests.support.launching import launch_of, spec_of, started

@@ -1,4 +1,4 @@
-"""The results as one HTML file that needs nothing else."""
+"""The results for people: as tables in a terminal, and as one self-contained HTML page."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,51 @@ from importlib.resources import files
 from math import ceil, floor, log10
 
 import jinja2
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
 
 from engines.sizing import format_bytes
 from gateway.bench.results import Measured, Point, Results, verdicts
+from gateway.telemetry.logs import printable
+
+
+def tables(results: Results) -> Iterator[RenderableType]:
+    for measured in results.variants:
+        yield _heading(measured)
+        for note in measured.notes:
+            yield Text(f"  {printable(note)}", "yellow")
+        yield _points(measured) if measured.points else ""
+    for verdict in verdicts(results):
+        yield Text(verdict, "bold")
+
+
+def _heading(measured: Measured) -> Text:
+    facts = [measured.engine]
+    if measured.start_seconds is not None:
+        facts.append(f"started in {measured.start_seconds:.1f} s")
+    facts += [f"{format_bytes(size)} on {name}" for name, size in measured.memory_bytes.items()]
+    return Text.assemble(
+        (f"{measured.model} / {measured.variant}", "bold"), f"  {', '.join(facts)}"
+    )
+
+
+def _points(measured: Measured) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in ("Prompt", "At once", "Tokens/s", "Each", "Spread", "First token"):
+        table.add_column(heading, justify="right")
+    for point in measured.points:
+        table.add_row(
+            f"{point.prompt_tokens:,}",
+            str(point.concurrency),
+            f"{point.tokens_per_second:,.1f}",
+            f"{point.tokens_per_second / point.concurrency:,.1f}",
+            f"{point.spread:.0%}",
+            f"{point.first_token_seconds:.2f} s",
+        )
+    return table
+
 
 _FIGURES: dict[str, Callable[[Point], float]] = {
     "Tokens a second, in all": lambda point: point.tokens_per_second,
@@ -27,14 +69,14 @@ class Chart:
     """By the variant's place in its model: x, y and the figure."""
 
 
-def render(results: Results) -> str:
+def html_page(results: Results) -> str:
     models: dict[str, list[Measured]] = {}
     for measured in results.variants:
         models.setdefault(measured.model, []).append(measured)
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(
         files("gateway.bench").joinpath("page.html").read_text(encoding="utf-8")
     )
-    return template.render(
+    return template.html_page(
         results=results,
         verdicts=verdicts(results),
         models=models,

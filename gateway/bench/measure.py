@@ -1,0 +1,202 @@
+"""Runs each variant in turn, alone on the machine, under every load, and times it."""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from time import monotonic
+from typing import NamedTuple
+
+from engines.messages import Generation
+from engines.progress import Progress
+from engines.spec import Spec, Task
+from gateway.bench.results import Measured, Point, Results, leads
+from gateway.config.schema import Config, Replicas
+from gateway.errors import Code, GatewayError
+from gateway.runtime.delivery import Collector
+from gateway.runtime.events import Changed, Event
+from gateway.runtime.job import Job, Model, Route
+from gateway.runtime.runtime import Runtime
+
+# Common enough to be one token each in any vocabulary.
+_WORDS = "the of and to in is was for on with as by at from that it time year day way man".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Load:
+    concurrency: int
+    prompt_tokens: int
+    output_tokens: int
+
+
+class Timing(NamedTuple):
+    prompt_tokens: int
+    tokens: int
+    first_token_seconds: float
+
+
+class Trials:
+    """Requests are pinned, and otherwise ordinary: so the scheduler learns from every one."""
+
+    def __init__(self, runtime: Runtime, model: Model, variant: str) -> None:
+        self._runtime = runtime
+        self._model = model
+        self._variant = variant
+        self._random = random.Random(0)  # every variant gets the same prompts
+
+    async def point(self, load: Load, repeats: int) -> Point:
+        speeds, timings = [], []
+        for _ in range(repeats):
+            began = monotonic()
+            batch = await self.batch(load)
+            speeds.append(sum(timing.tokens for timing in batch) / (monotonic() - began))
+            timings += batch
+        return Point(
+            concurrency=load.concurrency,
+            prompt_tokens=load.prompt_tokens,
+            counted_prompt_tokens=round(median(timing.prompt_tokens for timing in timings)),
+            tokens_per_second=median(speeds),
+            spread=(max(speeds) - min(speeds)) / (median(speeds) or 1),
+            first_token_seconds=median(timing.first_token_seconds for timing in timings),
+        )
+
+    async def batch(self, load: Load) -> list[Timing]:
+        requests = [asyncio.create_task(self._request(load)) for _ in range(load.concurrency)]
+        try:
+            return await asyncio.gather(*requests)
+        finally:
+            for request in requests:
+                request.cancel()
+
+    async def _request(self, load: Load) -> Timing:
+        # No two prompts begin alike, so none is found in a cache.
+        text = " ".join(self._random.choices(_WORDS, k=load.prompt_tokens))
+        job = Job(
+            id="bench",
+            model=self._model,
+            size_bytes=len(text),
+            prompt_tokens=load.prompt_tokens,
+            pin=self._variant,
+        )
+        began = monotonic()
+        match self._model.task:
+            case Task.CHAT:
+                return await self._generate(job, text, load.output_tokens)
+            case Task.EMBEDDING:
+                usage = (await self._runtime.embed(job, [text]))[1].usage
+            case Task.RERANK:
+                usage = (await self._runtime.rerank(job, "time", [text]))[1].usage
+        return Timing(usage.prompt_tokens, usage.prompt_tokens, monotonic() - began)
+
+    async def _generate(self, job: Job, text: str, output_tokens: int) -> Timing:
+        body = {
+            "messages": [{"role": "user", "content": f"{text}\n\nNow write a very long story."}],
+            "max_tokens": output_tokens,
+            "temperature": 0.0,
+            "ignore_eos": True,
+        }
+        stopwatch = _Stopwatch()
+        finish = await self._runtime.stream(job, Generation("chat", body), stopwatch)
+        assert finish.usage
+        usage = finish.usage
+        return Timing(usage.prompt_tokens, usage.completion_tokens, stopwatch.first_token_seconds)
+
+
+class _Stopwatch(Collector):
+    def __init__(self) -> None:
+        self._began = monotonic()
+        self.first_token_seconds = 0.0
+
+    def routed(self, route: Route) -> None:
+        super().routed(route)
+        self.first_token_seconds = self.first_token_seconds or monotonic() - self._began
+
+
+WARM_UP = Load(concurrency=1, prompt_tokens=16, output_tokens=16)
+PATIENCE_SECONDS = 24 * 3600.0  # a load above a variant's slots queues, and that is the point
+
+
+@dataclass(frozen=True)
+class Course:
+    loads: Sequence[Load]
+    repeats: int
+
+
+async def measure(
+    config: Config,
+    specs: Sequence[Spec],
+    course: Course,
+    progress: Progress,
+    advance: Callable[[str, int], None],
+) -> Results:
+    """`advance` is told what is under way, and how many more loads are behind it."""
+    runtime = Runtime(_on_demand(config), progress=progress)
+    variants = [Measured(model=s.model, variant=s.variant, engine=s.engine) for s in specs]
+
+    def note_start(event: Event) -> None:
+        if isinstance(event, Changed) and event.what == "started":
+            for each in variants:
+                if (each.model, each.variant) == (event.model, event.variant):
+                    each.start_seconds = event.seconds
+
+    runtime.events.subscribe(note_start)
+    async with runtime:
+        for measured in variants:
+            try:
+                await _take_through(runtime, measured, course, advance)
+            except GatewayError as error:
+                measured.notes.append(error.message)
+            await runtime.unload(measured.model, measured.variant)
+        status, stored = runtime.status(), await runtime.save_profiles()
+    return Results(
+        version=status.version,
+        devices={device.name: device.label for device in status.devices},
+        output_tokens=course.loads[0].output_tokens,
+        repeats=course.repeats,
+        profiles_stored=stored,
+        variants=variants,
+        crossovers=list(leads(variants)),
+    )
+
+
+async def _take_through(
+    runtime: Runtime, measured: Measured, course: Course, advance: Callable[[str, int], None]
+) -> None:
+    name, remaining = measured.variant, len(course.loads)
+    try:
+        advance(f"{name}: starting", 0)
+        await runtime.load(measured.model, name)
+        trials = Trials(runtime, await runtime.model(measured.model), name)
+        await trials.batch(WARM_UP)
+        _describe(runtime, measured)
+        for load in course.loads:
+            advance(f"{name}: {load.concurrency} at once, {load.prompt_tokens:,} tokens in", 0)
+            try:
+                measured.points.append(await trials.point(load, course.repeats))
+            except GatewayError as error:
+                if error.code is not Code.CONTEXT_LENGTH_EXCEEDED:
+                    raise
+                note = f"Prompts of {load.prompt_tokens:,} tokens are too long for it."
+                measured.notes += [] if note in measured.notes else [note]
+            remaining -= 1
+            advance(name, 1)
+    finally:
+        if remaining:
+            advance(name, remaining)
+
+
+def _describe(runtime: Runtime, measured: Measured) -> None:
+    model = next(each for each in runtime.status().models if each.name == measured.model)
+    status = next(each for each in model.variants if each.name == measured.variant)
+    measured.memory_bytes = status.memory_bytes
+    measured.context, measured.slots = status.context, status.slots
+    measured.notes += status.compromises
+
+
+def _on_demand(config: Config) -> Config:
+    """Nothing starts unasked. What a profile is keyed by stays as it is."""
+    alone = {"preload": False, "idle_timeout": "never", "replicas": Replicas()}
+    limits = {"max_wait": PATIENCE_SECONDS, "max_queued": 2**20}
+    config = config.with_variants(lambda variant: variant.model_copy(update=alone))
+    return config.model_copy(update={"limits": config.limits.model_copy(update=limits)})
