@@ -1,9 +1,12 @@
-"""NVIDIA's generations, and what to say of a card that is too old for an engine's build."""
+"""The GPUs that an engine must be built for, and what to say of one that is too old for it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeAlias
 
 from engines.fit import Device
+from engines.sizing import GIB
 
 Capability: TypeAlias = tuple[int, int]
 
@@ -20,6 +23,10 @@ _NAMES = {
     TURING: "Turing, RTX 20",
     AMPERE: "Ampere, RTX 30",
 }
+
+# Integrated graphics show 2 GiB or less, and gain nothing over the CPU.
+SMALLEST_AMD_BYTES = 3 * GIB
+_CARDS = Path("/sys/class/drm")
 
 
 def any_before(least: Capability, devices: Iterable[Device]) -> bool:
@@ -47,3 +54,41 @@ def oldest_for_torch(cuda: tuple[int, int] | None, torch: tuple[int, ...]) -> Ca
     if cuda is None or cuda < (12, 8):
         return ANY
     return TURING if cuda >= (13, 0) else VOLTA if torch >= (2, 8) else ANY
+
+
+@dataclass(frozen=True)
+class Nvidia:
+    cuda: tuple[int, int]
+    """The newest CUDA that the driver supports: 12.2 for release 535, 13.0 for 580."""
+    capabilities: tuple[tuple[int, int], ...]
+    """The cards' compute capabilities, each once, from the oldest."""
+    best_name: str = field(default="The newest GPU here", compare=False)
+    """The product's name of a card with the last of them."""
+
+
+def nvidia() -> Nvidia | None:
+    """`None` with no working NVIDIA GPU."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            capability, name = pynvml.nvmlDeviceGetCudaComputeCapability, pynvml.nvmlDeviceGetName
+            names = {capability(card): name(card) for card in cards}
+            version: int = pynvml.nvmlSystemGetCudaDriverVersion_v2()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+    cuda = version // 1000, version % 1000 // 10
+    return Nvidia(cuda, tuple(sorted(names)), names[max(names)]) if names else None
+
+
+def cuda_version() -> tuple[int, int] | None:
+    return found.cuda if (found := nvidia()) else None
+
+
+def has_amd() -> bool:
+    sizes = _CARDS.glob("card*/device/mem_info_vram_total")
+    return any(int(size.read_text()) >= SMALLEST_AMD_BYTES for size in sizes)

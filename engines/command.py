@@ -9,7 +9,7 @@ from engines.fit import Budget, Fit, NoFit
 from engines.http import launched
 from engines.model_info import ModelInfo
 from engines.recognise import recognise
-from engines.sizing import declared
+from engines.sizing import declared_fit
 from engines.spec import Feature, Spec
 
 
@@ -42,7 +42,7 @@ class Command(Engine):
         return frozenset(Feature) - {Feature.CONTINUATION}
 
     def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
-        return declared.fit(spec, info, budget)
+        return declared_fit(spec, budget)
 
     async def start(self, launch: Launch) -> Instance:
         spec = launch.spec

@@ -1,4 +1,4 @@
-"""An engine's command line: ours, less what the user set and what this build does not have."""
+"""An engine's command line: the user's own flags, which are never changed, and ours around them."""
 
 import asyncio
 import hashlib
@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,14 +14,51 @@ from engines.atomic import write_atomically
 from engines.base import Launch
 from engines.errors import BadSpec
 from engines.folders import cache_dir
+from engines.model_info import ModelInfo
 from engines.process import Process, inherited_variables
-from engines.sizing.flags import Flags
 from engines.spec import Spec
+
+_SUFFIXED = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
 
 _HELP_SECONDS = 180.0  # vLLM imports torch to print its help, which is slow from a cold disk.
 _FLAG = r"--?[a-zA-Z][\w-]*"
 # An option's spellings start its line, each perhaps with a placeholder. Descriptions are indented.
 _OPTION = re.compile(rf"^ {{0,2}}((?:{_FLAG}(?: [A-Z_]+)?, +)*{_FLAG})", re.M)
+
+_USES_TOOLS = re.compile(r"\{[{%][^{}]*tools\b")
+
+
+class Flags:
+    def __init__(self, args: Sequence[str]) -> None:
+        self._values: dict[str, str] = {}
+        for word, following in zip(args, [*args[1:], ""], strict=False):
+            if word.startswith("-"):
+                name, equals, value = word.partition("=")
+                # llama.cpp and vLLM both take underscores for dashes.
+                self._values[name.replace("_", "-")] = value if equals else following
+
+    def has(self, *spellings: str) -> bool:
+        return any(name in self._values for name in spellings)
+
+    def text(self, *spellings: str) -> str | None:
+        return next((self._values[n].lower() for n in spellings if n in self._values), None)
+
+    def count(self, *spellings: str) -> int | None:
+        """`None` also for words and negative numbers, which leave the choice to the engine."""
+        text = self.text(*spellings) or ""
+        return int(text) if text.isdecimal() else None
+
+    def size(self, name: str) -> int | None:
+        """A count that may have one of vLLM's suffixes: 32k is 32,000, and 32K is 32,768."""
+        if not (match := _SUFFIXED.fullmatch(self._values.get(name, ""))):
+            return self.count(name)
+        number, suffix = match.groups()
+        base = 1024 if suffix.isupper() else 1000
+        return int(float(number) * base ** (1 + "kmgt".index(suffix.lower())))
+
+    def number(self, *spellings: str) -> float | None:
+        text = self.text(*spellings) or ""
+        return float(text) if text.replace(".", "", 1).isdecimal() else None
 
 
 class CommandLine:
@@ -103,3 +141,20 @@ async def output_of(
     finally:
         await process.stop()
     return process.output.text() if failing or process.status == 0 else ""
+
+
+def with_template(spec: Spec, info: ModelInfo) -> ModelInfo:
+    """The shape with the variant's own `chat_template`, if it names one. Blocks, briefly."""
+    if spec.chat_template is None:
+        return info
+    try:
+        return replace(info, chat_template=Path(spec.chat_template).read_text("utf-8-sig"))
+    except (OSError, UnicodeDecodeError) as error:
+        raise BadSpec(f"`chat_template` cannot be read as UTF-8 text: {error}") from None
+
+
+def shows_tools(spec: Spec, info: ModelInfo) -> bool:
+    """Whether the model would see the tools on offer. llama-server drops them if not."""
+    if Flags(spec.args).has("--chat-template", "--chat-template-file"):
+        return True  # The user knows best.
+    return _USES_TOOLS.search(info.chat_template or "") is not None

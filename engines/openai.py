@@ -8,7 +8,7 @@ from engines.fit import Budget, Fit, NoFit
 from engines.http import Endpoint, connected
 from engines.model_info import ModelInfo
 from engines.recognise import recognise
-from engines.sizing import declared
+from engines.sizing import declared_fit
 from engines.spec import Feature, Spec
 
 
@@ -28,7 +28,7 @@ class OpenAi(Engine):
         return frozenset(Feature) - {Feature.CONTINUATION}
 
     def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
-        return declared.fit(spec, info, budget)
+        return declared_fit(spec, budget)
 
     async def start(self, launch: Launch) -> Instance:
         async with connected(_endpoint(launch.spec)) as server:

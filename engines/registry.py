@@ -1,4 +1,4 @@
-"""The engines by name. A new engine is one module and one line here."""
+"""The engines by name. A new engine is a module or package, and one line here."""
 
 from functools import cache
 from pkgutil import resolve_name
@@ -7,11 +7,11 @@ from engines.base import Engine
 
 # Adapters are named, not imported, so that a gateway loads only those that it uses.
 ENGINES = {
-    "llamacpp": "engines.llamacpp:LlamaCpp",
-    "vllm": "engines.vllm:Vllm",
-    "exllamav2": "engines.exllama:ExLlamaV2",
-    "exllamav3": "engines.exllama:ExLlamaV3",
-    "llamacpp-python": "engines.llamacpp_python:LlamaCppPython",
+    "llamacpp": "engines.llamacpp.engine:LlamaCpp",
+    "vllm": "engines.vllm.engine:Vllm",
+    "exllamav2": "engines.exllama.engine:ExLlamaV2",
+    "exllamav3": "engines.exllama.engine:ExLlamaV3",
+    "llamacpp-python": "engines.llamacpp.in_process:LlamaCppPython",
     "command": "engines.command:Command",
     "openai": "engines.openai:OpenAi",
 }

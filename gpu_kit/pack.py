@@ -13,7 +13,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from engines.installs.exllama import V2, V3
+from engines.exllama.install import V2, V3
 from tests.support import DEV_CACHE, real
 
 ROOT = Path(__file__).parents[1]

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from engines.installs.gpu import cuda_version
+from engines.cards import cuda_version
 from tests.support import DEV_CACHE
 from tests.support.gateway import running_gateway
 from tests.support.wire_server import wire_server

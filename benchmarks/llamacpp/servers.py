@@ -7,12 +7,13 @@ from contextlib import contextmanager
 import httpx
 
 from engines.cgroups import usable_cpus
-from engines.installs import environment, toolchain
-from engines.installs.builds import Build
-from engines.installs.source import llamacpp_source
+from engines.installs import environment
+from engines.llamacpp import toolchain
+from engines.llamacpp.builds import Build
+from engines.llamacpp.convert import as_gguf
+from engines.llamacpp.source import llamacpp_source
 from engines.progress import Progress
 from engines.weights import locate
-from engines.weights.convert import as_gguf
 from tests.support import DEV_CACHE, real
 from tests.support.gateway import eventually, one_model, running_gateway
 from tests.support.tools import conda_tool, free_port, serving

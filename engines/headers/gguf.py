@@ -38,7 +38,7 @@ _TYPES = {
 }  # fmt: skip
 
 
-class Tensor(NamedTuple):
+class GgufTensor(NamedTuple):
     name: str
     type: str
     size_bytes: int
@@ -53,7 +53,7 @@ class Skipped(NamedTuple):
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    tensors: list[Tensor]
+    tensors: list[GgufTensor]
 
 
 def read_header(file: BinaryIO, file_bytes: int) -> Header:
@@ -83,7 +83,7 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
         size = weights // block * block_bytes or max(0, end - offset)
         if data_start + offset + size > file_bytes:
             raise Damaged(f"it is cut off at {file_bytes:,} bytes, before its tensors end")
-        tensors.append(Tensor(name, type_name, size))
+        tensors.append(GgufTensor(name, type_name, size))
     return Header(metadata, tensors)
 
 

@@ -4,9 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from engines.headers.fields import Damaged, Fields
-from engines.headers.gguf import Header, Skipped, Tensor
-from engines.headers.layers import DEFAULT_CONTEXT, gather_layers, mamba_state_size, sampling_of
+from engines.headers.fields import (
+    DEFAULT_CONTEXT,
+    Damaged,
+    Fields,
+    gather_layers,
+    mamba_state_size,
+    sampling_of,
+)
+from engines.headers.gguf import GgufTensor, Header, Skipped
 from engines.model_info import Cache, Format, ModelInfo
 from engines.spec import Task
 
@@ -79,7 +85,7 @@ def info_of(identity: str, shards: Sequence[Header]) -> ModelInfo:
     )
 
 
-def _precision(general: Fields, tensors: Sequence[Tensor]) -> str:
+def _precision(general: Fields, tensors: Sequence[GgufTensor]) -> str:
     file_type = general.get("general.file_type")
     if isinstance(file_type, int) and file_type in _FILE_TYPES:
         return _FILE_TYPES[file_type]

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from engines.errors import Unavailable
-from engines.installs.index import installer_variables
-from engines.installs.tethered import CommandFailed, run
+from engines.installs.commands import CommandFailed, run
+from engines.installs.packages import installer_variables
 from engines.progress import Progress
 
 _CHILD = Path(__file__).with_name("conda_child.py")

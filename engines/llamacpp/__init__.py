@@ -1,5 +1,1 @@
-"""llama.cpp's own server, llama-server."""
-
-from engines.llamacpp.engine import LlamaCpp
-
-__all__ = ["LlamaCpp"]
+"""llama.cpp: its own server, llama-server, and its library in the gateway's process."""

@@ -9,26 +9,30 @@ from pathlib import Path
 
 from engines import headers
 from engines.base import Engine, Files, Instance, Launch, Traits
-from engines.command_line import CommandLine, fingerprint, read_help, refuse_listening_flags
+from engines.command_line import (
+    CommandLine,
+    fingerprint,
+    read_help,
+    refuse_listening_flags,
+    shows_tools,
+    with_template,
+)
 from engines.errors import StartFailed, Unexplained
 from engines.fit import Budget, Fit, NoFit
 from engines.http import launched, read_listing
-from engines.installs import builds
-from engines.installs import llamacpp as installs
-from engines.installs.builds import Build, program_in
-from engines.installs.rollback import start_or_roll_back
-from engines.llamacpp import flags
+from engines.installs.environment import start_or_roll_back
+from engines.llamacpp import builds, flags, sizing
+from engines.llamacpp import install as installs
+from engines.llamacpp.builds import Build, program_in
+from engines.llamacpp.convert import as_gguf, lora_as_gguf
 from engines.llamacpp.devices import confine
 from engines.llamacpp.instance import NEUTRAL_SAMPLING, LlamaCppInstance
-from engines.llamacpp.placement import read_placement
+from engines.llamacpp.startup_log import read_startup_log
 from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
-from engines.sizing import llamacpp as sizing
-from engines.sizing.cache import require_cache_type
+from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec, Task
-from engines.templates import shows_tools, with_template
 from engines.weights import locate
-from engines.weights.convert import as_gguf, lora_as_gguf
 
 # llama-server logs from a thread that it does not wait for, so on a busy machine about one failed
 # start in fifty loses its last lines. Without them, even running out of memory goes unrecognised.
@@ -169,7 +173,7 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
     argv = [str(program), *line.words()]
     async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
         listing = await read_listing(server.client, spec.model)
-        loaded = read_placement(server.process.output.text(), info, fit, names)
+        loaded = read_startup_log(server.process.output.text(), info, fit, names)
         instance = LlamaCppInstance(
             server,
             spec.model,

@@ -6,7 +6,7 @@ import msgspec
 
 from engines.http import StreamParser
 from engines.messages import Delta, Finish, Usage
-from engines.worker.stops import Stops
+from engines.worker.scanner import Stops
 
 
 class _Timings(msgspec.Struct):

@@ -1,6 +1,5 @@
 """Child processes that cannot outlive the gateway."""
 
-from engines.process.environment import device_variables, inherited_variables
-from engines.process.supervised import Process
+from engines.process.supervised import Process, device_variables, inherited_variables
 
 __all__ = ["Process", "device_variables", "inherited_variables"]

@@ -1,5 +1,1 @@
 """vLLM, in an environment of its own."""
-
-from engines.vllm.engine import Vllm
-
-__all__ = ["Vllm"]

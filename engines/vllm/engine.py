@@ -12,25 +12,29 @@ import psutil
 
 from engines import cards, headers
 from engines.base import Engine, Files, Instance, Launch, Traits
-from engines.command_line import CommandLine, read_help, refuse_listening_flags
+from engines.command_line import (
+    CommandLine,
+    Flags,
+    read_help,
+    refuse_listening_flags,
+    shows_tools,
+    with_template,
+)
 from engines.errors import BadWeights, StartFailed, Unavailable
 from engines.fit import Budget, Device, DeviceKind, Fit, NoFit
 from engines.http import launched, read_listing
 from engines.installs import environment
-from engines.installs import vllm as installs
-from engines.installs.rollback import start_or_roll_back
+from engines.installs.environment import start_or_roll_back
 from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
-from engines.sizing import vllm as sizing
-from engines.sizing.cache import require_cache_type
-from engines.sizing.flags import Flags
+from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec, Task
-from engines.templates import shows_tools, with_template
-from engines.vllm import flags
+from engines.vllm import flags, sizing
+from engines.vllm import install as installs
+from engines.vllm.flags import tool_parsers
+from engines.vllm.install import VllmInstall
 from engines.vllm.instance import VllmInstance
-from engines.vllm.parsers import tool_parsers
-from engines.vllm.placement import read_placement
-from engines.vllm.release import Release
+from engines.vllm.startup_log import read_startup_log
 from engines.weights import locate
 
 _RAM_TO_SLEEP = 1.5  # Times the weights: they move to pinned RAM, which must not be the last.
@@ -75,19 +79,19 @@ class Vllm(Engine):
         return with_template(spec, info)
 
     def probe(self, spec: Spec) -> str:
-        release = Release.find(spec.executable)
-        self._oldest_card[spec.executable] = release.oldest_card
-        official = installs.is_official(release.program)
-        if official and (problem := installs.hardware_warning(release.prefix)):
+        vllm = VllmInstall.find(spec.executable)
+        self._oldest_card[spec.executable] = vllm.oldest_card
+        official = installs.is_official(vllm.program)
+        if official and (problem := installs.hardware_warning(vllm.prefix)):
             raise Unavailable(problem)
-        return release.identity
+        return vllm.identity
 
     def device_problem(self, spec: Spec, device: Device) -> str | None:
         least = self._oldest_card.get(spec.executable, installs.OLDEST_CARD)
         return cards.device_problem(device, "vLLM", least)
 
     def advice(self, spec: Spec) -> list[str]:
-        official = installs.is_official(Release.find(spec.executable).program)
+        official = installs.is_official(VllmInstall.find(spec.executable).program)
         return [tip] if official and (tip := installs.toolchain_warning()) else []
 
     def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
@@ -113,28 +117,28 @@ class Vllm(Engine):
         )
 
     async def start(self, launch: Launch) -> Instance:
-        release = Release.find(launch.spec.executable)
-        if launch.spec.executable or not installs.is_official(release.program):
-            return await self._start(release, launch)
+        vllm = VllmInstall.find(launch.spec.executable)
+        if launch.spec.executable or not installs.is_official(vllm.program):
+            return await self._start(vllm, launch)
         return await start_or_roll_back(
             environment.installs(installs.NAME),
-            lambda folder: self._start(Release.at(folder / "bin" / "vllm"), launch),
+            lambda folder: self._start(VllmInstall.at(folder / "bin" / "vllm"), launch),
         )
 
-    async def _start(self, release: Release, launch: Launch) -> Instance:
+    async def _start(self, vllm: VllmInstall, launch: Launch) -> Instance:
         spec = launch.spec
         on_cpu = launch.fit.devices[0].kind is DeviceKind.CPU
-        if on_cpu and release.version and not release.is_cpu_build and sys.platform == "linux":
+        if on_cpu and vllm.version and not vllm.is_cpu_build and sys.platform == "linux":
             raise StartFailed(
-                f"vLLM {release.version} is built for GPUs, and this variant is to run on the "
+                f"vLLM {vllm.version} is built for GPUs, and this variant is to run on the "
                 "CPU. Use `engine: llamacpp`, or name a CPU build of vLLM as its `executable`."
             )
-        line = CommandLine(await _help(release, launch), spec.args)
+        line = CommandLine(await _help(vllm, launch), spec.args)
         flags.fill(line, launch)
-        env, key, can_sleep = _environment(release, launch), None, False
+        env, key, can_sleep = _environment(vllm, launch), None, False
         if line.prefer("--uds", "{socket}"):
             # The sleep routes come with others that run code, so only behind a private socket.
-            if can_sleep := _sleep_frees_memory(release, launch, line):
+            if can_sleep := _sleep_frees_memory(vllm, launch, line):
                 line.require("--enable-sleep-mode")
                 env["VLLM_SERVER_DEV_MODE"] = "1"
         else:
@@ -142,10 +146,10 @@ class Vllm(Engine):
             line.require("--host", "127.0.0.1")
             line.require("--port", "{port}")
 
-        argv = [str(release.program), "serve", str(launch.files.weights), *line.words()]
+        argv = [str(vllm.program), "serve", str(launch.files.weights), *line.words()]
         async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
             listing = await read_listing(server.client, spec.model)
-            loaded = read_placement(server.process.output.text(), launch)
+            loaded = read_startup_log(server.process.output.text(), launch)
             instance = VllmInstance(
                 server,
                 listing.names[0] if listing.names else spec.model,
@@ -160,18 +164,18 @@ class Vllm(Engine):
         return installs.install(progress, upgrade=upgrade)
 
 
-async def _help(release: Release, launch: Launch) -> str:
+async def _help(vllm: VllmInstall, launch: Launch) -> str:
     # Newer releases list only groups of flags unless asked for all; older ones refuse to be.
     for flag in ("--help=all", "--help"):
-        text = await read_help([str(release.program), "serve", flag], release.identity, launch)
+        text = await read_help([str(vllm.program), "serve", flag], vllm.identity, launch)
         if "--max-model-len" in text:
             return text
     return ""
 
 
-def _environment(release: Release, launch: Launch) -> dict[str, str]:
+def _environment(vllm: VllmInstall, launch: Launch) -> dict[str, str]:
     # Its environment is not activated, and it runs tools from there to compile kernels.
-    env = {"PATH": os.pathsep.join([str(release.program.resolve().parent), *os.get_exec_path()])}
+    env = {"PATH": os.pathsep.join([str(vllm.program.resolve().parent), *os.get_exec_path()])}
     # FlashInfer's sampler is compiled on first use, which fails where there is only a driver.
     if not shutil.which("nvcc") and _SAMPLER not in os.environ:
         env[_SAMPLER] = "0"
@@ -180,20 +184,20 @@ def _environment(release: Release, launch: Launch) -> dict[str, str]:
     if not flags.spans_nodes(launch):  # Its workers would otherwise listen on the network.
         env["VLLM_HOST_IP"] = "127.0.0.1"
         env["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    elif release.version:  # Ray would start them with its own Python, which has no vLLM.
-        python = release.program.resolve().with_name("python")
+    elif vllm.version:  # Ray would start them with its own Python, which has no vLLM.
+        python = vllm.program.resolve().with_name("python")
         job = {"runtime_env": {"py_executable": str(python)}}
         env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps(job)
     return env
 
 
-def _sleep_frees_memory(release: Release, launch: Launch, line: CommandLine) -> bool:
+def _sleep_frees_memory(vllm: VllmInstall, launch: Launch, line: CommandLine) -> bool:
     """On a CPU the routes answer and free nothing, and asking for them can fail the start."""
     fit = launch.fit
     allocator = launch.spec.env.get(_ALLOCATOR) or os.environ.get(_ALLOCATOR, "")
     return (
         all(device.kind is DeviceKind.CUDA and device.selector for device in fit.devices)
-        and not release.is_cpu_build
+        and not vllm.is_cpu_build
         and not flags.spans_nodes(launch)
         and line.offers("--enable-sleep-mode")
         and not line.given.has("--no-enable-sleep-mode")

@@ -1,13 +1,16 @@
 """What the rest of Gearshift knows of a set of weights."""
 
 import hashlib
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from engines.errors import BadWeights
 from engines.progress import Progress
+from engines.sizing import format_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,3 +40,14 @@ class Weights(ABC):
 
 def fingerprint(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def require_space(folder: Path, needed_bytes: int, work: str, variable: str) -> None:
+    """`variable` is the one with which the user can move `folder`, which may not exist yet."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if (free_bytes := shutil.disk_usage(nearest).free) < needed_bytes:
+        raise BadWeights(
+            f"{work} needs {format_bytes(needed_bytes)}, and {nearest} has "
+            f"{format_bytes(free_bytes)} free. Make room, or set {variable} to a folder on "
+            "another disk."
+        )

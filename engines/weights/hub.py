@@ -10,13 +10,11 @@ from typing import BinaryIO
 from engines.atomic import locked, write_atomically
 from engines.errors import BadWeights
 from engines.progress import Progress
-from engines.weights.base import Weights, fingerprint
-from engines.weights.disk import require_space
-from engines.weights.gguf_names import is_gguf_name
-from engines.weights.listing import Listing, ask, recall, remember
+from engines.weights.base import Weights, fingerprint, require_space
+from engines.weights.choice import is_gguf_name
 from engines.weights.local import locate_on_disk
-from engines.weights.reference import Reference
-from engines.weights.transfer import RangeReader, Remote, partial_of
+from engines.weights.reference import Reference, RepoListing, ask, recall, remember
+from engines.weights.transfer import RangeReader, RemoteFile, partial_of
 
 # A GGUF header is up to 10 MB of vocabulary, read a few bytes at a time.
 _READ_AHEAD_BYTES = 2 << 20
@@ -25,7 +23,7 @@ _READ_AHEAD_BYTES = 2 << 20
 @dataclass(frozen=True, kw_only=True)
 class HubWeights(Weights):
     reference: Reference
-    listing: Listing
+    listing: RepoListing
 
     def open(self, name: str) -> BinaryIO:
         if name not in self.files:
@@ -57,8 +55,8 @@ class HubWeights(Weights):
     def _snapshot(self) -> Path:
         return self._folder / "snapshots" / self.listing.commit
 
-    def _remote(self, name: str) -> Remote:
-        return Remote(self.reference, self.listing.commit, name, self.listing.files[name])
+    def _remote(self, name: str) -> RemoteFile:
+        return RemoteFile(self.reference, self.listing.commit, name, self.listing.files[name])
 
     def _store(self, name: str) -> Path:
         """A large file is stored by its digest, so that revisions share it."""
@@ -112,7 +110,7 @@ def locate_on_hub(reference: Reference, projector: bool) -> Weights:
     return _weights(reference, listing)
 
 
-def _weights(reference: Reference, listing: Listing) -> HubWeights:
+def _weights(reference: Reference, listing: RepoListing) -> HubWeights:
     return HubWeights(
         source=str(reference),
         identity=fingerprint(listing.files),

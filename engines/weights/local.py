@@ -7,8 +7,13 @@ from typing import BinaryIO
 from engines.errors import BadWeights
 from engines.progress import Progress
 from engines.weights.base import Weights, fingerprint
-from engines.weights.choice import choose
-from engines.weights.gguf_names import is_gguf_name, require_one_model, require_shards, shards_of
+from engines.weights.choice import (
+    choose,
+    is_gguf_name,
+    require_one_model,
+    require_shards,
+    shards_of,
+)
 
 
 @dataclass(frozen=True, kw_only=True)

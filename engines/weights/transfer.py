@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import BadWeights
-from engines.weights.listing import HubFile, Unreachable, endpoint, explained
-from engines.weights.reference import Reference
+from engines.weights.reference import HubFile, Reference, Unreachable, endpoint, explained
 
 # The hub refuses a single request of over 50 GB.
 _REQUEST_BYTES = 8 << 30
@@ -25,7 +24,7 @@ _STALL_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFile:
     reference: Reference
     commit: str
     name: str
@@ -105,7 +104,7 @@ def partial_of(target: Path) -> Path:
 class RangeReader(io.RawIOBase):
     """A remote file that can seek. Each read is a request, so it wants a large buffer."""
 
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: RemoteFile) -> None:
         self._remote = remote
         self._position = 0
 

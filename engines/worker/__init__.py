@@ -1,6 +1,6 @@
 """A serving engine built on a library that only loads, tokenises and generates.
 
-A request becomes a `Job` (request, template, grammar, prompt), a driver makes its tokens on a
+A request becomes a `GenerationJob` (request, template, grammar, prompt), a driver makes its tokens on a
 thread of its own (runner, drivers), and the tokens become events (answer, stops, parser). `core`
 joins these into an `Instance`; `server` puts that on a socket when it needs its own process.
 

@@ -1,9 +1,9 @@
 """What the adapters of all engines on the worker core share. This runs in the gateway."""
 
+from engines.command_line import with_template
 from engines.errors import BadWeights
 from engines.model_info import ModelInfo
 from engines.spec import Feature, Spec, Task
-from engines.templates import with_template
 from engines.worker.markup import call_form
 
 _ALWAYS = frozenset(

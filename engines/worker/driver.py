@@ -9,7 +9,7 @@ from engines.worker.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     """The defaults change nothing: they sample the model's own distribution."""
 
     temperature: float = 1.0
@@ -24,13 +24,13 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Job:
+class GenerationJob:
     """One answer to generate. With its prompt it fits the context, and every token id exists."""
 
     prompt: list[int]
     max_tokens: int
     end_tokens: frozenset[int]
-    sampling: Sampling
+    sampling: SamplingParams
     top_logprobs: int | None = None
     """`None` when no log probabilities are wanted."""
     constraint: Constraint | None = None
@@ -48,7 +48,7 @@ class Token:
 class Step:
     """How one job advanced."""
 
-    job: Job
+    job: GenerationJob
     tokens: Sequence[Token] = ()
     cached_tokens: int = 0
     ended: bool = False
@@ -65,13 +65,13 @@ class Driver(Protocol):
     cache_tokens: int
     warnings: tuple[str, ...]
 
-    def add(self, job: Job) -> None:
+    def add(self, job: GenerationJob) -> None:
         """Begin a job. There are never more than `slots`."""
 
     def step(self) -> Sequence[Step]:
         """Do a short stretch of work: one piece of a prompt, or a token or so for each job."""
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: GenerationJob) -> None:
         """Forget a job, finished or not."""
 
     def reset(self) -> None:

@@ -7,7 +7,13 @@ from typing import Any, TypeAlias
 from llguidance import LLMatcher
 
 from engines.errors import Refused
-from engines.worker.markup import HERMES_CLOSER, MISTRAL_ARGUMENTS, CallForm, Reasoning, Thinking
+from engines.worker.markup import (
+    HERMES_CLOSER,
+    MISTRAL_ARGUMENTS,
+    CallForm,
+    Reasoning,
+    ReasoningState,
+)
 from engines.worker.parser import Tools
 from engines.worker.vocabulary import Vocabulary
 
@@ -76,9 +82,9 @@ class Grammar:
     def lark(self, reasoning: Reasoning | None) -> str:
         """The whole grammar. A model that reasons may do so freely before it answers."""
         thought = ""
-        if reasoning and reasoning.state is Thinking.BEGUN:
+        if reasoning and reasoning.state is ReasoningState.BEGUN:
             thought = self._thought(reasoning.closer)
-        elif reasoning and reasoning.state is Thinking.POSSIBLE:
+        elif reasoning and reasoning.state is ReasoningState.POSSIBLE:
             thought = f"({self._literal(reasoning.opener)} {self._thought(reasoning.closer)})?"
         return "\n".join([f"start: {thought} ({' | '.join(self._answers)})", *self._rules])
 

@@ -45,7 +45,7 @@ def call_form(template: str) -> CallForm | None:
     return None
 
 
-class Thinking(Enum):
+class ReasoningState(Enum):
     """Where a prompt leaves the model, as to reasoning."""
 
     UNTAUGHT = auto()
@@ -57,7 +57,7 @@ class Thinking(Enum):
 
 @dataclass(frozen=True)
 class Reasoning:
-    state: Thinking
+    state: ReasoningState
     opener: str = "<think>"
     closer: str = "</think>"
 
@@ -66,11 +66,11 @@ def reasoning_after(prompt: str, template: str) -> Reasoning:
     opener, closer = ("[THINK]", "[/THINK]") if "[THINK]" in template else ("<think>", "</think>")
     ending = prompt.rstrip()
     if opener not in template and closer not in template:
-        state = Thinking.UNTAUGHT
+        state = ReasoningState.UNTAUGHT
     elif ending.endswith(opener):
-        state = Thinking.BEGUN
+        state = ReasoningState.BEGUN
     elif ending.endswith(closer):
-        state = Thinking.OVER
+        state = ReasoningState.OVER
     else:
-        state = Thinking.POSSIBLE
+        state = ReasoningState.POSSIBLE
     return Reasoning(state, opener, closer)

@@ -13,7 +13,7 @@ from engines.worker.markup import (
     MISTRAL_ID,
     CallForm,
     Reasoning,
-    Thinking,
+    ReasoningState,
 )
 from engines.worker.scanner import Read, Scanner
 
@@ -82,7 +82,7 @@ class Parser:
     def _thought(self, reasoning: Reasoning) -> Read[None]:
         scan = self._scan
         yield from scan.skip()
-        if (yield from scan.accept(reasoning.opener)) or reasoning.state is Thinking.BEGUN:
+        if (yield from scan.accept(reasoning.opener)) or reasoning.state is ReasoningState.BEGUN:
             yield from scan.skip()
             yield from scan.until(reasoning.closer, self._reasoning.append)
             yield from scan.accept(reasoning.closer)

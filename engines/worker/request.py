@@ -12,25 +12,25 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]  # OpenAI's limit
 
 
-class NamedSchema(Struct):
+class _NamedSchema(Struct):
     schema: dict[str, Any] = {}
 
 
-class ResponseFormat(Struct):
+class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema = msgspec.field(default_factory=NamedSchema)
+    json_schema: _NamedSchema = msgspec.field(default_factory=_NamedSchema)
 
 
-class Function(Struct):
+class _Function(Struct):
     name: str
     parameters: dict[str, Any] | None = None
 
 
-class Tool(Struct):
-    function: Function
+class _Tool(Struct):
+    function: _Function
 
 
-class Request(Struct, kw_only=True):
+class RequestFields(Struct, kw_only=True):
     messages: list[dict[str, Any]] = []
     prompt: str | list[int] = ""
     suffix: str = ""
@@ -50,10 +50,10 @@ class Request(Struct, kw_only=True):
     logprobs: bool | Alternatives = False
     """A switch for chat, and a number of alternatives for a completion."""
     top_logprobs: Alternatives = 0
-    response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
+    response_format: _ResponseFormat = msgspec.field(default_factory=_ResponseFormat)
     tools: list[dict[str, Any]] = []
     """As they were sent, since the template prints them."""
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -79,20 +79,20 @@ class Request(Struct, kw_only=True):
     def callable_tools(self) -> dict[str, dict[str, Any]]:
         """The parameters of each tool that the answer may call, by name."""
         try:
-            functions = [tool.function for tool in msgspec.convert(self.tools, list[Tool])]
+            functions = [tool.function for tool in msgspec.convert(self.tools, list[_Tool])]
         except msgspec.ValidationError as error:
             raise Refused(f"`tools` is not valid: {error}.") from None
         if self.tool_choice == "none":
             return {}
-        if isinstance(self.tool_choice, Tool):
+        if isinstance(self.tool_choice, _Tool):
             functions = [f for f in functions if f.name == self.tool_choice.function.name]
         if self.must_call and not functions:
             raise Refused("`tool_choice` asks for a tool that is not among `tools`.")
         return {function.name: function.parameters or {} for function in functions}
 
 
-def read_request(generation: Generation) -> Request:
+def read_request(generation: Generation) -> RequestFields:
     try:
-        return msgspec.json.decode(msgspec.json.encode(generation.body), type=Request)
+        return msgspec.json.decode(msgspec.json.encode(generation.body), type=RequestFields)
     except msgspec.DecodeError as error:
         raise Refused(f"The request is not valid: {error}.") from None

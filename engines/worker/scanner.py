@@ -1,14 +1,12 @@
-"""Reading text that has not all arrived.
+"""Reads text that has not all arrived: stop strings, and a scanner to build parsers on.
 
-Each read is a generator that yields while it cannot yet decide. A parser built from these reads
-like one for whole text, and its result cannot depend on how the text was split.
+Each of the scanner's reads is a generator that yields while it cannot yet decide. A parser built
+from them reads like one for whole text, and its result cannot depend on how the text was split.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeAlias, TypeVar
-
-from engines.worker.stops import undecided
 
 T = TypeVar("T")
 Read: TypeAlias = Generator[None, None, T]
@@ -16,6 +14,37 @@ Sink: TypeAlias = Callable[[str], object]
 
 _SPACES = re.compile(r"\s+")
 _PLAIN_IN_STRING = re.compile(r'[^"\\]+')
+
+
+def undecided(text: str, marker: str) -> int:
+    """How many characters at the end of `text` could be the start of `marker`."""
+    start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) - start if start >= 0 else 0
+
+
+class Stops:
+    """Passes text on until a stop string, holding back only what might become one."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.strings = [stop for stop in stops if stop]
+        self._held = ""
+        self.found: str | None = None
+
+    def feed(self, text: str, *, last: bool = False) -> str:
+        if self.found is not None:
+            return ""
+        text = self._held + text
+        # The string that is complete first wins, as it would if text came a character at a time.
+        matches = [(at + len(s), at, s) for s in self.strings if (at := text.find(s)) >= 0]
+        if matches:
+            _, start, self.found = min(matches)
+            return text[:start]
+        held = 0 if last else max((undecided(text, stop) for stop in self.strings), default=0)
+        safe = len(text) - held
+        self._held = text[safe:]
+        return text[:safe]
 
 
 class Scanner:

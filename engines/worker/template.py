@@ -12,7 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engines.errors import BadWeights, Refused
 from engines.worker.markup import call_form
-from engines.worker.request import Request
+from engines.worker.request import RequestFields
 
 # For weights that have no template. llama-server falls back on the same form.
 CHATML = (
@@ -45,7 +45,7 @@ class Template:
                 "Set `chat_template` to a file that is."
             ) from None
 
-    def render(self, request: Request, *, bos: str, eos: str) -> str:
+    def render(self, request: RequestFields, *, bos: str, eos: str) -> str:
         """The prompt, up to where the answer begins."""
         variables = dict(request.chat_template_kwargs)
         if request.reasoning_effort:

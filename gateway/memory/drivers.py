@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 import pynvml
 
+from engines.cards import SMALLEST_AMD_BYTES
 from engines.cgroups import control_groups
 from engines.fit import DeviceKind
-from engines.installs.gpu import SMALLEST_AMD_BYTES
 
 
 class Unreadable(Exception):

@@ -139,7 +139,7 @@ def _variant_status(replica: Replica, scheduler: Scheduler) -> VariantStatus:
         slots=fit.slots if fit else None,
         features=sorted(replica.resolved.features),
         running=view.running,
-        signals=run.signals if run else None,
+        signals=run.metrics if run else None,
         output_tokens=replica.output_tokens,
         speed=dict(view.speed),
         samples=view.samples,

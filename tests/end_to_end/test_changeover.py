@@ -6,7 +6,8 @@ import threading
 import msgspec
 import pytest
 
-from engines.installs import builds, environment
+from engines.installs import environment
+from engines.llamacpp import builds
 from engines.progress import Progress
 from tests.support import real
 from tests.support.gateway import GEARSHIFT, eventually, one_model

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from engines.cards import nvidia
 from engines.command_line import CommandLine
 from engines.fit import Device, DeviceKind, NoFit
-from engines.installs.gpu import nvidia
 from engines.registry import engine_named
 from engines.sizing import GIB
 from engines.vllm import flags

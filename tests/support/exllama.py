@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from engines.atomic import make_once
-from engines.installs.exllama import V2, V3
+from engines.exllama.install import V2, V3
 from engines.progress import Progress
 from engines.weights.base import fingerprint
 from tests.support import DEV_CACHE

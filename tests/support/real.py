@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from engines.installs import llamacpp
-from engines.installs.source import llamacpp_source
+from engines.llamacpp import install as llamacpp
+from engines.llamacpp.convert import as_gguf
+from engines.llamacpp.source import llamacpp_source
 from engines.progress import Progress
 from engines.weights import locate
-from engines.weights.convert import as_gguf
 from tests.support import DEV_CACHE
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

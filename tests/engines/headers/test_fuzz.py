@@ -12,11 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines import headers
+from engines.exllama import sizing as exllama
 from engines.fit import Budget, Device, DeviceKind, Fit, Room
 from engines.headers import folder_info, gguf, gguf_info, safetensors
 from engines.headers.fields import Damaged
-from engines.sizing import GIB, MIB, exllama, llamacpp, vllm
+from engines.llamacpp import sizing as llamacpp
+from engines.sizing import GIB, MIB
 from engines.spec import Spec
+from engines.vllm import sizing as vllm
 from tests.support import made_up
 
 GPU = Room(Device("gpu0", DeviceKind.CUDA, 24 * GIB), 24 * GIB)
@@ -133,7 +136,7 @@ def test_any_gguf_metadata_is_refused_or_usable(changes):
 @settings(max_examples=200)
 @given(
     st.dictionaries(
-        keys_read_by("folder_info", "config_caches"),
+        keys_read_by("folder_info"),
         INTEGERS | JSON_VALUES,
         min_size=3,
         max_size=8,

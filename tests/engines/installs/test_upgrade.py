@@ -10,13 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 from engines.base import Launch, Loaded
+from engines.cards import Nvidia
 from engines.errors import StartFailed, Unavailable
-from engines.exllama import ExLlamaV3
-from engines.installs import environment, exllama, packages, vllm
-from engines.installs.gpu import Nvidia
+from engines.exllama import install as exllama
+from engines.exllama.engine import ExLlamaV3
+from engines.installs import environment, packages
 from engines.progress import Progress
 from engines.spec import Spec
-from engines.vllm import Vllm
+from engines.vllm import install as vllm
+from engines.vllm.engine import Vllm
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they install only on Linux")
 

@@ -6,7 +6,7 @@ from engines.command_line import CommandLine
 from engines.errors import StartFailed
 from engines.fit import Device, DeviceKind
 from engines.llamacpp.devices import confine
-from engines.llamacpp.placement import read_placement
+from engines.llamacpp.startup_log import read_startup_log
 from tests.support import real
 from tests.support.launching import launch_of
 
@@ -66,5 +66,5 @@ async def test_the_users_choice_stands(confined):
 def test_a_buffer_is_booked_to_the_card_that_has_it(tmp_path):
     launch = launch_of(real.llamacpp_variant(), tmp_path, gpus=2)
     log = "Vulkan2 model buffer size = 100.00 MiB\nVulkan0 model buffer size = 50.00 MiB"
-    loaded = read_placement(log, launch.info, launch.fit, ["Vulkan2", "Vulkan0"])
+    loaded = read_startup_log(log, launch.info, launch.fit, ["Vulkan2", "Vulkan0"])
     assert loaded.buffers == {"gpu0": 100 << 20, "gpu1": 50 << 20}

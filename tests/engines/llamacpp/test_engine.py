@@ -7,7 +7,8 @@ import pytest
 
 from engines.command_line import CommandLine
 from engines.errors import StartFailed, Unavailable
-from engines.llamacpp import LlamaCpp, flags
+from engines.llamacpp import flags
+from engines.llamacpp.engine import LlamaCpp
 from engines.spec import Feature
 from gateway.config.errors import ConfigError
 from tests.support import real

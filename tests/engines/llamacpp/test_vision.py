@@ -8,12 +8,12 @@ import pytest
 
 from engines.atomic import make_once
 from engines.installs import environment
-from engines.installs.source import llamacpp_source
-from engines.llamacpp import LlamaCpp
+from engines.llamacpp.convert import as_gguf
+from engines.llamacpp.engine import LlamaCpp
+from engines.llamacpp.source import llamacpp_source
 from engines.progress import Progress
 from engines.spec import Feature
 from engines.weights import locate
-from engines.weights.convert import as_gguf
 from tests.support import DEV_CACHE, real
 from tests.support.asking import ask, chat
 from tests.support.launching import launch_of, started

@@ -13,7 +13,8 @@ from engines.errors import BadWeights, Fault, Refused, StartFailed, Unavailable
 from engines.messages import Generation
 from engines.sizing import GIB
 from engines.spec import Feature
-from engines.vllm import Vllm, flags
+from engines.vllm import flags
+from engines.vllm.engine import Vllm
 from tests.support import real
 from tests.support.launching import launch_of, started
 from tests.support.lora import noisy_adapter

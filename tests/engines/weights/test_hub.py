@@ -10,8 +10,7 @@ from huggingface_hub import constants, hf_hub_download
 from engines.errors import BadWeights
 from engines.progress import Progress
 from engines.weights import locate
-from engines.weights.listing import explained
-from engines.weights.reference import Reference
+from engines.weights.reference import Reference, explained
 from tests.support.progress import Recorder
 
 REPO, NAME = "acme/m-GGUF", "m-Q4_K_M.gguf"

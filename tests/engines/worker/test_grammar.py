@@ -5,7 +5,7 @@ import pytest
 
 from engines.errors import Refused
 from engines.worker.grammar import Constraint, Grammar
-from engines.worker.markup import CallForm, Reasoning, Thinking
+from engines.worker.markup import CallForm, Reasoning, ReasoningState
 from engines.worker.parser import Parser, Tools
 from tests.support.scripted import EOS, byte_vocabulary, gathered
 
@@ -53,7 +53,7 @@ def test_a_schema_permits_only_what_follows_it():
 def test_a_model_may_reason_freely_before_its_json(vocabulary):
     begun, possible, over = (
         json_grammar(vocabulary, UNIT, thinking)
-        for thinking in (Thinking.BEGUN, Thinking.POSSIBLE, Thinking.OVER)
+        for thinking in (ReasoningState.BEGUN, ReasoningState.POSSIBLE, ReasoningState.OVER)
     )
     thought, answer = "a < b\n{</think>\n\n", '{"unit": "C"}'
     assert permits(vocabulary, begun, thought + answer)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.worker.markup import CallForm, Reasoning, Thinking
+from engines.worker.markup import CallForm, Reasoning, ReasoningState
 from engines.worker.parser import Parser, Tools
 from tests.support.scripted import gathered
 
@@ -17,7 +17,7 @@ F = '{"name": "f", "arguments": {"a": 1}}'
 CALL = ["f", '{"a": 1}']
 
 
-def parse(pieces, form=None, thinking=Thinking.POSSIBLE, *, parallel=True, continuing=False):
+def parse(pieces, form=None, thinking=ReasoningState.POSSIBLE, *, parallel=True, continuing=False):
     tools = Tools(form, NAMES, parallel) if form else None
     parser = Parser(Reasoning(thinking), tools, continuing=continuing)
     deltas = [*map(parser.feed, pieces), parser.feed("", last=True)]
@@ -99,11 +99,11 @@ def test_only_one_call_is_read_when_parallel_calls_are_off():
 @pytest.mark.parametrize(
     ("thinking", "written", "reasoning", "text"),
     [
-        (Thinking.POSSIBLE, "\n<think>\nHm.\n</think>\n\nYes.", "Hm.\n", "Yes."),
-        (Thinking.BEGUN, "Hm.</think>Yes.", "Hm.", "Yes."),
-        (Thinking.BEGUN, "<think>Hm. </thi", "Hm. </thi", ""),
-        (Thinking.BEGUN, f"<tool_call>{F}</think>No.", f"<tool_call>{F}", "No."),
-        (Thinking.POSSIBLE, " A <think> tag</think>", "", " A <think> tag</think>"),
+        (ReasoningState.POSSIBLE, "\n<think>\nHm.\n</think>\n\nYes.", "Hm.\n", "Yes."),
+        (ReasoningState.BEGUN, "Hm.</think>Yes.", "Hm.", "Yes."),
+        (ReasoningState.BEGUN, "<think>Hm. </thi", "Hm. </thi", ""),
+        (ReasoningState.BEGUN, f"<tool_call>{F}</think>No.", f"<tool_call>{F}", "No."),
+        (ReasoningState.POSSIBLE, " A <think> tag</think>", "", " A <think> tag</think>"),
     ],
 )
 def test_reasoning_is_split_from_content(thinking, written, reasoning, text):
@@ -152,7 +152,7 @@ def test_any_calls_come_back_whole_whatever_their_arguments_hold(form, calls, pl
     assert [(name, json.loads(arguments)) for name, arguments in found] == calls
 
 
-@given(TEXT, st.sampled_from([None, *CallForm]), st.sampled_from(Thinking), PLACES)
+@given(TEXT, st.sampled_from([None, *CallForm]), st.sampled_from(ReasoningState), PLACES)
 def test_any_split_gives_the_same_result(written, form, thinking, places):
     assert parse(cut(written, places), form, thinking) == parse([written], form, thinking)
 

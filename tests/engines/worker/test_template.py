@@ -3,8 +3,8 @@ import json
 import pytest
 
 from engines.errors import BadWeights, Refused
-from engines.worker.markup import CallForm, Thinking, call_form, reasoning_after
-from engines.worker.request import Request
+from engines.worker.markup import CallForm, ReasoningState, call_form, reasoning_after
+from engines.worker.request import RequestFields
 from engines.worker.template import Template
 from tests.support import real
 
@@ -20,7 +20,7 @@ HISTORY = [
 
 def render(source, messages=(USER,), **fields):
     return Template(source).render(
-        Request(messages=list(messages), **fields), bos="<s>", eos="</s>"
+        RequestFields(messages=list(messages), **fields), bos="<s>", eos="</s>"
     )
 
 
@@ -80,14 +80,14 @@ def test_a_broken_template_names_the_setting_that_replaces_it():
 @pytest.mark.parametrize(
     ("name", "form", "thinking"),
     [
-        ("Qwen-Qwen2.5-7B-Instruct", CallForm.HERMES, Thinking.UNTAUGHT),
-        ("Qwen-Qwen3-0.6B", CallForm.HERMES, Thinking.POSSIBLE),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", CallForm.HERMES, Thinking.UNTAUGHT),
-        ("meta-llama-Llama-3.1-8B-Instruct", CallForm.LLAMA3, Thinking.UNTAUGHT),
-        ("meta-llama-Llama-3.3-70B-Instruct", CallForm.LLAMA3, Thinking.UNTAUGHT),
-        ("mistralai-Mistral-Nemo-Instruct-2407", CallForm.MISTRAL_LIST, Thinking.UNTAUGHT),
-        ("Mistral-Small-3.2-24B-Instruct-2506", CallForm.MISTRAL_NAMED, Thinking.UNTAUGHT),
-        ("Qwen3-Coder", None, Thinking.UNTAUGHT),
+        ("Qwen-Qwen2.5-7B-Instruct", CallForm.HERMES, ReasoningState.UNTAUGHT),
+        ("Qwen-Qwen3-0.6B", CallForm.HERMES, ReasoningState.POSSIBLE),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", CallForm.HERMES, ReasoningState.UNTAUGHT),
+        ("meta-llama-Llama-3.1-8B-Instruct", CallForm.LLAMA3, ReasoningState.UNTAUGHT),
+        ("meta-llama-Llama-3.3-70B-Instruct", CallForm.LLAMA3, ReasoningState.UNTAUGHT),
+        ("mistralai-Mistral-Nemo-Instruct-2407", CallForm.MISTRAL_LIST, ReasoningState.UNTAUGHT),
+        ("Mistral-Small-3.2-24B-Instruct-2506", CallForm.MISTRAL_NAMED, ReasoningState.UNTAUGHT),
+        ("Qwen3-Coder", None, ReasoningState.UNTAUGHT),
     ],
 )
 def test_published_templates_render_a_round_of_tool_use(name, form, thinking):

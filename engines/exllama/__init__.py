@@ -1,0 +1,1 @@
+"""ExLlamaV2 and V3, each run as a worker process in an environment of its own."""

@@ -1,0 +1,178 @@
+"""The buffers that llama.cpp allocates for given settings, and which layers go on which GPU."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engines.fit import Room
+from engines.model_info import Cache, ModelInfo
+from engines.sizing import DRIVER_BYTES, MIB, Layout, pace_with, round_up
+
+_PAGE_TOKENS = 256
+_FLOAT_BYTES = 4
+_PROJECTOR_SCRATCH_BYTES = 512 * MIB  # a margin: it depends on the largest image
+
+
+@dataclass(frozen=True, kw_only=True)
+class Buffers:
+    info: ModelInfo
+    context: int
+    slots: int
+    batch: int
+    key_bytes: float
+    value_bytes: float
+    flash_attention: bool = True
+    full_windows: bool = False
+    scored_tokens: int | None = None
+    """How many of a batch's tokens have room for logits, if not all."""
+    shared: bool = False
+    """The slots share one context's worth of cache."""
+    draft_tokens: int = 0
+    """The most tokens that speculation guesses at once."""
+    mtp_tokens: int = 0
+    """Likewise, by the model's own head; zero if that is not used."""
+
+    @property
+    def total_context(self) -> int:
+        """Unless it is shared, llama.cpp divides this among the slots, in whole pages."""
+        return (1 if self.shared else self.slots) * round_up(self.context, _PAGE_TOKENS)
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(self._cache_bytes(cache) * count for cache, count in self.info.caches.items())
+
+    def layer_kv_bytes(self) -> list[int]:
+        sizes = {cache: self._cache_bytes(cache) for cache in self.info.caches}
+        return [sizes[layer.cache] for layer in self.info.layers]
+
+    @property
+    def compute_bytes(self) -> int:
+        return self._compute_bytes(self.info)
+
+    @property
+    def staging_bytes(self) -> int:
+        """RAM through which a batch's inputs and attention mask reach a GPU."""
+        return self.batch * (self.context + 2 * self.info.width) * _FLOAT_BYTES
+
+    @property
+    def output_bytes(self) -> int:
+        return self.slots * (1 + self.draft_tokens) * self.info.vocabulary * _FLOAT_BYTES
+
+    @property
+    def draft_kv_bytes(self) -> int:
+        """A draft's cache stays at 16 bits, whatever the model's."""
+        layout = Layout(2, 2, _PAGE_TOKENS, self._layout.window_slack)
+        size = layout.request_bytes(self.info.draft, self.context)
+        if self.mtp_tokens:
+            widest = max(layout.layer_bytes(cache, self.context) for cache in self.info.caches)
+            size += self.info.mtp_layers * widest
+        return size * (1 if self.shared else self.slots)
+
+    @property
+    def companion_bytes(self) -> int:
+        """The draft, the projector and the adapters, with their own buffers."""
+        info = self.info
+        size = info.loaded_bytes - info.weights_bytes
+        if info.draft or self.mtp_tokens:
+            size += self.draft_kv_bytes + self._compute_bytes(info.draft or info)
+        return size + (_PROJECTOR_SCRATCH_BYTES if info.projector_bytes else 0)
+
+    @property
+    def _layout(self) -> Layout:
+        slack = None if self.full_windows else self.batch
+        return Layout(self.key_bytes, self.value_bytes, _PAGE_TOKENS, slack)
+
+    def _cache_bytes(self, cache: Cache) -> int:
+        """Each slot has a window and a recurrent state of its own, even in a shared cache."""
+        layout, attention = self._layout, cache._replace(state_size=0)
+        # The state is kept after each token that the head guesses, to go back to.
+        states = self.slots * (1 + self.mtp_tokens) * layout.layer_bytes(cache, 0)
+        if not self.shared:
+            return states + self.slots * layout.layer_bytes(attention, self.context)
+        windows = cache.window and cache.window * self.slots
+        return states + layout.layer_bytes(attention._replace(window=windows), self.context)
+
+    def _compute_bytes(self, info: ModelInfo) -> int:
+        """The graph reuses one buffer, so this is its widest step, in floats for each token."""
+        head = info.vocabulary + 2 * info.width if any(c.heads for c in info.caches) else 0
+        head = head * (self.scored_tokens or self.batch) // self.batch
+        feed_forward = 3 * info.feed_forward + 3 * info.width
+        scores = 0 if self.flash_attention else info.heads * self.context + 4 * info.width
+        mask = self.context * 3 // 2  # in 32 bits, and again in 16
+        return self.batch * _FLOAT_BYTES * (max(head, feed_forward, scores) + mask)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offload:
+    """llama.cpp counts the output head as one more layer, and fills the GPUs from that end."""
+
+    counts: tuple[int, ...]
+    """Layers on each GPU."""
+    gpu_bytes: tuple[int, ...]
+    cpu_moe_layers: int
+    """The first so many layers leave their experts in RAM."""
+    spilled_bytes: int
+    spilled_kv_bytes: int
+    pace: float
+
+
+def overheads(buffers: Buffers, gpus: Sequence[Room]) -> list[int]:
+    """What each GPU needs before it holds any layer."""
+    sizes = [DRIVER_BYTES[room.device.kind] + buffers.compute_bytes for room in gpus]
+    sizes[0] += buffers.companion_bytes
+    return sizes
+
+
+def offload(
+    buffers: Buffers, gpus: Sequence[Room], most_layers: int, cpu_moe_layers: int | None
+) -> Offload | None:
+    """As many layers as fit, up to `most_layers`. `None` if a GPU lacks room for its overhead.
+
+    With `cpu_moe_layers` unset, experts go to RAM before any whole layer does.
+    """
+    info, fixed = buffers.info, overheads(buffers, gpus)
+    spare = [room.free_bytes - size for room, size in zip(gpus, fixed, strict=True)]
+    if min(spare) < 0:
+        return None
+    weights = [*(layer.weights_bytes for layer in info.layers), info.output_bytes]
+    experts = [*(layer.expert_bytes for layer in info.layers), 0]
+    caches = [*buffers.layer_kv_bytes(), 0]
+    whole = [size + cache for size, cache in zip(weights, caches, strict=True)]
+
+    def dealt(moe_layers: int) -> list[list[int]]:
+        lean = [size - part for size, part in zip(whole, experts[:moe_layers], strict=False)]
+        return _deal([*lean, *whole[moe_layers:]][len(whole) - most_layers :], spare)
+
+    if cpu_moe_layers is None:
+        cpu_moe_layers = bisect_left(
+            range(len(info.layers) if any(experts) else 0),
+            True,
+            key=lambda count: sum(map(len, dealt(count))) == most_layers,
+        )
+    hands = dealt(cpu_moe_layers)
+    first = len(whole) - sum(map(len, hands))
+    spilled = sum(weights[:first]) + sum(experts[first:cpu_moe_layers])
+    idle = 1 - info.active_experts
+    read = sum(weights) - idle * sum(experts)
+    read_from_ram = spilled - idle * sum(experts[: max(first, cpu_moe_layers)])
+    return Offload(
+        counts=tuple(map(len, hands)),
+        gpu_bytes=tuple(size + sum(hand) for size, hand in zip(fixed, hands, strict=True)),
+        cpu_moe_layers=cpu_moe_layers,
+        spilled_bytes=spilled,
+        spilled_kv_bytes=sum(caches[:first]),
+        pace=pace_with(read_from_ram, read),
+    )
+
+
+def _deal(layers: list[int], spare: Sequence[int]) -> list[list[int]]:
+    """Give each GPU a run of layers, last to last, in proportion to its room if there is plenty."""
+    # A GPU wastes less than one layer of its share, so with this much all layers find a place.
+    enough = sum(layers) + len(spare) * max(layers, default=0)
+    hands: list[list[int]] = [[] for _ in spare]
+    for hand, room in zip(reversed(hands), reversed(spare), strict=True):
+        room = min(room, -(-room * enough // max(1, sum(spare))))
+        while layers and layers[-1] <= room:
+            room -= layers[-1]
+            hand.append(layers.pop())
+    return hands

@@ -1,0 +1,193 @@
+"""Converts safetensors to GGUF with llama.cpp's own scripts, once, and keeps the result."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeAlias
+
+from engines.atomic import is_whole, make_once
+from engines.errors import BadWeights
+from engines.folders import cache_dir
+from engines.headers import converted, read_model_info
+from engines.installs import conda, environment
+from engines.installs.commands import CommandFailed, run
+from engines.llamacpp import source
+from engines.llamacpp.source import llamacpp_source
+from engines.progress import Progress
+from engines.sizing import format_bytes
+from engines.weights import locate
+from engines.weights.base import Weights, fingerprint, require_space
+
+# conda-forge has torch for the CPU on every platform; the package index's is 3 GB with CUDA.
+_PACKAGES = (
+    "python=3.12",
+    "pytorch-cpu>=2.6",
+    "transformers>=4.57",
+    "sentencepiece",
+    "protobuf",
+    "pyyaml",
+    "requests",
+)
+_CHILD = Path(__file__).with_name("convert_child.py")
+
+Check: TypeAlias = Callable[[str], None]
+"""Hears llama.cpp's name for the architecture before anything is written, and may raise."""
+
+
+def as_gguf(weights: Weights, progress: Progress, check: Check = lambda _: None) -> Path:
+    """The weights as llama.cpp reads them: as they are if GGUF, else at q8_0. Blocks."""
+    if weights.is_gguf:
+        return weights.fetch(progress)
+
+    def command() -> list[str | Path]:
+        folder = weights.fetch(progress)
+        script = converter("convert_hf_to_gguf.py", progress)
+        return [*script, folder, "--model-name", _name(weights)]
+
+    def convert(folder: Path) -> None:
+        size_bytes = converted(read_model_info(weights)).weights_bytes
+        _convert(weights, command, "q8_0", size_bytes, folder, progress, check)
+
+    return _once([weights], convert, progress)
+
+
+def lora_as_gguf(adapter: Weights, base: Weights, progress: Progress) -> Path:
+    """A PEFT adapter as llama.cpp reads it. Of `base`, only the configuration is needed."""
+    if adapter.is_gguf:
+        return adapter.fetch(progress)
+    if not {"adapter_config.json", "adapter_model.safetensors"} <= adapter.files.keys():
+        raise BadWeights(
+            f"{adapter.source} is not a LoRA adapter, which has the files adapter_config.json and "
+            "adapter_model.safetensors."
+        )
+
+    def command() -> list[str | Path]:
+        config = (_trained_on(adapter) if base.is_gguf else base).fetch(progress, tensors=False)
+        folder = adapter.fetch(progress)
+        return [*converter("convert_lora_to_gguf.py", progress), folder, "--base", config]
+
+    def convert(folder: Path) -> None:
+        size_bytes = adapter.files["adapter_model.safetensors"]
+        _convert(adapter, command, "f16", size_bytes, folder, progress)
+
+    return _once([adapter, base], convert, progress)
+
+
+def _once(inputs: list[Weights], convert: Callable[[Path], None], progress: Progress) -> Path:
+    """Keyed by content alone, so that every spelling of a source finds the same file."""
+    key = fingerprint(source.PINNED.version, *(weights.identity for weights in inputs))
+    folder = cache_dir() / "converted" / key
+    try:
+        if is_whole(folder) and not any(folder.glob("*.gguf")):
+            shutil.rmtree(folder)  # the file was deleted by hand, to make room
+        return next(make_once(folder, lambda: convert(folder), progress).glob("*.gguf"))
+    except OSError as error:
+        raise BadWeights(
+            f"Could not convert {inputs[0].source}: {error}. GEARSHIFT_CACHE_DIR can name another "
+            "folder for converted weights."
+        ) from error
+
+
+def _convert(
+    weights: Weights,
+    prepare: Callable[[], list[str | Path]],
+    precision: str,
+    size_bytes: int,
+    folder: Path,
+    progress: Progress,
+    check: Check = lambda _: None,
+) -> None:
+    """Say the cost first. `prepare` then downloads what is needed, and gives the command."""
+
+    def check_space() -> None:
+        require_space(folder, size_bytes, f"Converting {weights.source}", "GEARSHIFT_CACHE_DIR")
+
+    progress.say(
+        f"llama.cpp reads GGUF, so {weights.source} will be converted once, to {precision}: "
+        f"about {format_bytes(size_bytes)} in {folder.parent}."
+    )
+    check_space()
+    command = [*prepare(), "--outtype", precision]
+    check_space()  # the downloads may have gone to the same disk
+    try:
+        write(command, folder / f"{_name(weights)}-{precision}.gguf", size_bytes, progress, check)
+    except CommandFailed as error:
+        raise BadWeights(
+            f"llama.cpp could not convert {weights.source}. Use a GGUF of it that is ready made, "
+            f"or another engine. The converter said: {_complaint(str(error))}"
+        ) from error
+
+
+def _complaint(output: str) -> str:
+    """The last error, without the traceback before it."""
+    lines = output.splitlines()
+    errors = [
+        n for n, line in enumerate(lines) if re.match(r"ERROR:|[\w.]+(Error|Exception):", line)
+    ]
+    return " ".join(lines[errors[-1] if errors else -1 :]).removeprefix("ERROR:hf-to-gguf:")
+
+
+def _trained_on(adapter: Weights) -> Weights:
+    """The converter cannot read a GGUF base, so it is given the one that the adapter names."""
+    with adapter.open("adapter_config.json") as file:
+        try:
+            base = locate(json.load(file)["base_model_name_or_path"])
+            if base.is_gguf:
+                raise BadWeights(f"{base.source} is GGUF too.")
+        except (BadWeights, ValueError, KeyError, TypeError) as error:
+            raise BadWeights(
+                f"Converting {adapter.source} needs the model that it was trained on, in "
+                "safetensors. Correct `base_model_name_or_path` in its adapter_config.json, or "
+                f"use a GGUF of the adapter. ({error})"
+            ) from error
+    return base
+
+
+def _name(weights: Weights) -> str:
+    return re.sub(r"[^\w.]+", "-", Path(weights.source).name).strip("-.")[:60] or "model"
+
+
+def converter(script: str, progress: Progress) -> list[str | Path]:
+    """The command that runs one of llama.cpp's scripts, installed if need be."""
+
+    def fill(folder: Path) -> None:
+        progress.say("llama.cpp's converter needs an environment of its own: about 2 GB, once.")
+        conda.fill(folder, _PACKAGES, "the converter", progress)
+
+    python = environment.make("converter", _PACKAGES, fill, progress) / "bin" / "python"
+    return [python, "-I", _CHILD, llamacpp_source(progress) / script]
+
+
+def write(
+    command: Sequence[str | Path], target: Path, size_bytes: int, progress: Progress, check: Check
+) -> None:
+    """Have a converter write `target`, which appears only when whole. Raises `CommandFailed`."""
+    partial = target.with_suffix(".partial")
+    counted_bytes = 0
+    with ExitStack() as step:
+        # It writes nothing until it has imported torch and read the tokenizer.
+        advance = step.enter_context(progress.step("Starting the converter"))
+
+        def follow(line: str) -> bool:
+            nonlocal advance, counted_bytes
+            if line.startswith("@architecture "):
+                check(line.split()[1])
+                return True
+            if written_bytes := partial.stat().st_size if partial.exists() else 0:
+                if not counted_bytes:
+                    step.close()
+                    advance = step.enter_context(
+                        progress.step(f"Writing {target.name}", size_bytes)
+                    )
+                advance(written_bytes - counted_bytes)
+                counted_bytes = written_bytes
+            return line.startswith(("INFO:", "Writing:"))
+
+        run([*command, "--outfile", partial], env={"HF_HUB_OFFLINE": "1"}, consume=follow)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+    partial.replace(target)

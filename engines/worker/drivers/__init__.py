@@ -1,1 +1,0 @@
-"""One driver for each library. Importing a driver imports its library."""

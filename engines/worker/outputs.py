@@ -1,0 +1,80 @@
+"""Turns one job's tokens into events."""
+
+import codecs
+from collections.abc import Iterator
+
+import msgspec
+
+from engines.errors import Fault, Refused
+from engines.messages import LEAST_LOGPROB, Delta, Finish, FinishReason, Logprob, Usage
+from engines.worker.driver import GenerationJob, Step, Token
+from engines.worker.parser import Parser
+from engines.worker.scanner import Stops
+from engines.worker.vocabulary import Vocabulary
+
+
+class OutputProcessor:
+    def __init__(
+        self, job: GenerationJob, vocabulary: Vocabulary, stops: Stops, parser: Parser
+    ) -> None:
+        self.job = job
+        self.tokens = 0
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._parser = parser
+        # A character can span tokens.
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._logprobs: list[Logprob] = []
+
+    def read(self, step: Step) -> Iterator[Delta | Finish]:
+        """The events that a step brings. There is nothing to read after a `Finish`."""
+        if step.error is not None:
+            raise Fault(f"The engine failed on this request: {step.error}")
+        if self.job.constraint and self.job.constraint.error:
+            raise Refused(f"The schema could not be enforced: {self.job.constraint.error}")
+        for token in step.tokens:
+            self.tokens += 1
+            if token.id in self.job.end_tokens:
+                return (yield from self._finish("stop", step))
+            yield from self._write(self._text_of(token))
+            if self._stops.found is not None or self._parser.done:
+                return (yield from self._finish("stop", step))
+            if self.tokens == self.job.max_tokens:
+                return (yield from self._finish("length", step))
+        if step.ended:
+            yield from self._finish("length", step)
+        return None
+
+    def _text_of(self, token: Token) -> str:
+        piece = self._vocabulary.bytes_of(token.id)
+        if token.id in self._vocabulary.control and not self._is_awaited(piece):
+            return ""
+        if token.logprob is not None:
+            others = [self._logprob(*other) for other in token.alternatives]
+            self._logprobs.append(self._logprob(token.id, token.logprob, others))
+        return self._decoder.decode(piece)
+
+    def _is_awaited(self, control: bytes) -> bool:
+        """Control tokens are hidden, but for those that the parser or a stop string looks for."""
+        text = control.decode(errors="replace")
+        return text in self._parser.markers or text in self._stops.strings
+
+    def _logprob(self, token: int, logprob: float, others: list[Logprob] | None = None) -> Logprob:
+        piece = self._vocabulary.bytes_of(token)
+        logprob = max(LEAST_LOGPROB, logprob)
+        return Logprob(piece.decode(errors="replace"), logprob, list(piece), others or [])
+
+    def _write(self, text: str, *, last: bool = False) -> Iterator[Delta]:
+        delta = self._parser.feed(self._stops.feed(text, last=last), last=last)
+        # Log probabilities wait for their text, and are dropped with a stop string's.
+        if delta or (last and self._logprobs and self._stops.found is None):
+            yield msgspec.structs.replace(delta or Delta(), logprobs=tuple(self._logprobs))
+            self._logprobs.clear()
+
+    def _finish(self, reason: FinishReason, step: Step) -> Iterator[Delta | Finish]:
+        # Half a character is left out: whoever continues this answer will write all of it.
+        yield from self._write("", last=True)
+        if reason == "stop" and self._parser.calls:
+            reason = "tool_calls"
+        usage = Usage(len(self.job.prompt), self.tokens, step.cached_tokens)
+        yield Finish(reason, usage, self._stops.found)
