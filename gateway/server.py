@@ -27,7 +27,7 @@ from gateway.telemetry import logs
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # longer than nginx and the SDKs keep a connection, so they close first
-LAST_WORD_SECONDS = 2.0  # for the errors of aborted requests to reach their clients
+ABORT_GRACE_SECONDS = 2.0  # for the errors of aborted requests to reach their clients
 
 
 class _Uvicorn(uvicorn.Server):
@@ -37,16 +37,23 @@ class _Uvicorn(uvicorn.Server):
 
 class GatewayServer:
     def __init__(
-        self, config: Config, reread: Callable[[], Config] | None, progress: Progress
+        self,
+        config: Config,
+        reread: Callable[[], Config] | None,
+        progress: Progress,
+        *,
+        preload_best: bool,
     ) -> None:
         check_bind(config.server)
         check_defaults(config)
         _configure_logs(config)
-        self._at_start = config
+        self._initial_config = config
         self._reread = reread
         self._tasks = Tasks()
         backend = backend_for(config, progress)
-        self._runtime = Runtime(config, reread=reread and self._read_again, backend=backend)
+        self._runtime = Runtime(
+            config, reread=reread and self._read_again, backend=backend, preload_best=preload_best
+        )
         self._runtime.events.subscribe(logs.log_event)
         self._runtime.on_reload.append(_configure_logs)
         self._http = _Uvicorn(
@@ -64,14 +71,14 @@ class GatewayServer:
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
             )
         )
-        self._hurry = asyncio.Event()
+        self._stop_now = asyncio.Event()
 
     async def run(self, on_ready: Callable[[Runtime, str], None]) -> None:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop)
         loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.spawn(self._reload()))
-        settings = self._at_start.server
+        settings = self._initial_config.server
         with closing(listen(settings.host, settings.port)) as listener:
             async with self._runtime:
                 collector.settle()
@@ -84,13 +91,13 @@ class GatewayServer:
         await self._tasks.cancel()
 
     async def _when_ready(self, then: Callable[[Runtime, str], None], url: str) -> None:
-        while not self._runtime.ready:  # noqa: ASYNC110 (readiness is derived, not announced)
+        while not self._runtime.ready:  # noqa: ASYNC110 (there is no event to wait for)
             await asyncio.sleep(0.1)
         then(self._runtime, url)
 
     def _stop(self) -> None:
         if self._http.should_exit:
-            self._hurry.set()
+            self._stop_now.set()
             return
         self._http.should_exit = AppStatus.should_exit = True  # the second ends /admin/events
         systemd.notify("STOPPING=1")
@@ -101,9 +108,9 @@ class GatewayServer:
         seconds = self._runtime.config.limits.drain_timeout
         log.info("Stopping. Requests have %g s to finish; a second signal ends them now.", seconds)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._hurry.wait(), seconds)
+            await asyncio.wait_for(self._stop_now.wait(), seconds)
         self._runtime.abort()
-        await asyncio.sleep(LAST_WORD_SECONDS)
+        await asyncio.sleep(ABORT_GRACE_SECONDS)
         self._http.force_exit = True
         for connection in list(self._http.server_state.connections):
             connection.transport.abort()
@@ -117,9 +124,9 @@ class GatewayServer:
         systemd.notify("READY=1")
 
     def _read_again(self) -> Config:
-        """The socket and the cluster stay as they are, so the new file is judged with them."""
+        """A reload cannot change the socket or the cluster, so their old settings are kept."""
         assert self._reread is not None
-        old, new = self._at_start, self._reread()
+        old, new = self._initial_config, self._reread()
         bound = {"host": old.server.host, "port": old.server.port}
         server = new.server.model_copy(update=bound)
         check_bind(server)

@@ -76,7 +76,7 @@ def html_page(results: Results) -> str:
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(
         files("gateway.bench").joinpath("page.html").read_text(encoding="utf-8")
     )
-    return template.html_page(
+    return template.render(
         results=results,
         verdicts=verdicts(results),
         models=models,

@@ -57,7 +57,7 @@ def serve(
 
     settings = read()
     progress = Bars(Console(stderr=True)) if settings.server.log_format == "text" else Progress()
-    server = GatewayServer(settings, read if config else None, progress)
+    server = GatewayServer(settings, read if config else None, progress, preload_best=bool(weights))
     uvloop.run(server.run(on_ready=_show_example))
 
 

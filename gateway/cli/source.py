@@ -4,18 +4,14 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 
-from engines.fit import Fit
 from engines.headers import read_model_info
 from engines.registry import ENGINES, engine_named
 from engines.weights import is_hub_reference, locate
 from gateway.config.errors import ConfigError
 from gateway.config.load import load_config, parse_config, weights_source
-from gateway.config.schema import Config, specs_of
-from gateway.memory.devices import Devices
-from gateway.memory.variant import resolve
+from gateway.config.schema import Config
 
 _FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 
@@ -33,10 +29,7 @@ def config_from(weights: Sequence[str], config: Path | None, name: str | None = 
         raise ConfigError(f"That looks like a configuration file: use --config {weights[0]}")
 
     sources = [weights_source(text, Path.cwd()) for text in weights]
-    variants = _variants(sources)
-    models = {name or _default_name(sources[0]): {"variants": variants}}
-    if best := _best_for_one_user(parse_config({"models": models}, "command line")):
-        variants[best]["preload"] = True
+    models = {name or _default_name(sources[0]): {"variants": _variants(sources)}}
     return parse_config({"models": models}, "command line")
 
 
@@ -56,14 +49,3 @@ def _variants(sources: Sequence[str]) -> dict[str, dict[str, object]]:
                 free = next(name for name in names if name not in variants)
                 variants[free] = {"engine": engine, "weights": source}
     return variants
-
-
-def _best_for_one_user(config: Config) -> str | None:
-    speeds = {}
-    with closing(Devices({})) as devices:
-        room = {name: reading.capacity_bytes for name, reading in devices.read().items()}
-        for spec, variant in specs_of(config):
-            resolved = resolve(spec, variant, devices.all)
-            if not resolved.unavailable and isinstance(fit := resolved.fit(room), Fit):
-                speeds[spec.variant] = fit.pace * resolved.engine.traits.speed.get(1, 0)
-    return max(speeds, key=speeds.__getitem__, default=None)

@@ -28,7 +28,7 @@ LOG_TAIL_BYTES = 256 * 2**10
 class Backend:
     def __init__(self, progress: Progress) -> None:
         self.devices: dict[str, Device] = {}
-        """Blueprints keep this very mapping, so it is only ever changed in place."""
+        """Each `ResolvedVariant` refers to this mapping, so it is only changed in place."""
         self.grown = asyncio.Event()
         """Set when a variant that could run nowhere may now be able to."""
         self._progress = progress
@@ -82,7 +82,7 @@ class Backend:
         return await self.launch(launch_of(replica, fit, config))
 
     async def launch(self, launch: Launch) -> Instance:
-        # Quick by now, and it mends a cache that was emptied since the variant was prepared.
+        # Usually cached already. This refills a cache that was emptied after `prepare`.
         files = await self.fetch(launch.spec)
         instance = await engine_named(launch.spec.engine).start(replace(launch, files=files))
         self._tuning.spawn(self._tune(launch.spec))
@@ -102,7 +102,7 @@ class Backend:
 
 
 def launch_of(replica: Replica, fit: Fit, config: Config) -> Launch:
-    """All but the files, which only the machine that runs it can name."""
+    """Everything but the files, whose paths only the machine that runs it knows."""
     keys = {each.key for each in config.server.api_keys}
     keys |= {spec.api_key for spec, _ in specs_of(config) if spec.api_key}
     return Launch(

@@ -1,4 +1,4 @@
-"""What an administrator can ask of a variant."""
+"""The admin commands: load a variant, unload it, and read its engine's log."""
 
 import asyncio
 from time import monotonic
@@ -9,11 +9,11 @@ from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.registry import ModelEntry, ModelRegistry
 from gateway.runtime.replica import Replica
-from gateway.scheduling.types import Role, State
+from gateway.scheduling.types import State
 
-LOOK_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
-_ON_ITS_WAY = (State.STARTING, State.DRAINING, State.STOPPING)
+_IN_TRANSITION = (State.STARTING, State.DRAINING, State.STOPPING)
 
 
 class Controls:
@@ -23,12 +23,15 @@ class Controls:
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
         self._loading: WeakSet[Replica] = WeakSet()
-        """Those last asked to load, and not since to unload."""
+        """The replicas whose last command was to load."""
 
     async def load(self, model: str, variant: str | None) -> None:
         """Return once it is ready. Without `variant`, that is the best one for one user."""
         entry = await self._entry(model)
-        replica = self._best(entry) if variant is None else _named(entry, variant)[0]
+        if variant is None:
+            replica = entry.best_for_one_user(self._predicted_speed)
+        else:
+            replica = _named(entry, variant)[0]
         self._dispatcher.apply(self._scheduler.load(replica.id, monotonic()))
         self._loading.add(replica)
         deadline = monotonic() + self._scheduler.limits.max_wait_seconds
@@ -43,26 +46,26 @@ class Controls:
                 raise GatewayError(
                     Code.ENGINE_UNAVAILABLE, f"`{replica.spec.variant}` did not start: {detail}"
                 )
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def unload(self, model: str, variant: str | None) -> None:
         """Return once it has drained and stopped. Without `variant`, all of the model's do."""
         entry = await self._entry(model)
         if variant is not None:
             _named(entry, variant)
-        # Those that a reload has retired may be serving still.
-        everyone = self._dispatcher.replicas_of(entry.name)
-        replicas = [replica for replica in everyone if variant in (None, replica.spec.variant)]
+        # The dispatcher also has the replicas that a reload has retired, which may still serve.
+        known = self._dispatcher.replicas_of(entry.name)
+        replicas = [replica for replica in known if variant in (None, replica.spec.variant)]
         self._loading -= set(replicas)
         runs = [(replica, replica.run) for replica in replicas]
         for replica in replicas:
             self._dispatcher.apply(self._scheduler.unload(replica.id, monotonic()))
-        # New requests may start it again at once, so it is the old run whose end counts.
-        while any(  # noqa: ASYNC110 (the scheduler announces nothing; it can only be asked)
-            (run and replica.run is run) or self._state(replica) in _ON_ITS_WAY
+        # New requests may start it again at once, so wait for the end of this run only.
+        while any(  # noqa: ASYNC110 (the scheduler has no event to wait for)
+            (run and replica.run is run) or self._state(replica) in _IN_TRANSITION
             for replica, run in runs
         ):
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def engine_log(self, model: str, variant: str, lines: int = 200, replica: int = 0) -> str:
         copies = _named(await self._entry(model), variant)
@@ -75,12 +78,9 @@ class Controls:
         model = await self._registry.model(name)
         return self._registry.entries[model.name]
 
-    def _best(self, entry: ModelEntry) -> Replica:
-        def merit(replica: Replica) -> tuple[bool, bool, float]:
-            view = self._scheduler.view(replica.id)
-            return view.fit is not None, replica.role is Role.AUTO, view.speed.get(1, 0.0)
-
-        return max(entry.usable or entry.replicas, key=merit)
+    def _predicted_speed(self, replica: Replica) -> float | None:
+        view = self._scheduler.view(replica.id)
+        return view.speed.get(1, 0.0) if view.fit else None
 
     def _state(self, replica: Replica) -> State | None:
         return (

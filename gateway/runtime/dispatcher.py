@@ -1,4 +1,4 @@
-"""The door to the scheduler: every event goes in here, and every effect comes out here.
+"""Owns the scheduler, and hands each of its effects to the request or replica that it is for.
 
 All of it runs on the event loop with no `await` between an event and its effects, so the
 scheduler's state needs no lock.
@@ -38,9 +38,9 @@ class Dispatcher:
     def __init__(self, limits: QueueLimits, events: EventBus) -> None:
         self.scheduler = Scheduler(limits)
         self.replicas: dict[ReplicaId, Replica] = {}
-        """Every unit that the scheduler knows, including retired ones that still drain."""
+        """Every replica that the scheduler knows, including retired ones that still drain."""
         self.commands: asyncio.Queue[tuple[Replica, EngineCommand]] = asyncio.Queue()
-        """The effects that take time."""
+        """The effects that take time, for the supervisor."""
         self.refusal: GatewayError | None = None
         self._events = events
         self._waiting: dict[RequestId, asyncio.Future[Dispatch | Reject]] = {}
@@ -56,9 +56,9 @@ class Dispatcher:
             and only.request == request.id
         ):
             return only  # A slot was free, as it usually is.
-        ticket = self._waiting[request.id] = asyncio.get_running_loop().create_future()
+        future = self._waiting[request.id] = asyncio.get_running_loop().create_future()
         self.apply(effects)
-        answer: Dispatch | Reject = await ticket
+        answer: Dispatch | Reject = await future
         if isinstance(answer, Reject):
             raise answer.error
         return answer
@@ -71,7 +71,7 @@ class Dispatcher:
         return [replica for replica in self.replicas.values() if replica.spec.model == model]
 
     def refuse_all(self, error: GatewayError) -> None:
-        """Turn away whatever waits, and whatever comes."""
+        """Reject every queued request, and every later one."""
         self.refusal = error
         self.apply([Reject(request, error) for request in self._waiting])
 
@@ -79,17 +79,17 @@ class Dispatcher:
         for effect in effects:
             match effect:
                 case Dispatch() | Reject():
-                    ticket = self._waiting.pop(effect.request, None)
-                    if ticket and not ticket.cancelled():
-                        ticket.set_result(effect)
+                    future = self._waiting.pop(effect.request, None)
+                    if future and not future.cancelled():
+                        future.set_result(effect)
                 case Shift():
-                    self._announce(effect)
+                    self._publish_shift(effect)
                 case Forget():
                     del self.replicas[effect.replica]
                 case _:
                     self.commands.put_nowait((self.replicas[effect.replica], effect))
 
-    def _announce(self, shift: Shift) -> None:
+    def _publish_shift(self, shift: Shift) -> None:
         source, target = self.replicas.get(shift.source), self.replicas[shift.target].spec
         if source and source.spec.variant != target.variant:
             self._events.publish(

@@ -1,4 +1,4 @@
-"""What has happened, told to whoever listens: the log, the metrics, the status page."""
+"""The runtime's events, which feed the log, the metrics and the status page."""
 
 from collections.abc import Callable
 from typing import Literal, TypeAlias
@@ -38,7 +38,7 @@ class Served(Struct, frozen=True, kw_only=True, tag="request"):
 
 
 class Changed(Struct, frozen=True, kw_only=True, tag="variant"):
-    """A variant's engine has done, or begun, something."""
+    """A replica's engine has changed state."""
 
     model: str
     variant: str
@@ -82,7 +82,7 @@ Subscriber: TypeAlias = Callable[[Event], None]
 
 
 class EventBus:
-    """Listeners run on the event loop, in a request's path: they must not block or raise."""
+    """Subscribers run on the event loop, in a request's path: they must not block or raise."""
 
     def __init__(self) -> None:
         self._subscribers: list[Subscriber] = []
@@ -90,6 +90,9 @@ class EventBus:
     def publish(self, event: Event) -> None:
         for subscriber in self._subscribers:
             subscriber(event)
+
+    def info(self, message: str) -> None:
+        self.publish(Notice(level="info", message=message))
 
     def warn(self, message: str) -> None:
         self.publish(Notice(level="warning", message=message))

@@ -1,4 +1,8 @@
-"""Watches running engines for death, stalls and repeated errors, and polls their own figures."""
+"""Watches running engines for crashes, stalls and repeated errors, and polls their metrics.
+
+There is no timer per token. Each request notes when it began to wait, and a periodic check
+interrupts those that have waited too long, allowing for the time that long prompts take.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -22,18 +26,23 @@ T = TypeVar("T")
 SHORT_PROMPT_TOKENS = 256  # read within any sensible timeout, and too few to time a speed by
 UNMEASURED_PROMPT_SPEED = 2.0  # tokens a second: a 70B model that runs wholly on the CPU
 PROMPT_SPEED_MARGIN = 4  # attention slows as a prompt grows, and lengths are only estimates
+FAULTS_BEFORE_A_PROBE = 3
+TRUSTED_TIMEOUTS = 5
+METRICS_SECONDS = 2.0  # llama-server answers between batches, which a long prompt makes slow
+
+_PROBE = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
 
 
 class Watch:
-    """One request on one engine. Inside `with`, a wait for the engine can be interrupted."""
+    """Times one request's waits for an engine. Inside `with`, a wait can be interrupted."""
 
-    def __init__(self, stalls: "StallDetector", prompt_tokens: int) -> None:
-        self._detector = stalls
+    def __init__(self, detector: "StallDetector", prompt_tokens: int) -> None:
+        self._detector = detector
         self.prompt_tokens = prompt_tokens
         self.reading_prompt = True
         self.began = monotonic()
         self.waiting_since: float | None = None
-        """`None` while it is the client, not the engine, that has to move next."""
+        """`None` while the request waits for its client, not for the engine."""
         self._task: asyncio.Task[object] | None = None
         self._error: Exception | None = None
 
@@ -48,7 +57,7 @@ class Watch:
             raise self._error from None
 
     def listen(self) -> None:
-        """The client has caught up, and the engine has to move next."""
+        """The client has caught up, so the wait for the engine resumes."""
         if self._detector.aborted:
             raise self._detector.aborted
         self.waiting_since = monotonic()
@@ -72,7 +81,7 @@ class Watch:
 
 
 class StallDetector:
-    """The attempts on one engine, and when it last showed life."""
+    """Tells an engine that has hung from one that is reading a long prompt."""
 
     def __init__(self) -> None:
         self.watches: set[Watch] = set()
@@ -98,18 +107,18 @@ class StallDetector:
             watch.interrupt(error)
 
     def abort(self, error: Exception) -> None:
-        """Interrupt them all, and those that wait for their clients as soon as they are back."""
+        """Interrupt every request: now if it waits for the engine, or else when it next does."""
         self.aborted = error
         self.interrupt_all(error)
 
     def prompt_read(self, watch: Watch) -> None:
-        """The others were held up by a long prompt, so their clocks start afresh."""
+        """A long prompt holds up the other requests, so their timeouts restart after it."""
         if watch.reading_prompt and watch.prompt_tokens > SHORT_PROMPT_TOKENS:
             self._last_prompt_read = monotonic()
         watch.reading_prompt = False
 
     def withheld(self, tokens: int) -> None:
-        """The engine's count of what it wrote while holding requests back. A rise shows life."""
+        """Take the engine's count of tokens written but not streamed. A rise is progress."""
         if tokens > self._withheld_tokens:
             self._withheld_tokens = tokens
             self.last_event = self._last_prompt_read = monotonic()
@@ -118,12 +127,12 @@ class StallDetector:
         if tokens >= SHORT_PROMPT_TOKENS and seconds > 0:
             self._prompt_speed = min(tokens / seconds, self._prompt_speed or float("inf"))
 
-    def in_doubt(self, timeout_seconds: float) -> bool:
-        """It has long been silent, but its clients give up before any of them is overdue."""
+    def needs_probe(self, timeout_seconds: float) -> bool:
+        """True if it has long been silent, but each client left before it was overdue."""
         return self.last_event < self._first_unanswered < monotonic() - timeout_seconds
 
     def overdue(self, timeout_seconds: float) -> list[Watch]:
-        """Any prompt may hold up every answer, so all get the time that the prompts could take."""
+        """A prompt can hold up every answer, so each timeout is extended for unread prompts."""
         unread = sum(
             max(0, watch.prompt_tokens - SHORT_PROMPT_TOKENS)
             for watch in self.watches
@@ -136,14 +145,7 @@ class StallDetector:
         cutoff = monotonic() - timeout_seconds - seconds
         if self._last_prompt_read > cutoff:
             return []
-        return [a for a in self.watches if a.waiting_since and a.waiting_since < cutoff]
-
-
-FAULTS_BEFORE_A_PROBE = 3
-EXCUSED_TIMEOUTS = 5
-METRICS_SECONDS = 2.0  # llama-server answers between batches, which a long prompt makes slow
-
-_PROBE = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
+        return [w for w in self.watches if w.waiting_since and w.waiting_since < cutoff]
 
 
 class HealthMonitor:
@@ -155,42 +157,42 @@ class HealthMonitor:
         self._events = events
         self._tasks = tasks
         self._config = config
-        self._examined: set[EngineRun] = set()
+        self._probing: set[EngineRun] = set()
 
-    async def await_death(self, replica: Replica, run: EngineRun) -> None:
-        self._lose(replica, run, await run.instance.wait())
+    async def watch_exit(self, replica: Replica, run: EngineRun) -> None:
+        self._mark_lost(replica, run, await run.instance.wait())
 
     def check_stalls(self) -> None:
         timeout_seconds = self._config().limits.stall_timeout
         cause = f"It produced nothing for over {timeout_seconds:g} s (limits.stall_timeout)."
         for replica, run in self._serving():
-            if run.stalls.in_doubt(timeout_seconds):
-                self._doubt(replica, run)
+            if run.stalls.needs_probe(timeout_seconds):
+                self._suspect(replica, run)
             if not (overdue := run.stalls.overdue(timeout_seconds)):
                 continue
-            # A hung engine may go on showing its last figures, so they excuse only so much.
-            believed = not run.stalls.overdue(EXCUSED_TIMEOUTS * timeout_seconds)
-            metrics = run.metrics if believed else None
+            # A hung engine may keep reporting its last metrics, so they are trusted only so long.
+            trusted = not run.stalls.overdue(TRUSTED_TIMEOUTS * timeout_seconds)
+            metrics = run.metrics if trusted else None
             busy_elsewhere = metrics and metrics.running > len(run.stalls.watches)
             if monotonic() - run.stalls.last_event > timeout_seconds and not busy_elsewhere:
-                self._lose(replica, run, cause)
+                self._mark_lost(replica, run, cause)
             elif not (metrics and metrics.waiting):
                 # The engine works, and has no queue of its own to explain the silence.
                 for watch in overdue:
                     watch.interrupt(Fault(cause))
 
     def note_fault(self, replica: Replica, run: EngineRun) -> None:
-        """Errors alone prove nothing, as one bad request may be sent many times. A probe does."""
+        """Repeated errors may come from one bad request, so they only trigger a probe."""
         run.faults_in_a_row += 1
         if run.faults_in_a_row >= FAULTS_BEFORE_A_PROBE:
-            self._doubt(replica, run)
+            self._suspect(replica, run)
 
     async def probe(self, replica: Replica, run: EngineRun) -> None:
-        """Raise `StartFailed` unless the engine answers a tiny request. A refusal is an answer."""
+        """Raise `StartFailed` unless the engine answers a tiny request. A refusal counts."""
         try:
             with suppress(Refused):
                 async with asyncio.timeout(self._config().limits.stall_timeout):
-                    await _ask(replica, run)
+                    await _send_probe(replica, run)
         except (Fault, TimeoutError) as error:
             raise StartFailed(f"It failed a test request: {str(error) or 'no answer'}") from error
 
@@ -209,27 +211,27 @@ class HealthMonitor:
                 self._scheduler.observe_metrics(replica.id, run.metrics, monotonic())
             )
 
-    def _doubt(self, replica: Replica, run: EngineRun) -> None:
-        if run not in self._examined:
-            self._examined.add(run)
-            self._tasks.spawn(self._examine(replica, run))
+    def _suspect(self, replica: Replica, run: EngineRun) -> None:
+        if run not in self._probing:
+            self._probing.add(run)
+            self._tasks.spawn(self._probe_suspect(replica, run))
 
-    async def _examine(self, replica: Replica, run: EngineRun) -> None:
+    async def _probe_suspect(self, replica: Replica, run: EngineRun) -> None:
         """The probe is timed like any request, so it may wait behind a long prompt."""
         watch = run.stalls.begin(prompt_tokens=1)
         try:
             with suppress(Refused):
-                await watch.wait(_ask(replica, run))
+                await watch.wait(_send_probe(replica, run))
             run.faults_in_a_row = 0
         except Fault as error:
-            self._lose(replica, run, f"It failed a test request: {error}")
+            self._mark_lost(replica, run, f"It failed a test request: {error}")
         except GatewayError:
             pass  # the server is stopping
         finally:
             run.stalls.end(watch)
-            self._examined.discard(run)
+            self._probing.discard(run)
 
-    def _lose(self, replica: Replica, run: EngineRun, cause: str) -> None:
+    def _mark_lost(self, replica: Replica, run: EngineRun, cause: str) -> None:
         if run.ending or run.lost.is_set():
             return
         run.cause, run.running_at_loss = cause, len(run.stalls.watches)
@@ -246,7 +248,7 @@ class HealthMonitor:
         ]
 
 
-async def _ask(replica: Replica, run: EngineRun) -> None:
+async def _send_probe(replica: Replica, run: EngineRun) -> None:
     match replica.resolved.task:
         case Task.EMBEDDING:
             await run.instance.embed(["Hi"])

@@ -1,4 +1,4 @@
-"""Keeps the scheduler's picture of device memory current, and measures what engines take."""
+"""Polls device memory for the scheduler, and measures how much each engine holds."""
 
 import asyncio
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from gateway.runtime.events import EventBus
 from gateway.runtime.replica import EngineRun
 from gateway.scheduling.types import MemoryReading
 
-RETURN_SECONDS = 10.0  # drivers free a dead process's memory within a second or two
-RETURNED_SHARE = 0.8  # other programs allocate meanwhile, so not every byte is seen to come back
+FREE_SECONDS = 10.0  # drivers free a dead process's memory within a second or two
+FREED_SHARE = 0.8  # other programs allocate meanwhile, so not every byte is seen to come back
 
 
 class MemoryMonitor:
@@ -23,10 +23,10 @@ class MemoryMonitor:
         self._dispatcher = dispatcher
         self._events = events
         self._problems: list[str] = []
-        self._in_order = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def read(self) -> Mapping[str, MemoryReading]:
-        async with self._in_order:  # an older reading must never replace a newer one
+        async with self._lock:  # an older reading must never replace a newer one
             self.readings = await self._backend.read()
             scheduler = self._dispatcher.scheduler
             self._dispatcher.apply(scheduler.observe_devices(self.readings, monotonic()))
@@ -39,42 +39,44 @@ class MemoryMonitor:
     async def measure(self, run: EngineRun, before: Mapping[str, MemoryReading]) -> None:
         """Note what an engine holds after it has started, slept or woken.
 
-        Where a GPU cannot tell by process, its change in free bytes stands in. That change is
-        the engine's own, since a device has only one start or stop at a time.
+        If a GPU does not report usage by process, the change in its free memory is used. That
+        change is the engine's own, since a device has only one start or stop at a time.
         """
         usage = await self._backend.usage(run.instance)
         await self.read()
         by_difference = {
-            device.name: run.measured.get(device.name, 0) - rise
+            device.name: run.measured.get(device.name, 0) - freed
             for device in run.fit.devices
             if device.kind is not DeviceKind.CPU
-            and (rise := self._rise(device.name, before)) is not None
+            and (freed := self._freed(device.name, before)) is not None
         }
         by_process = {name: size for name, size in usage.items() if name in run.fit.footprint}
         run.measured = {n: size for n, size in (by_difference | by_process).items() if size > 0}
 
-    async def await_return(
+    async def wait_until_freed(
         self, held: Mapping[str, int], before: Mapping[str, MemoryReading]
     ) -> None:
         """Wait until the GPU memory of an engine that has just ended is free again."""
         devices = self._backend.devices
         on_gpus = {n: size for n, size in held.items() if devices[n].kind is not DeviceKind.CPU}
-        deadline = monotonic() + RETURN_SECONDS
+        deadline = monotonic() + FREE_SECONDS
         while True:
             await self.read()
-            owed = [
-                f"{format_bytes(size - rise)} on {name}"
+            unfreed = [
+                f"{format_bytes(size - freed)} on {name}"
                 for name, size in on_gpus.items()
-                if (rise := self._rise(name, before)) is not None and rise < RETURNED_SHARE * size
+                if (freed := self._freed(name, before)) is not None and freed < FREED_SHARE * size
             ]
-            if not owed:
+            if not unfreed:
                 return
             if monotonic() > deadline:
-                self._events.warn(f"An engine has stopped, but {', '.join(owed)} is still in use.")
+                self._events.warn(
+                    f"An engine has stopped, but {', '.join(unfreed)} is still in use."
+                )
                 return
             await asyncio.sleep(0.1)
 
-    def _rise(self, device: str, before: Mapping[str, MemoryReading]) -> int | None:
+    def _freed(self, device: str, before: Mapping[str, MemoryReading]) -> int | None:
         """How much more is free than before, if the device can be read."""
         old, new = before.get(device), self.readings.get(device)
         if old is None or new is None or old.free_bytes is None or new.free_bytes is None:

@@ -20,7 +20,7 @@ FORMAT = 1
 class Profiles:
     """One file a variant, named by its identity: hardware, engine version, weights and settings.
 
-    Every method blocks. A profile is never worth failing for, so problems are only logged.
+    Every method blocks. The gateway can serve without profiles, so problems are only logged.
     """
 
     def __init__(self) -> None:

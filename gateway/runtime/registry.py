@@ -1,15 +1,15 @@
-"""Turns a configuration into units, and the next configuration into as few changes as it can."""
+"""Every model's replicas, kept in step with the configuration and the installed engines."""
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from engines.fit import NoFit
+from engines.fit import Fit, NoFit
 from engines.installs.environment import revision
 from engines.spec import Feature, Spec, Task
 from gateway.config.schema import Config, ModelConfig, VariantConfig, specs_of
@@ -17,18 +17,23 @@ from gateway.errors import Code, GatewayError, suggest
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
-from gateway.runtime.events import EventBus, Notice
+from gateway.runtime.events import EventBus
 from gateway.runtime.job import Model
 from gateway.runtime.profiles import Profiles
 from gateway.runtime.replica import Replica
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.types import Prior, ReplicaSpec, Role
+from gateway.scheduling.types import Role
 
-DEFAULT_IDLE_SECONDS = 15 * 60.0
+# An engine may be installed, or the hub come back, while the gateway runs.
+FIRST_RECHECK_SECONDS = 10.0
+LONGEST_RECHECK_SECONDS = 300.0
+WATCH_INSTALLS_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
 class ModelEntry:
+    """One model, with every replica of each of its variants."""
+
     name: str
     config: ModelConfig
     replicas: Sequence[Replica]
@@ -43,9 +48,7 @@ class ModelEntry:
 
     @cached_property
     def features(self) -> frozenset[Feature]:
-        return frozenset().union(
-            *(replica.resolved.features for replica in self.usable or self.replicas)
-        )
+        return frozenset().union(*(r.resolved.features for r in self.usable or self.replicas))
 
     @cached_property
     def defaults(self) -> Mapping[str, Any]:
@@ -53,6 +56,15 @@ class ModelEntry:
         infos = (replica.resolved.info for replica in self.replicas)
         published = next((info.sampling for info in infos if info and info.sampling), {})
         return {**published, **self.config.defaults}
+
+    def best_for_one_user(self, speed_of: Callable[[Replica], float | None]) -> Replica:
+        """The fastest replica that fits, `auto` ones first. A speed of `None` means no fit."""
+
+        def rank(replica: Replica) -> tuple[bool, bool, float]:
+            speed = speed_of(replica)
+            return speed is not None, replica.role is Role.AUTO, speed or 0.0
+
+        return max(self.usable or self.replicas, key=rank)
 
     def known_as(self, name: str) -> Model:
         """The model under its own name, an alias, or the name of an adapter."""
@@ -77,7 +89,11 @@ def task_of(config: ModelConfig, variants: Sequence[ResolvedVariant]) -> Task:
 
 
 def roles(config: ModelConfig, variants: Sequence[ResolvedVariant]) -> Iterator[Role]:
-    """Prompts do not leave the machine unasked, and vectors do not change their meaning."""
+    """Each variant's role: as configured, or else a safe default.
+
+    An external server is a fallback, so that prompts stay on this machine. An embedding or rerank
+    model has one `auto` variant, as the outputs of two cannot be compared.
+    """
     one_only = task_of(config, variants) is not Task.CHAT
     served = any(variant.role is Role.AUTO for variant in config.variants.values())
     for variant, resolved in zip(config.variants.values(), variants, strict=True):
@@ -88,49 +104,6 @@ def roles(config: ModelConfig, variants: Sequence[ResolvedVariant]) -> Iterator[
         else:
             served = True
             yield Role.FALLBACK if resolved.engine.traits.external else Role.AUTO
-
-
-def for_scheduler(replica: Replica, profile: Mapping[str, Any] | None) -> ReplicaSpec:
-    config, resolved = replica.config, replica.resolved
-    traits = resolved.engine.traits
-    return ReplicaSpec(
-        id=replica.id,
-        model=replica.spec.model,
-        name=replica.spec.variant,
-        index=replica.index,
-        fit=resolved.fit,
-        role=replica.role,
-        features=resolved.features,
-        adapters=frozenset(config.lora),
-        prior=Prior(
-            speed=config.speed or traits.speed,
-            prompt_speed=None if config.speed else traits.prompt_speed,
-            stated=bool(config.speed),
-            start_seconds=traits.start_seconds if config.start_time is None else config.start_time,
-        ),
-        profile=profile,
-        preload=config.preload and replica.index == 0,
-        resident=replica.index < config.replicas.min,
-        idle_seconds=_idle_seconds(replica),
-        unavailable=resolved.unavailable,
-    )
-
-
-def _idle_seconds(replica: Replica) -> float | None:
-    stays = replica.config.preload and replica.index == 0
-    match replica.config.idle_timeout:
-        case None:
-            return None if stays else DEFAULT_IDLE_SECONDS
-        case "never":
-            return None
-        case seconds:
-            return seconds
-
-
-# An engine may be installed, or the hub come back, while the gateway runs.
-FIRST_RECHECK_SECONDS = 10.0
-LONGEST_RECHECK_SECONDS = 300.0
-WATCH_INSTALLS_SECONDS = 2.0
 
 
 class ModelRegistry:
@@ -151,15 +124,15 @@ class ModelRegistry:
         self._tasks = tasks
         self._profiles = Profiles()
         self._ids = itertools.count()
-        self._first_surveys: dict[str, asyncio.Task[None]] = {}
-        self._changing = asyncio.Lock()
+        self._opening: dict[str, asyncio.Task[None]] = {}
+        self._lock = asyncio.Lock()
 
-    def open(self) -> None:
-        """Each model is surveyed on its own, so that a slow hub holds up no other."""
+    def open(self, *, preload_best: bool) -> None:
+        """Each model is inspected in its own task, so that a slow hub holds up no other."""
         for model in self.config.models:
-            self._first_surveys[model] = self._tasks.spawn(self._refresh(model))
+            self._opening[model] = self._tasks.spawn(self._open(model, preload_best))
         self._tasks.spawn(self._recheck_unavailable())
-        self._tasks.spawn(self._follow_installs(revision()))
+        self._tasks.spawn(self._watch_installs(revision()))
 
     async def model(self, name: str) -> Model:
         owner = self.config.names.get(name)
@@ -167,31 +140,62 @@ class ModelRegistry:
             message = f"There is no model `{name[:200]}`; {suggest(name, self.config.names)}"
             raise GatewayError(Code.MODEL_NOT_FOUND, message, param="model")
         if owner not in self.entries:
-            await asyncio.shield(self._first_surveys[owner])
+            await asyncio.shield(self._opening[owner])
         return self.entries[owner].known_as(name)
 
-    async def change_to(self, config: Config, accepted: Callable[[], Awaitable[object]]) -> None:
+    async def reload(self, config: Config, accepted: Callable[[], Awaitable[object]]) -> None:
         """`accepted` is awaited once nothing can refuse the change, just before it is made."""
-        await asyncio.wait(self._first_surveys.values())
-        async with self._changing:
-            entries = await asyncio.gather(*(self._survey(config, name) for name in config.models))
+        async with self._changing():
+            entries = await asyncio.gather(*(self._inspect(config, name) for name in config.models))
             await self._refuse_regressions(config, entries)
             await accepted()
-            await self._adopt(config, entries)
+            await self._commit(config, entries)
 
-    async def _refresh(self, model: str, *, reprobe: bool = False) -> None:
-        await self._adopt(self.config, [await self._survey(self.config, model, reprobe=reprobe)])
+    async def save_profiles(self) -> bool:
+        """Returns whether all are stored."""
+        scheduler = self._dispatcher.scheduler
+        usable = [replica for entry in self.entries.values() for replica in entry.usable]
+        # A variant's replicas share one profile, which comes from the one with most samples.
+        usable.sort(key=lambda replica: scheduler.view(replica.id).samples)
+        learnt = {r.resolved.identity: (r.spec, scheduler.profile(r.id)) for r in usable}
+        return all([await in_thread(self._profiles.save, key, *learnt[key]) for key in learnt])
 
-    async def _follow_installs(self, known: object) -> None:
-        """Variants change over to a tuned or upgraded engine as they would in a reload."""
+    async def _open(self, model: str, preload_best: bool) -> None:
+        entry = await self._inspect(self.config, model)
+        if preload_best:
+            self._preload_best(entry, await self._capacity())
+        await self._commit(self.config, [entry])
+
+    def _preload_best(self, entry: ModelEntry, capacity: Mapping[str, int]) -> None:
+        """Set `preload` on one variant. The scheduler has not seen them yet, so priors decide."""
+
+        def prior_speed(replica: Replica) -> float | None:
+            fit, traits = replica.resolved.fit(capacity), replica.resolved.engine.traits
+            return fit.pace * traits.speed.get(1, 0) if isinstance(fit, Fit) else None
+
+        best = entry.best_for_one_user(prior_speed)
+        if entry.usable and prior_speed(best) is not None:
+            old, best.config = best.config, best.config.model_copy(update={"preload": True})
+            self.config = self.config.with_variants(lambda v: best.config if v is old else v)
+
+    @asynccontextmanager
+    async def _changing(self) -> AsyncIterator[None]:
+        """Changes are made one at a time, and only after every model has an entry."""
+        await asyncio.wait(self._opening.values())
+        async with self._lock:
+            yield
+
+    async def _watch_installs(self, known: object) -> None:
+        """Change over to an engine that has been tuned or upgraded, as in a reload."""
         while True:
             await asyncio.sleep(WATCH_INSTALLS_SECONDS)
-            if (now := await in_thread(revision)) != known:
-                known = now
-                await asyncio.wait(self._first_surveys.values())
-                async with self._changing:
-                    for model in list(self.entries):
-                        await self._refresh(model, reprobe=True)
+            if (latest := await in_thread(revision)) == known:
+                continue
+            known = latest
+            async with self._changing():
+                for model in list(self.entries):
+                    entry = await self._inspect(self.config, model, new_install=True)
+                    await self._commit(self.config, [entry])
 
     async def _recheck_unavailable(self) -> None:
         seconds = FIRST_RECHECK_SECONDS
@@ -199,107 +203,95 @@ class ModelRegistry:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._backend.grown.wait(), seconds)
             self._backend.grown.clear()
-            await asyncio.wait(self._first_surveys.values())
             seconds = min(2 * seconds, LONGEST_RECHECK_SECONDS)
-            async with self._changing:
-                for entry in list(self.entries.values()):
+            async with self._changing():
+                for model, entry in list(self.entries.items()):
                     if len(entry.usable) < len(entry.replicas):
-                        await self._refresh(entry.name)
+                        await self._commit(self.config, [await self._inspect(self.config, model)])
 
-    async def _survey(self, config: Config, model: str, *, reprobe: bool = False) -> ModelEntry:
-        """Read a model's weights and probe its engines, changing nothing yet.
+    async def _inspect(self, config: Config, model: str, new_install: bool = False) -> ModelEntry:
+        """Read a model's weights and probe its engines, without putting the result in force.
 
-        A variant that is as it was keeps its units, and so its running engine.
+        An unchanged variant keeps its replicas, and so its running engines.
         """
         settings = config.models[model]
         wanted = [(spec, variant) for spec, variant in specs_of(config) if spec.model == model]
-        variants = await asyncio.gather(*(self._resolve(*each, reprobe) for each in wanted))
+        variants = await asyncio.gather(*(self._resolve(*each, new_install) for each in wanted))
         replicas = []
         for (spec, variant), resolved, role in zip(
             wanted, variants, roles(settings, variants), strict=True
         ):
-            kept = [u for u in self._replicas(spec) if u.resolved is resolved and u.role is role]
+            kept = [r for r in self._replicas(spec) if r.resolved is resolved and r.role is role]
             replicas += kept or [
-                Replica(
-                    id=next(self._ids),
-                    index=index,
-                    config=variant,
-                    role=role,
-                    resolved=resolved,
-                )
-                for index in range(variant.replicas.max)
+                Replica(id=next(self._ids), index=i, config=variant, role=role, resolved=resolved)
+                for i in range(variant.replicas.max)
             ]
         return ModelEntry(model, settings, replicas)
 
+    async def _resolve(
+        self, spec: Spec, variant: VariantConfig, new_install: bool
+    ) -> ResolvedVariant:
+        """Returns the object now in use, unless the variant's replicas have to be replaced."""
+        replicas = [r for r in self._replicas(spec) if r.spec == spec and r.config == variant]
+        if not replicas:
+            return await self._backend.resolve(spec, variant)
+        old = replicas[0].resolved
+        if old.unavailable:
+            new = await self._backend.resolve(spec, variant)
+            return old if new.unavailable == old.unavailable else new
+        return await self._change_over(replicas) if new_install else old
+
+    async def _change_over(self, replicas: Sequence[Replica]) -> ResolvedVariant:
+        """Probe a working variant's engine again, and take the new install if it differs."""
+        old, label = replicas[0].resolved, replicas[0].label
+        new = await self._backend.resolve(old.spec, replicas[0].config)
+        if new.unavailable:
+            return old
+        outdated = any(r.run and r.run.local_build not in (None, new.build) for r in replicas)
+        if new.version == old.version and not outdated:
+            old.build = new.build  # nothing has to restart, and the next start uses it
+            return old
+        self._events.info(f"{label} changes over to {new.build}.")
+        return new
+
     async def _refuse_regressions(self, config: Config, entries: Sequence[ModelEntry]) -> None:
-        """A slip in a path, a device or a size must not take down a variant that works."""
-        room = {name: each.capacity_bytes for name, each in (await self._backend.read()).items()}
-        same_devices = config.devices == self.config.devices
+        """A mistyped path, device or size must not take down a variant that works."""
+        capacity, same_devices = await self._capacity(), config.devices == self.config.devices
 
         def problem(resolved: ResolvedVariant) -> str | None:
-            fit = resolved.fit(room) if same_devices else None
+            fit = resolved.fit(capacity) if same_devices else None
             return resolved.unavailable or (fit.reason if isinstance(fit, NoFit) else None)
 
-        for replica in (replica for entry in entries for replica in entry.replicas):
-            works = any(not problem(old.resolved) for old in self._replicas(replica.spec)[:1])
-            if works and (cause := problem(replica.resolved)):
-                message = (
-                    f"{replica.spec.model} / {replica.spec.variant} would stop working: {cause}"
-                )
-                raise GatewayError(Code.INVALID_REQUEST, message)
+        for new in (replica for entry in entries for replica in entry.replicas):
+            works = any(not problem(old.resolved) for old in self._replicas(new.spec)[:1])
+            if works and (cause := problem(new.resolved)):
+                raise GatewayError(Code.INVALID_REQUEST, f"{new.label} would stop working: {cause}")
 
-    async def _adopt(self, config: Config, entries: Sequence[ModelEntry]) -> None:
-        """Put a configuration in force with these lineups, all in one step."""
+    async def _commit(self, config: Config, entries: Sequence[ModelEntry]) -> None:
+        """Put a configuration and these entries in force, in one step."""
         dispatcher, scheduler = self._dispatcher, self._dispatcher.scheduler
-        new = [u for entry in entries for u in entry.replicas if u.id not in dispatcher.replicas]
+        new = [r for entry in entries for r in entry.replicas if r.id not in dispatcher.replicas]
         await self.save_profiles()
-        profiles = {u.id: await in_thread(self._profiles.load, u.resolved.identity) for u in new}
+        profiles = [await in_thread(self._profiles.load, r.resolved.identity) for r in new]
 
         before = self._current_ids()
         self.config = config
         self.entries = {name: each for name, each in self.entries.items() if name in config.models}
         self.entries |= {entry.name: entry for entry in entries}
         dispatcher.replicas |= {replica.id: replica for replica in new}
-        variants = [for_scheduler(replica, profiles[replica.id]) for replica in new]
-        dispatcher.apply(scheduler.add(variants, monotonic()))
+        specs = list(map(Replica.for_scheduler, new, profiles))
+        dispatcher.apply(scheduler.add(specs, monotonic()))
         dispatcher.apply(scheduler.retire(sorted(before - self._current_ids()), monotonic()))
         for replica in new:
             if replica.index == 0 and (cause := replica.resolved.unavailable):
-                name = f"{replica.spec.model} / {replica.spec.variant}"
-                self._events.warn(f"{name} is unavailable: {cause}")
+                self._events.warn(f"{replica.label} is unavailable: {cause}")
 
-    async def save_profiles(self) -> bool:
-        """Returns whether all are stored."""
-        scheduler = self._dispatcher.scheduler
-        usable = [replica for entry in self.entries.values() for replica in entry.usable]
-        # Copies of a variant share an identity, and the best measured speaks for them.
-        usable.sort(key=lambda replica: scheduler.view(replica.id).samples)
-        learnt = {u.resolved.identity: (u.spec, scheduler.profile(u.id)) for u in usable}
-        return all([await in_thread(self._profiles.save, key, *learnt[key]) for key in learnt])
-
-    async def _resolve(self, spec: Spec, variant: VariantConfig, reprobe: bool) -> ResolvedVariant:
-        same = [u for u in self._replicas(spec) if u.spec == spec and u.config == variant]
-        old = same[0].resolved if same else None
-        if old and not old.unavailable and not reprobe:
-            return old
-        new = await self._backend.resolve(spec, variant)
-        if old is None or old.unavailable:
-            return old if old and old.unavailable == new.unavailable else new
-        # Only this machine's installs are watched, so only its engines are compared.
-        local = [u for u in same if u.run and not any(d.node for d in u.run.fit.devices)]
-        outdated = any(
-            u.run and u.run.instance.loaded.build not in (None, new.build) for u in local
-        )
-        if new.unavailable or (new.version == old.version and not outdated):
-            old.build = old.build if new.unavailable else new.build
-            return old
-        message = f"{spec.model} / {spec.variant} changes over to {new.build}."
-        self._events.publish(Notice(level="info", message=message))
-        return new
+    async def _capacity(self) -> dict[str, int]:
+        return {name: each.capacity_bytes for name, each in (await self._backend.read()).items()}
 
     def _replicas(self, spec: Spec) -> list[Replica]:
         entry = self.entries.get(spec.model)
-        return [u for u in entry.replicas if u.spec.variant == spec.variant] if entry else []
+        return [r for r in entry.replicas if r.spec.variant == spec.variant] if entry else []
 
     def _current_ids(self) -> set[int]:
         return {replica.id for entry in self.entries.values() for replica in entry.replicas}

@@ -1,10 +1,10 @@
-"""The runtime's side of a variant. What state it is in, the scheduler alone knows."""
+"""A replica and its running engine. The scheduler, not this, holds the replica's state."""
 
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from engines.base import Instance
@@ -15,21 +15,23 @@ from engines.spec import Spec
 from gateway.config.schema import VariantConfig
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.events import Change, Changed
-from gateway.scheduling.types import Reason, ReplicaId, Role
+from gateway.scheduling.types import Prior, Reason, ReplicaId, ReplicaSpec, Role
 
 if TYPE_CHECKING:
     from gateway.runtime.health import StallDetector
 
+DEFAULT_IDLE_SECONDS = 15 * 60.0
+
 
 @dataclass(eq=False)
 class EngineRun:
-    """One life of an engine, from ready until it stops."""
+    """One run of a replica's engine, from when it is ready until it stops."""
 
     instance: Instance
     fit: Fit
     stalls: "StallDetector"
     measured: Mapping[str, int] = field(default_factory=dict)
-    """The bytes that it was seen to take, on the devices that can tell."""
+    """The bytes that it holds, on the devices where that can be measured."""
     metrics: EngineMetrics | None = None
     lost: asyncio.Event = field(default_factory=asyncio.Event)
     """It has died or stalled."""
@@ -44,6 +46,11 @@ class EngineRun:
     def spilled_bytes(self) -> int:
         reported = self.instance.loaded.spilled_bytes
         return self.fit.spilled_bytes if reported is None else reported
+
+    @property
+    def local_build(self) -> str | None:
+        """The install that it started from, if on this machine: no node's installs are watched."""
+        return None if any(d.node for d in self.fit.devices) else self.instance.loaded.build
 
     @property
     def compromises(self) -> tuple[str, ...]:
@@ -67,6 +74,10 @@ class Replica:
         return self.resolved.spec
 
     @property
+    def label(self) -> str:
+        return f"{self.spec.model} / {self.spec.variant}"
+
+    @property
     def context(self) -> int | None:
         """Tokens per request, if that is known before it next starts."""
         if self.run:
@@ -83,6 +94,35 @@ class Replica:
         # A name may hold any character, and a file name only 255 bytes.
         model, variant = (quote(n, safe="")[-100:] for n in (self.spec.model, self.spec.variant))
         return state_dir() / "logs" / f"{model}.{variant}{copy}.log"
+
+    def for_scheduler(self, profile: Mapping[str, Any] | None) -> ReplicaSpec:
+        config, traits = self.config, self.resolved.engine.traits
+        preload = config.preload and self.index == 0
+        if (idle := config.idle_timeout) is None:
+            idle = "never" if preload else DEFAULT_IDLE_SECONDS
+        return ReplicaSpec(
+            id=self.id,
+            model=self.spec.model,
+            name=self.spec.variant,
+            index=self.index,
+            fit=self.resolved.fit,
+            role=self.role,
+            features=self.resolved.features,
+            adapters=frozenset(config.lora),
+            prior=Prior(
+                speed=config.speed or traits.speed,
+                prompt_speed=None if config.speed else traits.prompt_speed,
+                stated=bool(config.speed),
+                start_seconds=traits.start_seconds
+                if config.start_time is None
+                else config.start_time,
+            ),
+            profile=profile,
+            preload=preload,
+            resident=self.index < config.replicas.min,
+            idle_seconds=None if idle == "never" else idle,
+            unavailable=self.resolved.unavailable,
+        )
 
     def changed(self, what: Change, reason: Reason, seconds: float | None = None) -> Changed:
         return Changed(

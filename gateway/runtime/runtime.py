@@ -14,7 +14,7 @@ from gateway.runtime.backend import Backend
 from gateway.runtime.controls import Controls
 from gateway.runtime.desk import Desk
 from gateway.runtime.dispatcher import Dispatcher
-from gateway.runtime.events import EventBus, Notice
+from gateway.runtime.events import EventBus
 from gateway.runtime.health import HealthMonitor
 from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.quarantine import Quarantine
@@ -40,10 +40,13 @@ class Runtime:
         reread: Callable[[], Config] | None = None,
         progress: Progress | None = None,
         backend: Backend | None = None,
+        preload_best: bool = False,
     ) -> None:
+        """With `preload_best`, each model's best variant for one user is preloaded."""
         self.events = events = EventBus()
         self.on_reload: list[Callable[[Config], None]] = []
         self._reread = reread
+        self._preload_best = preload_best
         self._started = monotonic()
         self._version = version("gearshift")
         self._tasks = Tasks()
@@ -74,8 +77,8 @@ class Runtime:
 
     async def __aenter__(self) -> Self:
         await self._use_devices(self.config)
-        self._registry.open()
-        self._tasks.spawn(self._supervisor.run())
+        self._registry.open(preload_best=self._preload_best)
+        self._tasks.spawn(self._supervisor.take_commands())
         self._tasks.every(TICK_SECONDS, self._tick)
         self._tasks.every(POLL_SECONDS, self._memory.read)
         self._tasks.every(POLL_SECONDS, self._health.poll_metrics)
@@ -101,7 +104,7 @@ class Runtime:
             entry = self._registry.entries.get(name)
             if entry is None:
                 return False
-            preloaded = any(u.config.preload or u.config.replicas.min for u in entry.replicas)
+            preloaded = any(r.config.preload or r.config.replicas.min for r in entry.replicas)
             serving = (
                 state(replica.id) is State.READY for replica in self._dispatcher.replicas_of(name)
             )
@@ -116,7 +119,7 @@ class Runtime:
             uptime_seconds=monotonic() - self._started,
             ready=self.ready,
             problems=self._backend.problems,
-            devices=device_statuses(self._backend, self._memory.readings, scheduler),
+            devices=device_statuses(self._backend.devices, self._memory.readings, scheduler),
             models=[
                 model_status(name, model, self._registry.entries.get(name), scheduler)
                 for name, model in self.config.models.items()
@@ -144,14 +147,14 @@ class Runtime:
         async with self._reloading:
             try:
                 new = await in_thread(self._reread)
-                await self._registry.change_to(new, lambda: self._use_devices(new))
+                await self._registry.reload(new, lambda: self._use_devices(new))
             except (ConfigError, GatewayError) as error:
                 self.events.warn(problem := f"The configuration in force is unchanged. {error}")
                 return problem
             self._dispatcher.scheduler.limits = _queue_limits(new)
-            for follow in self.on_reload:
-                follow(new)
-            self.events.publish(Notice(level="info", message="Reloaded the configuration."))
+            for callback in self.on_reload:
+                callback(new)
+            self.events.info("Reloaded the configuration.")
             return None
 
     async def _use_devices(self, config: Config) -> None:

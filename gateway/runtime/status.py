@@ -1,17 +1,22 @@
 """A snapshot of the gateway: the body of `/admin/status`, and the source of every gauge."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from engines.fit import Device
 from engines.messages import EngineMetrics
 from engines.spec import Feature, Task
-from gateway.config.schema import ModelConfig
-from gateway.runtime.backend import Backend
-from gateway.runtime.registry import ModelEntry
-from gateway.runtime.replica import Replica
-from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import MemoryReading, Role, State
+
+if TYPE_CHECKING:  # `gearshift ps` imports this module, and should not load the whole runtime
+    from gateway.config.schema import ModelConfig
+    from gateway.runtime.registry import ModelEntry
+    from gateway.runtime.replica import Replica
+    from gateway.scheduling.scheduler import Scheduler
 
 
 class DeviceStatus(Struct, frozen=True, kw_only=True):
@@ -81,11 +86,11 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 def device_statuses(
-    backend: Backend, readings: Mapping[str, MemoryReading], scheduler: Scheduler
+    devices: Mapping[str, Device], readings: Mapping[str, MemoryReading], scheduler: Scheduler
 ) -> list[DeviceStatus]:
     statuses = []
     for name, reading in readings.items():
-        device, view = backend.devices[name], scheduler.device_view(name)
+        device, view = devices[name], scheduler.device_view(name)
         reserve_bytes = device.total_bytes - (reading.total_bytes or device.total_bytes)
         free_bytes = reading.free_bytes
         statuses.append(

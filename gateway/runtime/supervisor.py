@@ -1,4 +1,4 @@
-"""Carries out the scheduler's orders to engines, and reports how each one went."""
+"""Starts, stops, sleeps and wakes engines as the scheduler commands, and reports the outcome."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """The scheduler gives a unit one order at a time, and each gets exactly one answer."""
+    """The scheduler gives a replica one command at a time, and is told one outcome for each."""
 
     def __init__(
         self,
@@ -40,20 +40,21 @@ class Supervisor:
         self._config = config
         self._tasks = Tasks()
 
-    async def run(self) -> None:
+    async def take_commands(self) -> None:
         while True:
-            self._tasks.spawn(self._carry_out(*await self._dispatcher.commands.get()))
+            self._tasks.spawn(self._execute(*await self._dispatcher.commands.get()))
 
     async def close(self) -> None:
-        """Stop every engine, ready or not. `take_orders` must have ended, or more could start."""
+        """Stop every engine, ready or not. Cancel `take_commands` first, or more could start."""
         await self._tasks.cancel()
-        await asyncio.gather(*map(self._end, self._dispatcher.replicas.values()))
+        await asyncio.gather(*map(self._stop_engine, self._dispatcher.replicas.values()))
 
-    async def _carry_out(self, replica: Replica, command: EngineCommand) -> None:
+    async def _execute(self, replica: Replica, command: EngineCommand) -> None:
         try:
             match command:
                 case Prepare():
-                    effects = await self._prepare(replica)
+                    await self._backend.prepare(replica)
+                    effects = self._scheduler.prepared(replica.id, monotonic())
                 case Start():
                     effects = await self._start(replica, command)
                 case Stop():
@@ -68,12 +69,8 @@ class Supervisor:
             effects = await self._fail(replica, error)
         self._dispatcher.apply(effects)
 
-    async def _prepare(self, replica: Replica) -> list[Effect]:
-        await self._backend.prepare(replica)
-        return self._scheduler.prepared(replica.id, monotonic())
-
     async def _start(self, replica: Replica, command: Start) -> list[Effect]:
-        self._record(replica, "starting", command.reason)
+        self._publish(replica, "starting", command.reason)
         began = monotonic()
         before = await self._memory.read()
         instance = await self._backend.start(replica, command.fit, self._config())
@@ -82,24 +79,24 @@ class Supervisor:
             await self._health.probe(replica, run)
         await self._memory.measure(run, before)
         await self._remember_footprint(replica, run)
-        self._record(replica, "started", command.reason, began)
+        self._publish(replica, "started", command.reason, began)
         for compromise in run.compromises:
-            self._events.warn(f"{replica.spec.model} / {replica.spec.variant}: {compromise}")
+            self._events.warn(f"{replica.label}: {compromise}")
         if instance.can_sleep:
             self._dispatcher.apply(self._scheduler.can_sleep(replica.id, monotonic()))
-        self._tasks.spawn(self._health.await_death(replica, run))
+        self._tasks.spawn(self._health.watch_exit(replica, run))
         return self._scheduler.started(
             replica.id, run.measured, instance.loaded.context, monotonic()
         )
 
     async def _stop(self, replica: Replica, command: Stop) -> list[Effect]:
         began = monotonic()
-        # One that died may have given its memory back already, so there is no rise to wait for.
+        # An engine that died may have freed its memory already, so there is nothing to wait for.
         held = replica.run.measured if replica.run and not replica.run.lost.is_set() else {}
         before = await self._memory.read()
-        await self._end(replica)
-        await self._memory.await_return(held, before)
-        self._record(replica, "stopped", command.reason, began)
+        await self._stop_engine(replica)
+        await self._memory.wait_until_freed(held, before)
+        self._publish(replica, "stopped", command.reason, began)
         return self._scheduler.stopped(replica.id, monotonic())
 
     async def _sleep(self, replica: Replica, command: Sleep) -> list[Effect]:
@@ -107,15 +104,15 @@ class Supervisor:
         began = monotonic()
         await self._toggle(replica.run, replica.run.instance.sleep)
         replica.run.metrics = None
-        self._record(replica, "slept", command.reason, began)
+        self._publish(replica, "slept", command.reason, began)
         return self._scheduler.slept(replica.id, replica.run.measured, monotonic())
 
     async def _wake(self, replica: Replica, command: Wake) -> list[Effect]:
         assert replica.run is not None
-        self._record(replica, "waking", command.reason)
+        self._publish(replica, "waking", command.reason)
         began, run = monotonic(), replica.run
         await self._toggle(run, run.instance.wake)
-        self._record(replica, "woke", command.reason, began)
+        self._publish(replica, "woke", command.reason, began)
         return self._scheduler.started(
             replica.id, run.measured, run.instance.loaded.context, monotonic()
         )
@@ -125,18 +122,18 @@ class Supervisor:
         async with asyncio.timeout(self._config().limits.start_timeout):
             await sleep_or_wake()
         await self._memory.measure(run, before)
-        if run.lost.is_set():  # the scheduler awaits this order's answer, and heeds no other
+        if run.lost.is_set():  # the scheduler ignores a crash until this command has an outcome
             raise StartFailed(run.cause)
 
     async def _fail(self, replica: Replica, error: Exception) -> list[Effect]:
         cause = str(error) or type(error).__name__
-        await self._end(replica)
+        await self._stop_engine(replica)
         await self._memory.read()
-        self._record(replica, "failed", Reason(Why.FAULT, cause))
+        self._publish(replica, "failed", Reason(Why.FAULT, cause))
         out_of_memory = isinstance(error, OutOfMemory)
         return self._scheduler.failed(replica.id, cause, monotonic(), out_of_memory=out_of_memory)
 
-    async def _end(self, replica: Replica) -> None:
+    async def _stop_engine(self, replica: Replica) -> None:
         if run := replica.run:
             run.ending = True
             await self._backend.stop(run.instance)
@@ -148,7 +145,7 @@ class Supervisor:
         except OSError as error:
             self._events.warn(f"Cannot store the memory that an engine took: {error}")
 
-    def _record(
+    def _publish(
         self, replica: Replica, what: Change, reason: Reason, began: float | None = None
     ) -> None:
         self._events.publish(replica.changed(what, reason, began and monotonic() - began))

@@ -30,17 +30,14 @@ def test_the_format_picks_the_engines(tmp_path, form, engines):
     assert [variant.engine for variant in variants.values()] == engines
 
 
-def test_several_forms_are_one_model_and_one_of_them_is_preloaded(tmp_path):
+def test_several_forms_are_one_model(tmp_path):
     files = [tmp_path / "Tiny.GGUF", tmp_path / "other.gguf"]
     for file in files:
         made_up.gguf(file, made_up.TINY, "Q4_K_M")
     name, variants = served(*files)
 
     assert name == "Tiny"
-    assert {key: v.preload for key, v in variants.items()} == {
-        "llamacpp": True,
-        "llamacpp-2": False,
-    }
+    assert list(variants) == ["llamacpp", "llamacpp-2"]
     assert served(*files, name="team/tiny")[0] == "team/tiny"
 
 

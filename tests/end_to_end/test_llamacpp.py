@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 
+from tests.support import made_up
 from tests.support.gateway import eventually, read_stream
 from tests.support.real import smol_gguf
 from tests.support.tools import common_tool
@@ -30,6 +31,20 @@ def test_a_repository_is_served_under_its_name_with_no_network(serve):
     plain = gateway.http.post("/v1/completions", json={"prompt": "one, two, three,", **fields})
     assert "four" in plain.json()["choices"][0]["text"]
     assert gateway.metric("gearshift_requests_total", engine="llamacpp", outcome="ok") == 3
+
+
+def test_of_several_forms_only_the_best_is_preloaded(serve, tmp_path):
+    made_up.folder(tmp_path / "needs-a-gpu", made_up.TINY, "exl3")
+    for name in ("a.gguf", "b.gguf"):
+        (tmp_path / name).symlink_to(smol_gguf())
+    gateway = serve(args=["needs-a-gpu", "a.gguf", "b.gguf"], env={"CUDA_VISIBLE_DEVICES": ""})
+    gateway.wait_until_ready()
+
+    assert gateway.variant("llamacpp")["state"] == "ready"
+    assert gateway.variant("llamacpp-2")["state"] == "stopped"
+    assert re.findall(r"(\S+) \(\w+\) is starting: (.*)", gateway.log()) == [
+        ("llamacpp", "preloaded")
+    ]
 
 
 def test_the_request_that_it_prints_can_be_pasted(serve, tmp_path):
