@@ -22,7 +22,7 @@ from engines.spec import Feature, Spec
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What holds for every variant of an engine."""
+    """Facts about an engine that are the same for every variant."""
 
     formats: frozenset[Format] = frozenset()
     """The weights that `gearshift serve WEIGHTS` offers to it."""
@@ -126,7 +126,7 @@ class Instance(ABC):
         return None
 
     async def metrics(self) -> EngineMetrics | None:
-        """Its own load figures, if it has any. Asking never wakes it, and never raises."""
+        """The engine's own load figures, if it has any. Asking never wakes it, and never raises."""
         return None
 
     async def sleep(self) -> None:
@@ -162,14 +162,14 @@ class Engine(ABC):
         return None
 
     def probe(self, spec: Spec) -> str:
-        """Return what tells this install of the engine from another, or raise `Unavailable`.
+        """Return a version that identifies this install of the engine, or raise `Unavailable`.
 
         Blocks, briefly. An engine that `prepare` would install counts as available.
         """
         return ""
 
     def describe(self, spec: Spec) -> str | None:
-        """Which install would serve, for people, if `probe` does not say. Blocks, briefly."""
+        """A readable name for the install, if `probe`'s is not one. Blocks, briefly."""
         return None
 
     def advice(self, spec: Spec) -> list[str]:

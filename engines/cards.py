@@ -63,7 +63,7 @@ class Nvidia:
     capabilities: tuple[tuple[int, int], ...]
     """The cards' compute capabilities, each once, from the oldest."""
     best_name: str = field(default="The newest GPU here", compare=False)
-    """The product's name of a card with the last of them."""
+    """The product name of a card with the highest of them."""
 
 
 def nvidia() -> Nvidia | None:

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -29,6 +28,8 @@ _USES_TOOLS = re.compile(r"\{[{%][^{}]*tools\b")
 
 
 class Flags:
+    """The flags in a variant's `args`. A memory estimate must follow them."""
+
     def __init__(self, args: Sequence[str]) -> None:
         self._values: dict[str, str] = {}
         for word, following in zip(args, [*args[1:], ""], strict=False):
@@ -143,18 +144,8 @@ async def output_of(
     return process.output.text() if failing or process.status == 0 else ""
 
 
-def with_template(spec: Spec, info: ModelInfo) -> ModelInfo:
-    """The shape with the variant's own `chat_template`, if it names one. Blocks, briefly."""
-    if spec.chat_template is None:
-        return info
-    try:
-        return replace(info, chat_template=Path(spec.chat_template).read_text("utf-8-sig"))
-    except (OSError, UnicodeDecodeError) as error:
-        raise BadSpec(f"`chat_template` cannot be read as UTF-8 text: {error}") from None
-
-
 def shows_tools(spec: Spec, info: ModelInfo) -> bool:
     """Whether the model would see the tools on offer. llama-server drops them if not."""
     if Flags(spec.args).has("--chat-template", "--chat-template-file"):
-        return True  # The user knows best.
+        return True  # That template is not read here.
     return _USES_TOOLS.search(info.chat_template or "") is not None

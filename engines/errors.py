@@ -1,4 +1,4 @@
-"""How an engine says no. Each message is for the user: it names the cause and the next step."""
+"""The errors of engines. Each message is for the user: it names the cause and the next step."""
 
 
 class EngineError(Exception):
@@ -22,15 +22,15 @@ class StartFailed(EngineError):
 
 
 class OutOfMemory(StartFailed):
-    """It may start with smaller settings."""
+    """The engine ran out of memory as it started. Smaller settings may work."""
 
 
 class Unexplained(StartFailed):
-    """It exited with a failure, and printed no error."""
+    """The engine exited with a failure, and printed no error."""
 
 
 class Refused(EngineError):
-    """The request is at fault, and the engine is well."""
+    """The request is at fault, and the engine is healthy."""
 
 
 class ContextOverflow(Refused):

@@ -98,4 +98,4 @@ class EngineMetrics(Struct, frozen=True):
     kv_usage: float | None = None
     """From 0 to 1."""
     withheld: int = 0
-    """Tokens written so far while some request was held back. Its silence is then no stall."""
+    """Tokens written while some request was held back, which shows that it has not stalled."""

@@ -21,7 +21,7 @@ class Format(StrEnum):
 
 
 class Cache(NamedTuple):
-    """What one layer remembers of a request. Sizes count elements, not bytes."""
+    """One layer's KV cache or recurrent state. Sizes count elements, not bytes."""
 
     heads: int = 0
     key_size: int = 0
@@ -47,7 +47,7 @@ class ModelInfo:
     """Changes whenever the weights do."""
     format: Format
     precision: str
-    """For people: "Q4_K_M", "bfloat16", "4.0 bpw"."""
+    """For display: "Q4_K_M", "bfloat16", "4.0 bpw"."""
     architecture: str
     task: Task
     trained_context: int
@@ -82,7 +82,7 @@ class ModelInfo:
     float_bits: int = 16
     """Bits per weight in their tensors that are not quantised."""
     converted: bool = False
-    """It describes a GGUF file that conversion makes, at a cost in disk of `weights_bytes`."""
+    """True if this describes the GGUF file that conversion will make, of `weights_bytes`."""
 
     draft: "ModelInfo | None" = None
     projector_bytes: int = 0

@@ -98,6 +98,8 @@ def require_cache_type(spec: Spec, known: Collection[str]) -> None:
 
 
 class Rung(NamedTuple):
+    """One step of the ladder of settings that an engine descends when memory is short."""
+
     context: int
     slots: int
     cache_type: str

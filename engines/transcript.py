@@ -28,7 +28,7 @@ class Transcript:
         """Without `keeps_reasoning`, the next engine is given the text alone."""
         self.request = request
         self.tokens = 0
-        """One for each piece, until an engine has counted them."""
+        """Estimated as one for each delta, until an engine has counted them."""
         self._pieces: list[str] = []
         self._reasoning: list[str] | None = [] if keeps_reasoning else None
         self._dropped_tokens = 0
@@ -89,7 +89,7 @@ class Transcript:
         return self._counted or Usage(self._estimated_prompt_tokens, self.tokens)
 
     def settle(self, finish: Finish) -> Finish:
-        """Give the usage of the whole answer. To the last engine, its start was only prompt."""
+        """Give the usage of the whole answer. The last engine counted the prefix as prompt."""
         self._counted = usage = finish.usage
         if usage and not self._inherited_tokens:
             return finish

@@ -9,9 +9,9 @@ from llguidance import LLTokenizer
 
 from engines.errors import StartFailed
 from engines.exllama.options import WorkerOptions
-from engines.worker.driver import GenerationJob, SamplingParams, Step, Token
+from engines.worker.driver import GenerationJob, Step, Token, Vocabulary
 from engines.worker.logits import scored
-from engines.worker.vocabulary import Vocabulary
+from engines.worker.request import SamplingParams
 
 PAGE_TOKENS = 256
 GIB = 1024**3
@@ -88,13 +88,12 @@ class ExLlamaDriver(ABC):
     def close(self) -> None:  # noqa: B027
         """Nothing to do: the memory goes with the process."""
 
-    def _begin(self) -> None:
+    def _warm_up(self) -> None:
         """Generate a little, so that kernels are tuned and compiled before anyone waits on them."""
         self._generator = self._new_generator()
         prompt = self.vocabulary.encode("Once upon a time")
-        job = GenerationJob(
-            prompt=prompt, max_tokens=8, end_tokens=frozenset(), sampling=SamplingParams(seed=1)
-        )
+        sampling = SamplingParams(seed=1)
+        job = GenerationJob(prompt=prompt, max_tokens=8, end_tokens=frozenset(), sampling=sampling)
         self.add(job)
         while self._generator.num_remaining_jobs():
             for step in self.step():
@@ -102,8 +101,8 @@ class ExLlamaDriver(ABC):
                     raise StartFailed(f"The model loaded, but cannot generate: {step.error}")
         self.remove(job)
 
-    def _allowance(self, job: GenerationJob, overrun_tokens: int = 0) -> int:
-        """A job reserves pages for all it may write. Within its share, none waits for another."""
+    def _max_new_tokens(self, job: GenerationJob, overrun_tokens: int = 0) -> int:
+        """The most tokens that fit a slot's pages, so that no job waits for another's."""
         return max(1, min(job.max_tokens, self._span_tokens - len(job.prompt) - overrun_tokens))
 
 

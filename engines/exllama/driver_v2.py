@@ -11,10 +11,10 @@ from exllamav2.generator.filters import ExLlamaV2Filter
 
 from engines.exllama.driver import PAGE_TOKENS, ExLlamaDriver, reserves_bytes, vocabulary_of
 from engines.exllama.options import WorkerOptions
-from engines.worker.driver import GenerationJob, SamplingParams
-from engines.worker.grammar import Constraint
+from engines.worker.driver import Constraint, GenerationJob
 from engines.worker.logits import forbidden
 from engines.worker.ngrams import Ngrams
+from engines.worker.request import SamplingParams
 
 _CACHES = {
     "fp16": library.ExLlamaV2Cache,
@@ -52,7 +52,7 @@ class ExLlamaV2Driver(ExLlamaDriver):
             self._model, self._cache = self._parallel(config, cache_type, options.gpu_split)
         else:
             self._model, self._cache = self._autosplit(config, cache_type, reserves)
-        self._begin()
+        self._warm_up()
 
     def _config(self, folder: Path) -> Any:
         config = library.ExLlamaV2Config(str(folder))
@@ -97,7 +97,7 @@ class ExLlamaV2Driver(ExLlamaDriver):
         constraint = job.constraint
         queued = ExLlamaV2DynamicJob(
             # It stops a draft's length short of this number.
-            max_new_tokens=self._allowance(job) + self._draft_tokens,
+            max_new_tokens=self._max_new_tokens(job) + self._draft_tokens,
             gen_settings=self._settings(job.sampling),
             filters=[_Filter(self._model, self._tokenizer, constraint)] if constraint else None,
             **common,

@@ -7,8 +7,7 @@ import torch
 
 from engines.exllama.driver import GIB, ExLlamaDriver, reserves_bytes, vocabulary_of
 from engines.exllama.options import WorkerOptions
-from engines.worker.driver import GenerationJob
-from engines.worker.grammar import Constraint
+from engines.worker.driver import Constraint, GenerationJob
 from engines.worker.ngrams import MATCH_TOKENS
 
 _KEY_AND_VALUE_BITS = {"q8": (8, 8), "q6": (8, 4), "q4": (4, 4)}  # as in ExLlamaV2
@@ -43,7 +42,7 @@ class ExLlamaV3Driver(ExLlamaDriver):
             max_batch_size=self.slots,
             draft_model=self._draft,
         )
-        self._begin()
+        self._warm_up()
 
     def _drafter(self, config: Any, options: WorkerOptions) -> Any:
         """The draft model, or else the MTP head if the library can draft with it. Not loaded."""
@@ -91,7 +90,7 @@ class ExLlamaV3Driver(ExLlamaDriver):
     def _new_job(self, job: GenerationJob, **common: Any) -> Any:
         sampling = job.sampling
         return library.Job(
-            max_new_tokens=self._allowance(job, 1),
+            max_new_tokens=self._max_new_tokens(job, 1),
             sampler=library.ComboSampler(
                 temperature=sampling.temperature,
                 top_k=sampling.top_k,

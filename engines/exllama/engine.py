@@ -8,12 +8,11 @@ from typing import ClassVar
 
 import msgspec
 
-from engines import cards, headers
+from engines import cards, headers, worker
 from engines.base import Engine, Files, Instance, Launch, Loaded, Traits
 from engines.cards import cuda_version, nvidia
 from engines.errors import BadWeights, Unavailable
-from engines.exllama import install as installs
-from engines.exllama import sizing
+from engines.exllama import install, sizing
 from engines.exllama.options import user_flags
 from engines.fit import Budget, Device, Fit, NoFit
 from engines.http import ServerInstance, launched
@@ -25,8 +24,7 @@ from engines.process import inherited_variables
 from engines.progress import Progress
 from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec
-from engines.weights import locate
-from engines.worker import adapter
+from engines.weights import fetch_files
 
 _BOOT = Path(__file__).with_name("boot.py")
 # Neither the gateway's search path nor the script's own folder may shadow ExLlama's packages.
@@ -47,12 +45,12 @@ _TRAITS = Traits(
 
 
 class ExLlama(Engine):
-    release: ClassVar[installs.Release]
+    release: ClassVar[install.Release]
     drafts_with_mtp: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self._one_at_a_time: dict[str | None, bool] = {}
-        """What `probe` found of each `executable`, since `fit` may not look for itself."""
+        """Found by `probe` for each `executable`, because `fit` may do no I/O."""
         self._oldest_card: dict[str | None, cards.Capability] = {}
 
     def validate(self, spec: Spec) -> None:
@@ -68,18 +66,18 @@ class ExLlama(Engine):
                     f"{self.name} cannot read {source}, which is {part.format.upper()}. "
                     f"Use the engine {_READERS.get(part.format, 'vllm')}."
                 )
-        return adapter.for_chat(spec, info)
+        return worker.require_chat(spec, info)
 
     def probe(self, spec: Spec) -> str:
-        python = installs.find(self.release, spec.executable)
+        python = install.find(self.release, spec.executable)
         # The user's own install may be for a GPU that NVIDIA's library does not see.
         if not spec.executable and cuda_version() is None:
             raise Unavailable(f"{self.name} needs an NVIDIA GPU. Check that nvidia-smi lists one.")
         env = {**inherited_variables(), **_ISOLATED, **spec.env}
-        found = installs.versions(self.release, python, env)
+        found = install.versions(self.release, python, env)
         if self.release.flash_attention:
             self._one_at_a_time[spec.executable] = "flash-attn" not in found
-        self._oldest_card[spec.executable] = installs.oldest_card(self.release, python, found)
+        self._oldest_card[spec.executable] = install.oldest_card(self.release, python, found)
         names = (self.name, "torch", "flash-attn")
         return ", ".join(f"{name} {found[name]}" for name in names if name in found)
 
@@ -98,7 +96,7 @@ class ExLlama(Engine):
         return cards.device_problem(device, self.name, least)
 
     def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
-        return adapter.features(info)
+        return worker.features(info)
 
     def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
         cause = self._why_one_at_a_time(spec, budget) if spec.slots != 1 else None
@@ -115,14 +113,10 @@ class ExLlama(Engine):
         return "for lack of flash-attn" if self._one_at_a_time.get(spec.executable) else None
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:
-        assert spec.weights is not None
-        return Files(
-            weights=locate(spec.weights).fetch(progress),
-            draft=locate(spec.draft).fetch(progress) if spec.draft else None,
-        )
+        return fetch_files(spec, progress)
 
     async def start(self, launch: Launch) -> Instance:
-        python = installs.find(self.release, launch.spec.executable)
+        python = install.find(self.release, launch.spec.executable)
         if launch.spec.executable:
             return await self._start(python, launch)
         return await start_or_roll_back(
@@ -144,18 +138,18 @@ class ExLlama(Engine):
                 return instance
 
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
-        return installs.install(self.release, progress, native=native, upgrade=upgrade)
+        return install.install(self.release, progress, native=native, upgrade=upgrade)
 
 
 class ExLlamaV2(ExLlama):
     name = "exllamav2"
-    release = installs.V2
+    release = install.V2
     traits = replace(_TRAITS, formats=frozenset({Format.EXL2, Format.GPTQ}))
 
 
 class ExLlamaV3(ExLlama):
     name = "exllamav3"
-    release = installs.V3
+    release = install.V3
     drafts_with_mtp = True
     traits = replace(_TRAITS, formats=frozenset({Format.EXL3}))
 

@@ -66,7 +66,7 @@ class Release:
         return _CHECK.format(modules=", ".join([self.name, *_names(self.companions)]))
 
     def oldest_card(self, *, native: bool) -> cards.Capability:
-        """For Gearshift's own install of it."""
+        """The oldest card that Gearshift's own install runs on."""
         own = self.oldest_compiled if native else self.oldest_prebuilt
         return max(own, cards.oldest_for_torch(_CUDA, numbers(self.torch)))
 
@@ -129,7 +129,7 @@ def find(release: Release, executable: str | None) -> Path:
 
 
 def versions(release: Release, python: Path, env: Mapping[str, str]) -> dict[str, str]:
-    """Of Python and the packages that matter there. Raises `Unavailable` if any is lacking."""
+    """The versions of Python and the packages needed. Raises `Unavailable` if any is missing."""
     needed = [release.name, "torch", *release.companions]
     command = [str(python), "-c", _PROBE, *_names(needed), "flash-attn"]
     try:
@@ -155,7 +155,7 @@ def versions(release: Release, python: Path, env: Mapping[str, str]) -> dict[str
 
 
 def oldest_card(release: Release, python: Path, found: Mapping[str, str]) -> cards.Capability:
-    """For the environment whose `versions` these are."""
+    """The oldest card that an environment runs on, given its `versions`."""
     torch = cards.oldest_for_torch(packages.torch_cuda(python.parents[1]), numbers(found["torch"]))
     prebuilt = _is_prebuilt(found[release.name])
     return max(torch, release.oldest_prebuilt if prebuilt else release.oldest_compiled)

@@ -37,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def user_flags() -> argparse.ArgumentParser:
-    """Those that a variant's `args` may hold."""
+    """The flags that a variant's `args` may hold."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--tensor-parallel", action="store_true")
     # The libraries check at most 8 positions in one pass.

@@ -1,8 +1,9 @@
 """What weights are, from their headers alone. All of it blocks, and raises `BadWeights`."""
 
 from dataclasses import replace
+from pathlib import Path
 
-from engines.errors import BadWeights
+from engines.errors import BadSpec, BadWeights
 from engines.headers import files, folder_info, gguf_info
 from engines.headers.fields import Damaged, Fields
 from engines.model_info import Format, ModelInfo
@@ -11,12 +12,12 @@ from engines.weights import Weights, locate
 
 _Q8_0_BITS = 8.5
 
-# Variants share weights, and each is drawn more than once. A shape is a few kilobytes.
+# Variants share weights, and each is inspected more than once. An entry is a few kilobytes.
 _known: dict[str, ModelInfo] = {}
 
 
 def inspect(spec: Spec, *, as_gguf: bool = False) -> ModelInfo:
-    """Everything that a variant loads: its model, draft, projector and adapters."""
+    """Everything that a variant loads: its model, template, draft, projector and adapters."""
 
     def model(source: str) -> ModelInfo:
         info = read_model_info(locate(source))
@@ -34,6 +35,9 @@ def inspect(spec: Spec, *, as_gguf: bool = False) -> ModelInfo:
         identity="+".join(part.identity for part in parts if part),
         task=spec.task or info.task,
         vision=info.vision or bool(projectors),
+        chat_template=_read_template(spec.chat_template)
+        if spec.chat_template
+        else info.chat_template,
         draft=draft,
         projector_bytes=sum(map(files.tensor_bytes, projectors)),
         lora_bytes=sum(map(files.tensor_bytes, adapters)),
@@ -93,3 +97,10 @@ def converted(info: ModelInfo) -> ModelInfo:
 def _lora_rank(adapter: Weights) -> int:
     config = Fields(files.documents(adapter, ["adapter_config.json"]))
     return int(config.section("adapter_config.json").number("r") or 0)
+
+
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise BadSpec(f"`chat_template` cannot be read as UTF-8 text: {error}") from None

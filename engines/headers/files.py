@@ -33,7 +33,7 @@ def tensor_bytes(weights: Weights) -> int:
 
 
 def documents(weights: Weights, wanted: Iterable[str]) -> dict[str, object]:
-    """Those of the wanted files that there are: JSON parsed, and anything else as text."""
+    """The wanted files that exist: JSON parsed, and anything else as text."""
     found: dict[str, object] = {}
     names = [name for name in wanted if name in weights.files]
     for name, text in zip(names, _read_each(weights, names, _text), strict=True):

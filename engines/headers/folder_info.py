@@ -27,7 +27,7 @@ DOCUMENTS = (
     "modules.json",
     "1_Pooling/config.json",
 )
-"""The files that `shape_of` reads, of those that there are."""
+"""The files that `info_of` reads, if they exist."""
 
 _LAYER = re.compile(r"(?!.*(?:vis(?:ion|ual)|audio))(?:\w+\.)*?(?:layers?|h|blocks)\.(\d{1,9})\.")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embeddings.weight", "embed_in.weight")

@@ -1,4 +1,4 @@
-"""A model's shape from its GGUF headers, as llama.cpp understands them."""
+"""`ModelInfo` from GGUF headers, as llama.cpp understands them."""
 
 import re
 from collections import Counter

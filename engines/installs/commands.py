@@ -34,7 +34,7 @@ def run(
 ) -> str:
     """Run to the end with `env` added, and return the last of the output. Blocks.
 
-    `consume` sees each line as it comes, and is true of those that only report progress.
+    `consume` sees each line as it comes, and returns True to leave it out of the output.
     """
     log.debug("Running %s", command)
     last_lines: deque[str] = deque(maxlen=_KEPT_LINES)

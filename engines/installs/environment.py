@@ -28,7 +28,7 @@ def home(name: str, recipe: Sequence[str]) -> Path:
 
 
 def installs(name: str) -> list[Path]:
-    """The folders of `name` that are whole and not rejected, from the one last asked for."""
+    """The folders of `name` that are complete and not rejected, the most recently used first."""
     whole = filter(is_whole, (cache_dir() / "engines" / name).glob("*"))
     usable = [folder for folder in whole if not mark(folder, REJECTED).exists()]
     return sorted(usable, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
@@ -47,7 +47,7 @@ def revision() -> frozenset[Path]:
 
 
 def mark(folder: Path, kind: str) -> Path:
-    """A file beside the folder, since one inside would change the order of installs."""
+    """A marker file. It is beside the folder, whose modification time orders the installs."""
     return folder.with_name(f".{folder.name}.{kind}")
 
 
@@ -85,9 +85,9 @@ def python_environment(
     """
 
     def relay(line: str) -> bool:
-        if is_news := line.startswith("Downloading "):  # uv says this of large packages only
+        if is_download := line.startswith("Downloading "):  # uv says this of large packages only
             progress.say(line)
-        return is_news or line.startswith((" Downloaded ", " + "))
+        return is_download or line.startswith((" Downloaded ", " + "))
 
     def fill(folder: Path) -> None:
         interpreter = folder / "bin" / "python"
@@ -136,11 +136,11 @@ async def start_or_roll_back(
             instance = await start(old)
         except StartFailed:
             raise error from None
-        _note(new, REJECTED, str(error))
+        _write_mark(new, REJECTED, str(error))
         warning = f"A newer install did not start, so the one before it serves: {error}"
         instance.loaded = replace(instance.loaded, warnings=(*instance.loaded.warnings, warning))
     else:
-        _note(new, HAS_RUN)
+        _write_mark(new, HAS_RUN)
     return instance
 
 
@@ -154,6 +154,6 @@ def remove_superseded(name: str) -> None:
         superseded |= mark(folder, HAS_RUN).exists()
 
 
-def _note(folder: Path, kind: str, text: str = "") -> None:
+def _write_mark(folder: Path, kind: str, text: str = "") -> None:
     with suppress(OSError):  # An image's cache may be read-only.
         mark(folder, kind).write_text(text)

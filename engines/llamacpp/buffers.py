@@ -139,25 +139,25 @@ def offload(
     caches = [*buffers.layer_kv_bytes(), 0]
     whole = [size + cache for size, cache in zip(weights, caches, strict=True)]
 
-    def dealt(moe_layers: int) -> list[list[int]]:
+    def assigned(moe_layers: int) -> list[list[int]]:
         lean = [size - part for size, part in zip(whole, experts[:moe_layers], strict=False)]
-        return _deal([*lean, *whole[moe_layers:]][len(whole) - most_layers :], spare)
+        return _assign([*lean, *whole[moe_layers:]][len(whole) - most_layers :], spare)
 
     if cpu_moe_layers is None:
         cpu_moe_layers = bisect_left(
             range(len(info.layers) if any(experts) else 0),
             True,
-            key=lambda count: sum(map(len, dealt(count))) == most_layers,
+            key=lambda count: sum(map(len, assigned(count))) == most_layers,
         )
-    hands = dealt(cpu_moe_layers)
-    first = len(whole) - sum(map(len, hands))
+    shares = assigned(cpu_moe_layers)
+    first = len(whole) - sum(map(len, shares))
     spilled = sum(weights[:first]) + sum(experts[first:cpu_moe_layers])
     idle = 1 - info.active_experts
     read = sum(weights) - idle * sum(experts)
     read_from_ram = spilled - idle * sum(experts[: max(first, cpu_moe_layers)])
     return Offload(
-        counts=tuple(map(len, hands)),
-        gpu_bytes=tuple(size + sum(hand) for size, hand in zip(fixed, hands, strict=True)),
+        counts=tuple(map(len, shares)),
+        gpu_bytes=tuple(size + sum(share) for size, share in zip(fixed, shares, strict=True)),
         cpu_moe_layers=cpu_moe_layers,
         spilled_bytes=spilled,
         spilled_kv_bytes=sum(caches[:first]),
@@ -165,14 +165,14 @@ def offload(
     )
 
 
-def _deal(layers: list[int], spare: Sequence[int]) -> list[list[int]]:
-    """Give each GPU a run of layers, last to last, in proportion to its room if there is plenty."""
+def _assign(layers: list[int], spare: Sequence[int]) -> list[list[int]]:
+    """Give each GPU consecutive layers, from the end, in proportion to its room if all fit."""
     # A GPU wastes less than one layer of its share, so with this much all layers find a place.
     enough = sum(layers) + len(spare) * max(layers, default=0)
-    hands: list[list[int]] = [[] for _ in spare]
-    for hand, room in zip(reversed(hands), reversed(spare), strict=True):
+    shares: list[list[int]] = [[] for _ in spare]
+    for share, room in zip(reversed(shares), reversed(spare), strict=True):
         room = min(room, -(-room * enough // max(1, sum(spare))))
         while layers and layers[-1] <= room:
             room -= layers[-1]
-            hand.append(layers.pop())
-    return hands
+            share.append(layers.pop())
+    return shares

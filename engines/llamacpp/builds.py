@@ -124,8 +124,8 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
             return machine.ready_made_cuda is not None
         return not self.capabilities or set(machine.nvidia.capabilities) <= set(self.capabilities)
 
-    def merit(self, machine: Machine) -> tuple[int, bool, bool]:
-        """A GPU is worth more than any vector instructions."""
+    def rank(self, machine: Machine) -> tuple[int, bool, bool]:
+        """A sort key: using the GPUs counts for more than being tuned for the processor."""
         through_vulkan = GgmlBackend.VULKAN in self.backends
         reached = through_vulkan or GgmlBackend.CUDA in self.backends
         vendors = (bool(machine.nvidia) and reached) + (machine.amd and through_vulkan)
@@ -142,10 +142,10 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def installed(machine: Machine) -> dict[Path, Build]:
-    """By folder, the builds that can run here: from the best, and among equals the latest."""
+    """The builds that can run here, by folder: the best first, then the latest."""
     folders = [*environment.installs(NATIVE), *environment.installs(READY_MADE)]
     builds = [(folder, Build.read(folder)) for folder in folders]
-    builds.sort(key=lambda item: item[1].merit(machine), reverse=True)
+    builds.sort(key=lambda item: item[1].rank(machine), reverse=True)
     return {folder: build for folder, build in builds if build.runs_on(machine)}
 
 
@@ -154,7 +154,7 @@ def program_in(folder: Path) -> Path:
 
 
 def lacks(program: Path, architecture: str) -> bool:
-    """Whether llama.cpp's table of architectures is found in this build, and without this one."""
+    """True if this build's table of architectures can be found, and omits this one."""
     folder = program.resolve().parent
     files = [program, *folder.glob("libllama.*"), *folder.parent.glob("lib*/libllama.*")]
     table = next((file for file in files if holds(file, b"starcoder2\0")), None)

@@ -35,7 +35,7 @@ _PACKAGES = (
 _CHILD = Path(__file__).with_name("convert_child.py")
 
 Check: TypeAlias = Callable[[str], None]
-"""Hears llama.cpp's name for the architecture before anything is written, and may raise."""
+"""Called with llama.cpp's name for the architecture before anything is written. It may raise."""
 
 
 def as_gguf(weights: Weights, progress: Progress, check: Check = lambda _: None) -> Path:
@@ -118,11 +118,11 @@ def _convert(
     except CommandFailed as error:
         raise BadWeights(
             f"llama.cpp could not convert {weights.source}. Use a GGUF of it that is ready made, "
-            f"or another engine. The converter said: {_complaint(str(error))}"
+            f"or another engine. The converter said: {_last_error(str(error))}"
         ) from error
 
 
-def _complaint(output: str) -> str:
+def _last_error(output: str) -> str:
     """The last error, without the traceback before it."""
     lines = output.splitlines()
     errors = [

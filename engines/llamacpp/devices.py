@@ -46,9 +46,9 @@ async def confine(
 
 
 async def _addresses(program: Path, launch: Launch) -> dict[str, str]:
-    """By PCI address. These are printed only as a model loads, so a load is begun and spoilt."""
-    spoilt = ["--override-kv", "tokenizer.ggml.model=str:none-such", "--fit", "off"]
-    argv = [str(program), "--model", str(launch.files.weights), "--verbosity", "4", *spoilt]
+    """Vulkan's names by PCI address. Only a load prints them, so one is made to fail early."""
+    doomed = ["--override-kv", "tokenizer.ggml.model=str:none-such", "--fit", "off"]
+    argv = [str(program), "--model", str(launch.files.weights), "--verbosity", "4", *doomed]
     with TemporaryDirectory(dir="/tmp") as private:
         log = await output_of([*argv, "--host", f"{private}/s.sock"], launch, failing=True)
     return {address: name for name, address in _ADDRESSED.findall(log)}

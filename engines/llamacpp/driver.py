@@ -19,10 +19,9 @@ import numpy as np
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 from engines.errors import StartFailed
-from engines.worker.driver import GenerationJob, Step, Token
+from engines.worker.driver import GenerationJob, Step, Token, Vocabulary
 from engines.worker.logits import forbidden, scored
 from engines.worker.ngrams import Ngrams
-from engines.worker.vocabulary import Vocabulary
 
 _SEQUENCE = 0
 _DEBUG_LEVEL = 1  # in ggml.h

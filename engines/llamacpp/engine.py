@@ -15,14 +15,12 @@ from engines.command_line import (
     read_help,
     refuse_listening_flags,
     shows_tools,
-    with_template,
 )
 from engines.errors import StartFailed, Unexplained
 from engines.fit import Budget, Fit, NoFit
 from engines.http import launched, read_listing
 from engines.installs.environment import start_or_roll_back
-from engines.llamacpp import builds, flags, sizing
-from engines.llamacpp import install as installs
+from engines.llamacpp import builds, flags, install, sizing
 from engines.llamacpp.builds import Build, program_in
 from engines.llamacpp.convert import as_gguf, lora_as_gguf
 from engines.llamacpp.devices import confine
@@ -63,23 +61,23 @@ class LlamaCpp(Engine):
         )
 
     def inspect(self, spec: Spec) -> ModelInfo:
-        return with_template(spec, headers.inspect(spec, as_gguf=True))
+        return headers.inspect(spec, as_gguf=True)
 
     def probe(self, spec: Spec) -> str:
-        program = installs.find(spec.executable)
+        program = install.find(spec.executable)
         # The same before and after it installs itself, so that a first run's profile is kept.
         if program is None or program.match(f"engines/{builds.READY_MADE}/*/bin/*"):
             return "conda-forge's build"
         return fingerprint(program)
 
     def describe(self, spec: Spec) -> str:
-        if own := installs.users_own(spec.executable):
+        if own := install.users_own(spec.executable):
             return str(own)
-        best = installs.folders()[:1]
+        best = install.folders()[:1]
         return str(Build.read(best[0])) if best else "conda-forge's build, on first use"
 
     def advice(self, spec: Spec) -> list[str]:
-        if installs.users_own(spec.executable) or not installs.is_tuning_due():
+        if install.users_own(spec.executable) or not install.is_tuning_due():
             return []
         return [
             "llama.cpp is not tuned for this machine yet. That happens in the background once a "
@@ -98,8 +96,8 @@ class LlamaCpp(Engine):
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:
         assert spec.weights is not None
-        installs.ensure(spec.executable, progress)
-        check = partial(installs.ensure_architecture, spec.executable, progress=progress)
+        install.ensure(spec.executable, progress)
+        check = partial(install.ensure_architecture, spec.executable, progress=progress)
         weights = locate(spec.weights)
         if weights.is_gguf:  # before the download
             check(headers.read_model_info(weights).architecture)
@@ -115,22 +113,22 @@ class LlamaCpp(Engine):
         )
 
     async def start(self, launch: Launch) -> Instance:
-        if own := installs.users_own(launch.spec.executable):
+        if own := install.users_own(launch.spec.executable):
             return await _start(launch, own, str(own))
         assert launch.files.weights is not None
         gguf = launch.files.weights
-        if not (folders := await asyncio.to_thread(lambda: installs.folders(_architecture(gguf)))):
+        if not (folders := await asyncio.to_thread(lambda: install.folders(_architecture(gguf)))):
             raise StartFailed("llama-server has gone. Run `gearshift install llamacpp`.")
         return await start_or_roll_back(
             folders, lambda folder: _start(launch, program_in(folder), str(Build.read(folder)))
         )
 
     def tune(self, spec: Spec, progress: Progress) -> None:
-        if not installs.users_own(spec.executable):
-            installs.tune(progress)
+        if not install.users_own(spec.executable):
+            install.tune(progress)
 
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
-        return installs.install(progress, compiled=native, upgrade=upgrade)
+        return install.install(progress, compiled=native, upgrade=upgrade)
 
 
 def _architecture(gguf: Path) -> str:

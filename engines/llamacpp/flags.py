@@ -17,7 +17,7 @@ _CAUTIOUS_MATCH_TOKENS = 12
 
 
 def fill(line: CommandLine, launch: Launch, *, drafts_alone: bool = False) -> None:
-    """`drafts_alone` is true of a build that stops speculating while it has several requests."""
+    """`drafts_alone` is True if the build stops speculating while it has several requests."""
     line.require("--model", launch.files.weights)
     line.require("--alias", launch.spec.model.replace(",", " "))
     _memory(line, launch)
@@ -64,7 +64,7 @@ def _memory(line: CommandLine, launch: Launch) -> None:
         line.prefer("--device", "none")  # Metal and Vulkan have no variable that hides a GPU.
     # Some builds would restore a prompt from RAM that was cached under another adapter.
     line.prefer("--cache-ram", 0 if launch.files.lora else options["prompt_cache_mib"])
-    line.prefer("--fit", "off")  # The plan is made; it must not be changed unseen.
+    line.prefer("--fit", "off")  # It would silently change the planned settings.
 
 
 def _task(line: CommandLine, launch: Launch) -> None:
@@ -120,7 +120,7 @@ def _speculation(line: CommandLine, launch: Launch, drafts_alone: bool) -> None:
     match_tokens = _CAUTIOUS_MATCH_TOKENS if cautious else _NGRAM_MATCH_TOKENS
     line.require("--spec-ngram-simple-size-n", match_tokens)
     line.require("--spec-ngram-simple-size-m", options["ngram_tokens"])
-    # Published figures have an MTP head double one user's speed, and cost a crowd a quarter.
+    # Published figures have an MTP head double one user's speed, and slow a batch by a quarter.
     if "mtp_tokens" in options and (drafts_alone or launch.fit.slots == 1):
         methods.append("draft-mtp")
         line.require("--spec-draft-n-max", options["mtp_tokens"])

@@ -9,7 +9,7 @@ from importlib import import_module, metadata
 
 import psutil
 
-from engines import headers
+from engines import headers, worker
 from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import Flags
 from engines.errors import BadSpec, OutOfMemory, StartFailed, Unavailable
@@ -23,7 +23,6 @@ from engines.progress import Progress
 from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec, Speculation
 from engines.weights import locate
-from engines.worker import adapter
 from engines.worker.ngrams import DRAFT_TOKENS
 
 _INSTALL = (
@@ -56,17 +55,17 @@ class LlamaCppPython(Engine):
             raise BadSpec(f"The only `args` that {self.name} takes are [--threads, N].")
 
     def inspect(self, spec: Spec) -> ModelInfo:
-        return adapter.for_chat(spec, headers.inspect(spec, as_gguf=True))
+        return worker.require_chat(spec, headers.inspect(spec, as_gguf=True))
 
     def probe(self, spec: Spec) -> str:
         return _version()
 
     def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
-        return adapter.features(info)
+        return worker.features(info)
 
     def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
         # The bindings cannot leave experts alone in RAM, so what spills is whole layers.
-        # Its drafts need none of the memory that llama-server's do.
+        # Speculation here needs no extra memory, unlike llama-server's.
         plain = replace(spec, slots=1, args=("--n-cpu-moe", "0"), speculation=Speculation.OFF)
         return sizing.fit(plain, info, budget)
 

@@ -22,7 +22,7 @@ _given_up: set[object] = set()
 
 
 def users_own(executable: str | None) -> Path | None:
-    """The one that was named, else the one on PATH. Raises `Unavailable`."""
+    """The llama-server that `executable` names, else the one on PATH. Raises `Unavailable`."""
     found = which(executable or PROGRAM)
     if executable and not found:
         raise Unavailable(
@@ -33,7 +33,7 @@ def users_own(executable: str | None) -> Path | None:
 
 
 def folders(architecture: str = "") -> list[Path]:
-    """Gearshift's installs that can run here, and can load this architecture, from the best."""
+    """Gearshift's installs that can run here, and can load this architecture, the best first."""
     return [
         folder
         for folder in builds.installed(Machine.detect())
@@ -153,7 +153,7 @@ def _upgrade(machine: Machine, progress: Progress, *, compiled: bool) -> Path:
 
 
 def _ready_made(machine: Machine, progress: Progress) -> Path:
-    """One that is installed already stays, since it may be an upgrade."""
+    """Install conda-forge's build. A suitable one that is here stays, as it may be newer."""
     present = {f: b for f, b in builds.installed(machine).items() if not b.native}
     for folder, build in present.items():
         if build.cuda or not machine.ready_made_cuda:

@@ -97,7 +97,7 @@ def _recipe(target: Build) -> list[str]:
 def _options(target: Build) -> list[str]:
     """Metal needs no option: llama.cpp turns it on by itself on a Mac."""
     options = list(_OPTIONS)
-    if target.release == source.PINNED.version:  # They rest on the details of its files.
+    if target.release == source.PINNED.version:  # They patch that release's files.
         options.append(f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={_ADJUSTMENTS}")
     if GgmlBackend.VULKAN in target.backends:
         options.append("-DGGML_VULKAN=ON")
@@ -126,7 +126,7 @@ def _compile(tools: toolchain.Toolchain, objects: Path, progress: Progress) -> N
 
 
 def _check(program: Path, machine: Machine) -> None:
-    """It must run, and must not give up a GPU that the present build uses."""
+    """The new program must run, and must find a GPU if the present build does."""
 
     def finds_a_gpu(program: Path) -> bool:
         return _LISTED_GPU.search(run([program, "--list-devices"])) is not None
@@ -137,7 +137,7 @@ def _check(program: Path, machine: Machine) -> None:
 
 
 def build_when_idle() -> None:
-    """Blocks, and raises `Unavailable`. The build ends with this process, and resumes next time."""
+    """Run `build` in a child at idle priority. It ends with this process, and resumes next time."""
     with subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
@@ -147,13 +147,13 @@ def build_when_idle() -> None:
         start_new_session=True,
     ) as child:
         assert child.stdout is not None
-        complaint = child.stdout.read().strip()
+        output = child.stdout.read().strip()
         if status := child.wait():
-            raise Unavailable(complaint or f"The build ended with status {status}.")
+            raise Unavailable(output or f"The build ended with status {status}.")
 
 
 def _lower_priority() -> None:
-    """The compilers inherit all of this."""
+    """Yield CPU, disk and memory to everything else. The compilers inherit these settings."""
     # A sandbox may forbid any of these. Where Linux shares the CPU out by session, a process's own
     # priority counts only within its session, and engines have theirs.
     for file, value in (("autogroup", "19"), ("oom_score_adj", "1000")):

@@ -28,7 +28,7 @@ class _Claim:
     request: Generation
     counted: bool = False
     prompt_tokens: int | None = None
-    """Unknown until it is counted, and for a prompt with images."""
+    """`None` until it is counted, and always for a prompt with images."""
     written_tokens: int = 0
     must_not_fail: bool = False
     running: bool = False
@@ -51,7 +51,7 @@ class SharedCache:
         self._stream, self._count_tokens = stream, count_tokens
         self._continues_text, self._continues_reasoning = continues_text, continues_reasoning
         self._claims: list[_Claim] = []
-        """In the order of their turns."""
+        """In order of arrival."""
         self._changed = asyncio.Event()
 
     async def generate(self, request: Generation) -> Events:
@@ -74,25 +74,25 @@ class SharedCache:
                     if _FULL not in str(error) or claim.must_not_fail:
                         raise
                 claim.running, claim.at_risk, claim.must_not_fail = False, False, True
-                self._review()
+                self._mark_risk()
                 if not await self._resume(claim, transcript):
                     yield transcript.settle(Finish("length"))
                     return
         finally:
             self._claims.remove(claim)
-            self._review()
+            self._mark_risk()
 
     async def _admit(self, claim: _Claim) -> None:
         while True:
             others = [other for other in self._claims if other.running]
-            # A request that is alone fits, and is spared the counting.
+            # A request that runs alone always fits, so its tokens are not counted.
             if others and (uncounted := [c for c in (*others, claim) if not c.counted]):
                 await asyncio.gather(*map(self._count, uncounted))
-            elif claim is next(c for c in self._claims if not c.running) and self._fit(
+            elif claim is next(c for c in self._claims if not c.running) and self._has_room(
                 [*others, claim]
             ):
                 claim.running = True
-                self._review()
+                self._mark_risk()
                 return
             else:
                 await self._changed.wait()
@@ -119,7 +119,7 @@ class SharedCache:
                 yield event
 
     async def _resume(self, claim: _Claim, transcript: Transcript) -> bool:
-        """Make the claim one for the rest of the answer, if any is left."""
+        """Point the claim at the rest of the answer. False if nothing is left to write."""
         if not transcript.tokens:
             claim.written_tokens = 0
             return True
@@ -143,7 +143,7 @@ class SharedCache:
             return self._continues_text
         return isinstance(plain(request.body["prompt"]), str)
 
-    def _fit(self, claims: list[_Claim]) -> bool:
+    def _has_room(self, claims: list[_Claim]) -> bool:
         if not self._could_fill(claims):
             return True
         likely = sum(map(self._likely_tokens, claims))
@@ -163,7 +163,7 @@ class SharedCache:
         likely = prompt_tokens + claim.written_tokens + _LIKELY_ANSWER_TOKENS
         return min(likely, self._most_tokens(claim))
 
-    def _review(self) -> None:
+    def _mark_risk(self) -> None:
         if self._could_fill(running := [claim for claim in self._claims if claim.running]):
             for claim in running:
                 claim.at_risk = True

@@ -94,7 +94,7 @@ def _choices(spec: Spec, info: ModelInfo, flags: Flags, budget: Budget) -> Itera
     if total := flags.count("-c", "--ctx-size"):
         slots = slots or 1
         context = total if shared else max(1, total // slots)
-    # Whoever asks for a number of slots gets that many whole contexts.
+    # If `slots` is set, each slot gets a whole context. Otherwise a chat model's may share.
     shared |= info.task is Task.CHAT and not slots and not flags.has("-no-kvu", "--no-kv-unified")
     slots_cost_memory = not shared or any(c.window or c.state_size for c in info.caches)
     slot_counts = range(_DEFAULT_SLOTS, 0 if slots_cost_memory else _DEFAULT_SLOTS - 1, -1)
@@ -108,7 +108,7 @@ def _choices(spec: Spec, info: ModelInfo, flags: Flags, budget: Budget) -> Itera
         and info.task is Task.CHAT
         and not (spec.draft or flags.has("--spec-type", "--spec-default", "-md", "--model-draft"))
     )
-    # A head guesses at every step, which pays only where checking a guess costs next to nothing.
+    # An MTP head drafts at every step, which pays only on CUDA, where verifying is nearly free.
     has_head = speculates and info.mtp_layers and budget.compute[0].device.kind is DeviceKind.CUDA
     for position, rung in enumerate(rungs):
         buffers = replace(
@@ -128,7 +128,7 @@ def _choices(spec: Spec, info: ModelInfo, flags: Flags, budget: Budget) -> Itera
 
 
 def _roomier(choices: list[_Choice], flags: Flags) -> Iterator[_Choice]:
-    """The leanest settings with each longer context again, and with large batches first."""
+    """Settings to try once weights must spill: each longer context, with large batches first."""
     last_rung, leanest = choices[-1]
     sizes = [leanest]
     if leanest.info.task is Task.CHAT and not flags.has("-ub", "--ubatch-size"):

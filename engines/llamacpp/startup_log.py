@@ -19,7 +19,7 @@ _Buffers: TypeAlias = Counter[tuple[str, str]]
 
 
 def read_startup_log(log: str, info: ModelInfo, fit: Fit, names: Sequence[str] = ()) -> Loaded:
-    """Buffers are believed, not "offloaded 49/49 layers", which is printed even with no GPU.
+    """It reads the buffer sizes: "offloaded 49/49 layers" is printed even with no GPU.
 
     `names` are llama.cpp's for the fit's devices, if it was told which to use.
     """

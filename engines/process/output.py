@@ -121,6 +121,8 @@ def _privately(path: str, flags: int) -> int:
 
 
 class Redactor:
+    """Keeps prompts and answers out of the logs of engines that quote them in their errors."""
+
     def __init__(self) -> None:
         self._quoting = False
 

@@ -21,7 +21,7 @@ from engines.process.output import Output
 
 _WARDEN = Path(__file__).with_name("warden.py")
 _WARDEN_NEEDS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE")
-_LAST_WORDS_SECONDS = 0.25  # They are in the pipe already, but a child may hold it open.
+_FINAL_OUTPUT_SECONDS = 0.25  # It is in the pipe already, but a child may hold that open.
 _DRAIN_SECONDS = 2.0  # On macOS, a process that left the group may hold it for ever.
 
 # Credentials, and what systemd meant for the gateway alone. A variant's `env` can pass any on.
@@ -86,10 +86,10 @@ class Process:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
             raise StartFailed(f"Cannot run {argv[0]}: {error.strerror}.") from error
-        order = {"argv": list(argv), "env": dict(env), "folder": folder and str(folder)}
+        command = {"argv": list(argv), "env": dict(env), "folder": folder and str(folder)}
         try:
             with suppress(OSError):  # A warden that is dead already is reported below.
-                line = json.dumps(order).encode() + b"\n"
+                line = json.dumps(command).encode() + b"\n"
                 await asyncio.get_running_loop().sock_sendall(process._lifeline, line)
             await process._running.wait()
             if process.pid is None:
@@ -107,7 +107,7 @@ class Process:
     async def wait(self) -> str:
         """Return how it ended. Its children may take until `stop` returns."""
         await self._ended.wait()
-        await asyncio.wait([self._watch], timeout=_LAST_WORDS_SECONDS)
+        await asyncio.wait([self._watch], timeout=_FINAL_OUTPUT_SECONDS)
         if self.status is None:
             return f"{self.name} was ended, because its supervising process died"
         if self.status < 0:
@@ -131,7 +131,7 @@ class Process:
             while data := await loop.sock_recv(self._lifeline, 4096):
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
-                    self._note(json.loads(line))
+                    self._handle(json.loads(line))
         await _until(lambda: self._warden.poll() is not None)
         if self._warden.returncode != 0:
             self._clear_up()
@@ -140,7 +140,7 @@ class Process:
         self._running.set()
         self._ended.set()
 
-    def _note(self, report: dict[str, Any]) -> None:
+    def _handle(self, report: dict[str, Any]) -> None:
         self._error, self.status = report.get("error"), report.get("status")
         if "pid" in report:
             self.pid = report["pid"]
@@ -158,7 +158,7 @@ class Process:
 
 
 async def _until(condition: Callable[[], bool]) -> None:
-    """For what is moments away. A thread would have to queue behind downloads."""
+    """Poll for something imminent. Waiting in a thread could queue behind downloads."""
     while not condition():  # noqa: ASYNC110
         await asyncio.sleep(0.005)
 

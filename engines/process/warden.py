@@ -1,7 +1,7 @@
-"""The parent of one engine. It ends the engine and its descendants when the gateway lets go.
+"""The parent of one engine. It ends the engine and its descendants when the gateway goes.
 
 A gateway that gets SIGKILL runs no code, but the kernel closes its sockets. So the warden's
-standard input is a socket to the gateway, and the end of that socket is the order to stop.
+standard input is a socket to the gateway, and the engine is stopped when that closes.
 
 It runs as a script, without site-packages, and so imports only the standard library.
 It reads one JSON line, `{argv, env, folder}`, and writes `{pid}` or `{error}`, then `{status}`.
@@ -29,14 +29,14 @@ def main() -> None:
     line = sys.stdin.readline()
     if not line.endswith("\n"):
         return
-    order = json.loads(line)
+    command = json.loads(line)
     try:
-        report(status=supervise(order["argv"], order["env"]))
+        report(status=supervise(command["argv"], command["env"]))
     except (OSError, ValueError) as error:
         report(error=getattr(error, "strerror", None) or str(error))
     finally:
-        if order["folder"]:
-            shutil.rmtree(order["folder"], ignore_errors=True)
+        if command["folder"]:
+            shutil.rmtree(command["folder"], ignore_errors=True)
 
 
 def supervise(argv: list[str], env: dict[str, str]) -> int:

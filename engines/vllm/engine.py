@@ -18,7 +18,6 @@ from engines.command_line import (
     read_help,
     refuse_listening_flags,
     shows_tools,
-    with_template,
 )
 from engines.errors import BadWeights, StartFailed, Unavailable
 from engines.fit import Budget, Device, DeviceKind, Fit, NoFit
@@ -29,15 +28,14 @@ from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
 from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec, Task
-from engines.vllm import flags, sizing
-from engines.vllm import install as installs
+from engines.vllm import flags, install, sizing
 from engines.vllm.flags import tool_parsers
 from engines.vllm.install import VllmInstall
 from engines.vllm.instance import VllmInstance
 from engines.vllm.startup_log import read_startup_log
-from engines.weights import locate
+from engines.weights import fetch_files
 
-_RAM_TO_SLEEP = 1.5  # Times the weights: they move to pinned RAM, which must not be the last.
+_RAM_TO_SLEEP = 1.5  # A multiple of the weights, which move to pinned RAM, with a margin.
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 
@@ -62,7 +60,7 @@ class Vllm(Engine):
 
     def __init__(self) -> None:
         self._oldest_card: dict[str | None, cards.Capability] = {}
-        """What `probe` found of each `executable`, since placement may not look for itself."""
+        """Found by `probe` for each `executable`, because `device_problem` may do no I/O."""
 
     def validate(self, spec: Spec) -> None:
         require_cache_type(spec, sizing.CACHE_TYPES)
@@ -76,23 +74,23 @@ class Vllm(Engine):
                     f"vLLM does not read {part.format.upper()} weights. Give it safetensors "
                     "(16-bit, AWQ, GPTQ or FP8), or choose another engine."
                 )
-        return with_template(spec, info)
+        return info
 
     def probe(self, spec: Spec) -> str:
         vllm = VllmInstall.find(spec.executable)
         self._oldest_card[spec.executable] = vllm.oldest_card
-        official = installs.is_official(vllm.program)
-        if official and (problem := installs.hardware_warning(vllm.prefix)):
+        official = install.is_official(vllm.program)
+        if official and (problem := install.hardware_warning(vllm.prefix)):
             raise Unavailable(problem)
         return vllm.identity
 
     def device_problem(self, spec: Spec, device: Device) -> str | None:
-        least = self._oldest_card.get(spec.executable, installs.OLDEST_CARD)
+        least = self._oldest_card.get(spec.executable, install.OLDEST_CARD)
         return cards.device_problem(device, "vLLM", least)
 
     def advice(self, spec: Spec) -> list[str]:
-        official = installs.is_official(VllmInstall.find(spec.executable).program)
-        return [tip] if official and (tip := installs.toolchain_warning()) else []
+        official = install.is_official(VllmInstall.find(spec.executable).program)
+        return [tip] if official and (tip := install.toolchain_warning()) else []
 
     def features(self, spec: Spec, info: ModelInfo | None) -> frozenset[Feature]:
         assert info is not None
@@ -109,19 +107,14 @@ class Vllm(Engine):
         return sizing.fit(spec, info, budget)
 
     def prepare(self, spec: Spec, progress: Progress) -> Files:
-        assert spec.weights is not None
-        return Files(
-            weights=locate(spec.weights).fetch(progress),
-            draft=locate(spec.draft).fetch(progress) if spec.draft else None,
-            lora={name: locate(source).fetch(progress) for name, source in spec.lora.items()},
-        )
+        return fetch_files(spec, progress)
 
     async def start(self, launch: Launch) -> Instance:
         vllm = VllmInstall.find(launch.spec.executable)
-        if launch.spec.executable or not installs.is_official(vllm.program):
+        if launch.spec.executable or not install.is_official(vllm.program):
             return await self._start(vllm, launch)
         return await start_or_roll_back(
-            environment.installs(installs.NAME),
+            environment.installs(install.NAME),
             lambda folder: self._start(VllmInstall.at(folder / "bin" / "vllm"), launch),
         )
 
@@ -161,7 +154,7 @@ class Vllm(Engine):
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
         if native:
             raise Unavailable("vLLM has no native build. Leave out --native.")
-        return installs.install(progress, upgrade=upgrade)
+        return install.install(progress, upgrade=upgrade)
 
 
 async def _help(vllm: VllmInstall, launch: Launch) -> str:

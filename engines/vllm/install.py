@@ -27,7 +27,7 @@ _DRIVERS = {12: 525, 13: 580}  # the first release for each CUDA
 
 
 def find(executable: str | None) -> Path | None:
-    """The one that was named; else the one that Gearshift installed, or the one on PATH."""
+    """The program that `executable` names, else Gearshift's install, else the one on PATH."""
     if not executable and (python := environment.installed(NAME)):
         return python.with_name("vllm")
     return which(executable or "vllm")

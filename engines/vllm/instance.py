@@ -8,7 +8,7 @@ from engines.errors import ContextOverflow, Fault
 from engines.http import ServerInstance, plain
 from engines.messages import Generation
 
-_SHAPES_THE_PROMPT = (
+_PROMPT_FIELDS = (
     *("model", "prompt", "messages", "tools", "chat_template_kwargs"),
     *("continue_final_message", "add_generation_prompt"),
 )
@@ -33,7 +33,7 @@ class VllmInstance(ServerInstance):
         body = self.payload(request)
         if request.kind == "completion" and isinstance(prompt := plain(body["prompt"]), list):
             return len(prompt)
-        asked = {name: body[name] for name in _SHAPES_THE_PROMPT if name in body}
+        asked = {name: body[name] for name in _PROMPT_FIELDS if name in body}
         try:
             return (await self.client.call("/tokenize", asked, _Count)).count
         except ContextOverflow as overflow:
@@ -43,12 +43,12 @@ class VllmInstance(ServerInstance):
 
     async def sleep(self) -> None:
         # Level 1 keeps the weights in RAM. After level 2, some releases wake to write gibberish.
-        await self._turn("/sleep?level=1", asleep=True)
+        await self._set_asleep("/sleep?level=1", asleep=True)
 
     async def wake(self) -> None:
-        await self._turn("/wake_up", asleep=False)
+        await self._set_asleep("/wake_up", asleep=False)
 
-    async def _turn(self, path: str, *, asleep: bool) -> None:
+    async def _set_asleep(self, path: str, *, asleep: bool) -> None:
         (await self.client.post(path, None)).close()
         # It answers 200 whatever happened, and a request to a sleeping engine waits for ever.
         if (await self.client.look_up("/is_sleeping")).get("is_sleeping") is not asleep:

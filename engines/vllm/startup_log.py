@@ -15,7 +15,7 @@ _OFFLOAD = re.compile(r"'cpu_offload_gb': ([\d.]+)|\bcpu_offload_gb=([\d.]+)")
 
 
 def read_startup_log(log: str, launch: Launch) -> Loaded:
-    """It gives no buffers: vLLM never prints its activations, so their sum would be too low."""
+    """`buffers` is left empty: vLLM never prints its activations, so a sum would be low."""
     fit = launch.fit
     cache = _CACHE.search(log)
     kv_bytes = round(float(cache[1]) * GIB) * len(fit.devices) if cache else None

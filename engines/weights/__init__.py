@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from engines.base import Files
 from engines.errors import BadWeights
+from engines.progress import Progress
+from engines.spec import Spec
 from engines.weights.base import Weights
 from engines.weights.hub import locate_on_hub
 from engines.weights.local import locate_on_disk
 from engines.weights.reference import Reference, is_hub_reference
 
-__all__ = ["Weights", "is_hub_reference", "locate"]
+__all__ = ["Weights", "fetch_files", "is_hub_reference", "locate"]
 
 
 def locate(source: str, *, projector: bool = False) -> Weights:
@@ -30,4 +33,14 @@ def locate(source: str, *, projector: bool = False) -> Weights:
     raise BadWeights(
         f"There is no file or folder {source!r}. Weights are a GGUF file, a model's folder, or a "
         "Hugging Face repository: owner/repo[@revision][:QUANT]."
+    )
+
+
+def fetch_files(spec: Spec, progress: Progress) -> Files:
+    """Download a variant's weights, draft and adapters, for an engine that needs no conversion."""
+    assert spec.weights is not None
+    return Files(
+        weights=locate(spec.weights).fetch(progress),
+        draft=locate(spec.draft).fetch(progress) if spec.draft else None,
+        lora={name: locate(source).fetch(progress) for name, source in spec.lora.items()},
     )

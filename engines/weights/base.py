@@ -1,4 +1,4 @@
-"""What the rest of Gearshift knows of a set of weights."""
+"""The interface to a set of weights, and the check for disk space before writing any."""
 
 import hashlib
 import shutil

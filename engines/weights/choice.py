@@ -140,7 +140,7 @@ def _stem(name: str) -> str:
 
 
 def _quant(stem: str) -> str:
-    """The last one that is named, since a model's own name may hold another."""
+    """The last quantisation in the name, since a model's own name may hold another."""
     return str(["", *_QUANT.findall(stem.upper())][-1])
 
 

@@ -13,7 +13,13 @@ from engines.progress import Progress
 from engines.weights.base import Weights, fingerprint, require_space
 from engines.weights.choice import is_gguf_name
 from engines.weights.local import locate_on_disk
-from engines.weights.reference import Reference, RepoListing, ask, recall, remember
+from engines.weights.reference import (
+    Reference,
+    RepoListing,
+    cache_listing,
+    cached_listing,
+    fetch_listing,
+)
 from engines.weights.transfer import RangeReader, RemoteFile, partial_of
 
 # A GGUF header is up to 10 MB of vocabulary, read a few bytes at a time.
@@ -95,18 +101,18 @@ class HubWeights(Weights):
 
 
 def locate_on_hub(reference: Reference, projector: bool) -> Weights:
-    """Once downloaded, a reference keeps its meaning: no request, and no unasked update."""
-    if listing := recall(reference, projector):
+    """A reference that is fully downloaded is resolved offline, and never updated unasked."""
+    if listing := cached_listing(reference, projector):
         weights = _weights(reference, listing)
         if all(map(weights.has, weights.files)):
             return weights
     try:
-        listing = ask(reference, projector)
+        listing = fetch_listing(reference, projector)
     except BadWeights:
         if found := _left_by_another_client(reference, projector):
             return found
         raise
-    remember(reference, projector, listing)
+    cache_listing(reference, projector, listing)
     return _weights(reference, listing)
 
 

@@ -76,7 +76,7 @@ def endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
-def ask(reference: Reference, projector: bool) -> RepoListing:
+def fetch_listing(reference: Reference, projector: bool) -> RepoListing:
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
@@ -101,14 +101,14 @@ def ask(reference: Reference, projector: bool) -> RepoListing:
     return RepoListing(reference.repo, commit, {name: files[name] for name in chosen})
 
 
-def recall(reference: Reference, projector: bool) -> RepoListing | None:
+def cached_listing(reference: Reference, projector: bool) -> RepoListing | None:
     try:
         return msgspec.json.decode(_record(reference, projector).read_bytes(), type=RepoListing)
     except (OSError, msgspec.DecodeError):
         return None
 
 
-def remember(reference: Reference, projector: bool, listing: RepoListing) -> None:
+def cache_listing(reference: Reference, projector: bool, listing: RepoListing) -> None:
     with suppress(OSError):  # with a read-only cache, the hub is simply asked again
         write_atomically(_record(reference, projector), msgspec.json.encode(listing))
 

@@ -1,11 +1,34 @@
 """A serving engine built on a library that only loads, tokenises and generates.
 
-A request becomes a `GenerationJob` (request, template, grammar, prompt), a driver makes its tokens on a
-thread of its own (runner, drivers), and the tokens become events (answer, stops, parser). `core`
-joins these into an `Instance`; `server` puts that on a socket when it needs its own process.
+`inputs` turns a request into a job, a `Driver` makes its tokens on a thread of its own, and
+`outputs` turns those into events. `instance` joins the three.
 
-That process runs in ExLlama's environment, where Gearshift is not installed. So this package
-imports only the standard library, the contracts in `engines`, numpy, and `REQUIREMENTS`.
+For ExLlama this runs in an environment where Gearshift is not installed. So this package imports
+only the standard library, the contracts in `engines`, numpy, and `REQUIREMENTS`.
 """
 
+from engines.errors import BadWeights
+from engines.model_info import ModelInfo
+from engines.spec import Feature, Spec, Task
+from engines.worker.markup import call_form
+
 REQUIREMENTS = ("aiohttp>=3.9", "jinja2>=3.1.6", "llguidance>=1.7", "msgspec>=0.19")
+
+_ALWAYS = frozenset(
+    {Feature.JSON_SCHEMA, Feature.LOGPROBS, Feature.COMPLETIONS, Feature.CONTINUATION}
+)
+
+
+def features(info: ModelInfo | None) -> frozenset[Feature]:
+    has_tools = info and call_form(info.chat_template or "")
+    return _ALWAYS | {Feature.TOOLS} if has_tools else _ALWAYS
+
+
+def require_chat(spec: Spec, info: ModelInfo) -> ModelInfo:
+    """Return `info`, or raise `BadWeights` for a model that does not generate text."""
+    if info.task is not Task.CHAT:
+        raise BadWeights(
+            f"{spec.engine} only generates text, and {spec.weights} is for the task "
+            f"`{info.task}`. Use the engine llamacpp or vllm."
+        )
+    return info

@@ -1,26 +1,67 @@
-"""What the core asks of a library."""
+"""What a library must provide to be served: its vocabulary, and a `Driver` that runs jobs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from engines.worker.grammar import Constraint
-from engines.worker.vocabulary import Vocabulary
+from llguidance import LLMatcher, LLTokenizer
+
+from engines.errors import Refused
+from engines.worker.request import SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """The defaults change nothing: they sample the model's own distribution."""
+class Vocabulary:
+    encode: Callable[[str], list[int]]
+    """Reads special tokens as such, and adds none. Safe to call beside the generating thread."""
+    pieces: LLTokenizer
+    """Each token's exact bytes, in the form that grammars are matched against."""
+    control: frozenset[int]
+    """Tokens that are markup, not text."""
+    end: frozenset[int]
+    """Tokens that end a turn."""
+    bos: int | None
+    eos: int | None
+    adds_bos: bool
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
+    def __len__(self) -> int:
+        return self.pieces.vocab_size
+
+    def bytes_of(self, token: int) -> bytes:
+        # A model's output layer can be wider than its vocabulary.
+        return self.pieces.decode_bytes([token]) if token < len(self) else b""
+
+    def text_of(self, token: int | None) -> str:
+        return "" if token is None else self.bytes_of(token).decode(errors="replace")
+
+    def special(self, text: str) -> int | None:
+        """The special token that is spelt this way, if there is one."""
+        tokens = self.encode(text)
+        return tokens[0] if len(tokens) == 1 and self.pieces.is_special_token(tokens[0]) else None
+
+
+class Constraint:
+    """Which tokens may come next. One that breaks allows only the end, and keeps its `error`."""
+
+    def __init__(self, vocabulary: Vocabulary, grammar: str, prefix: str = "") -> None:
+        self._matcher = LLMatcher(vocabulary.pieces, grammar, log_level=0)
+        if self.error:
+            raise Refused(f"The schema cannot be enforced: {self.error}")
+        if not self._matcher.consume_tokens(vocabulary.pieces.tokenize_str(prefix)):
+            raise Refused("The answer to be continued does not follow the schema.")
+
+    @property
+    def error(self) -> str:
+        # The lines after the reason quote the grammar and the text so far.
+        return self._matcher.get_error().partition("\n")[0]
+
+    def bitmask(self) -> bytes:
+        """A bit for each token, the lowest first, set if it is allowed."""
+        return self._matcher.compute_bitmask()
+
+    def accept(self, token: int) -> None:
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,7 +93,7 @@ class Step:
     tokens: Sequence[Token] = ()
     cached_tokens: int = 0
     ended: bool = False
-    """No more will come, whether or not the core has seen a reason to finish."""
+    """No more will come, even if no end token or stop string was seen."""
     error: str | None = None
 
 

@@ -4,9 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from llguidance import LLMatcher
-
-from engines.errors import Refused
+from engines.worker.driver import Vocabulary
 from engines.worker.markup import (
     HERMES_CLOSER,
     MISTRAL_ARGUMENTS,
@@ -15,36 +13,11 @@ from engines.worker.markup import (
     ReasoningState,
 )
 from engines.worker.parser import Tools
-from engines.worker.vocabulary import Vocabulary
 
 Schema: TypeAlias = Mapping[str, Any]
 
 # Given free whitespace, a model can write it until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-class Constraint:
-    """Which tokens may come next. One that breaks allows only the end, and keeps its `error`."""
-
-    def __init__(self, vocabulary: Vocabulary, grammar: str, prefix: str = "") -> None:
-        self._matcher = LLMatcher(vocabulary.pieces, grammar, log_level=0)
-        if self.error:
-            raise Refused(f"The schema cannot be enforced: {self.error}")
-        if not self._matcher.consume_tokens(vocabulary.pieces.tokenize_str(prefix)):
-            raise Refused("The answer to be continued does not follow the schema.")
-
-    @property
-    def error(self) -> str:
-        # The lines after the reason quote the grammar and the text so far.
-        return self._matcher.get_error().partition("\n")[0]
-
-    def bitmask(self) -> bytes:
-        """A bit for each token, the lowest first, set if it is allowed."""
-        return self._matcher.compute_bitmask()
-
-    def accept(self, token: int) -> None:
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token)
 
 
 class Grammar:

@@ -1,18 +1,19 @@
-"""Turns a request into a job for a driver, and the means to read its answer."""
+"""Turns a request into a job for a driver, and an `OutputProcessor` for its tokens."""
 
 from collections.abc import Iterable
 
+import msgspec
+
 from engines.errors import ContextOverflow, Refused
 from engines.messages import Generation
-from engines.worker.driver import GenerationJob, SamplingParams
-from engines.worker.grammar import Constraint, Grammar
+from engines.worker.driver import Constraint, GenerationJob, Vocabulary
+from engines.worker.grammar import Grammar
 from engines.worker.markup import Reasoning, ReasoningState, reasoning_after
 from engines.worker.outputs import OutputProcessor
 from engines.worker.parser import Parser, Tools
-from engines.worker.request import RequestFields, read_request
+from engines.worker.request import RequestFields, SamplingParams, read_request
 from engines.worker.scanner import Stops
 from engines.worker.template import Template
-from engines.worker.vocabulary import Vocabulary
 
 
 class InputProcessor:
@@ -90,16 +91,11 @@ class InputProcessor:
         self._check_tokens(request.logit_bias, "logit_bias")
         # Libraries read a `top_p` of 0 as "off", and overflow on tiny temperatures.
         greedy = request.temperature < 1e-5 or request.top_p == 0
-        return SamplingParams(
+        asked = {name: getattr(request, name) for name in SamplingParams.__struct_fields__}
+        return msgspec.structs.replace(
+            SamplingParams(**asked),
             temperature=0.0 if greedy else request.temperature,
             top_k=request.top_k if 0 < request.top_k < len(self._vocabulary) else 0,
-            top_p=request.top_p,
-            min_p=request.min_p,
-            repetition_penalty=request.repetition_penalty,
-            frequency_penalty=request.frequency_penalty,
-            presence_penalty=request.presence_penalty,
-            logit_bias=request.logit_bias,
-            seed=request.seed,
         )
 
     def _tools(self, request: RequestFields) -> Tools | None:
@@ -123,5 +119,5 @@ class InputProcessor:
             grammar.allow_calls(tools, request.callable_tools())
         if not must_call and request.schema is not None:
             grammar.allow_json(request.schema)
-        # Text may come before a call, so only a schema has a say in what was already written.
+        # Text may come before a call, so the prefix is checked only against a schema.
         return Constraint(self._vocabulary, grammar.lark(reasoning), "" if must_call else prefix)

@@ -26,8 +26,6 @@ T = TypeVar("T")
 Load: TypeAlias = Callable[[threading.Event], Driver]
 """Makes a driver. It may give up early once the event is set."""
 
-log = logging.getLogger(__name__)
-
 
 class DriverInstance(Instance):
     """One thread loads, generates and frees, since CUDA libraries keep their state by thread.
@@ -68,7 +66,9 @@ class DriverInstance(Instance):
             with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        submission = Submission(await self._read(self._inputs.prepare, request), emit)
+        submission = Submission(
+            await self._on_tokenizer_thread(self._inputs.prepare, request), emit
+        )
         self._batch.submit(submission)
         try:
             while isinstance(event := await events.get(), Delta):
@@ -80,7 +80,7 @@ class DriverInstance(Instance):
             submission.abandoned.set()
 
     async def count_tokens(self, request: Generation) -> int:
-        return await self._read(self._inputs.count, request)
+        return await self._on_tokenizer_thread(self._inputs.count, request)
 
     async def metrics(self) -> EngineMetrics:
         return self._batch.metrics(self._cache_tokens)
@@ -92,7 +92,7 @@ class DriverInstance(Instance):
         self._batch.stop()
         await self.wait()
 
-    async def _read(self, work: Callable[[Generation], T], request: Generation) -> T:
+    async def _on_tokenizer_thread(self, work: Callable[[Generation], T], request: Generation) -> T:
         try:
             result = self._tokenizer_thread.submit(work, request)
         except RuntimeError:
@@ -103,7 +103,7 @@ class DriverInstance(Instance):
         cause = "it was stopped"
         try:
             template = Template(source or CHATML)
-            # The reader uses the model's tokenizer, so it must end before the model is freed.
+            # The tokenizer belongs to the model, so its thread must end before the model is freed.
             with closing(load(self._batch.stopping)) as driver, self._tokenizer_thread:
                 self._inputs = InputProcessor(driver.vocabulary, template, driver.context)
                 self._cache_tokens = driver.cache_tokens
@@ -123,7 +123,7 @@ class DriverInstance(Instance):
 
 @dataclass(frozen=True)
 class Submission:
-    """Unless it is abandoned, its last delivery is a `Finish` or an error."""
+    """A request in the batch loop. Unless it is abandoned, it ends with a `Finish` or an error."""
 
     output: OutputProcessor
     emit: Callable[[Delta | Finish | EngineError], object]
@@ -203,7 +203,7 @@ class BatchLoop:
         try:
             steps = driver.step()
         except Exception as error:
-            # The batch is one computation, so no job in it can be trusted. Those that wait can.
+            # The batch is one computation, so no job in it can be trusted. Waiting jobs go on.
             log.exception("A step failed")
             for job in list(self._running):
                 self._release(job).emit(Fault(f"The engine failed: {error!r}"))
@@ -224,7 +224,7 @@ class BatchLoop:
             log.exception("An answer could not be read")
             events.append(Fault(f"The engine could not read its own answer: {error!r}"))
         if events and not isinstance(events[-1], Delta):
-            # The slot is free before anyone hears that the answer is over.
+            # Free the slot first: the caller may send its next request at once.
             driver.remove(step.job)
             self._release(step.job)
         for event in events:

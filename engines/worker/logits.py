@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.worker.driver import Token
-from engines.worker.grammar import Constraint
+from engines.worker.driver import Constraint, Token
 
 
 def scored(token: int, logits: NDArray[np.float32], alternatives: int) -> Token:

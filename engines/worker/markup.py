@@ -46,9 +46,9 @@ def call_form(template: str) -> CallForm | None:
 
 
 class ReasoningState(Enum):
-    """Where a prompt leaves the model, as to reasoning."""
+    """Whether the model is reasoning at the end of the prompt."""
 
-    UNTAUGHT = auto()
+    UNSUPPORTED = auto()
     """The template knows nothing of reasoning, though the model may."""
     POSSIBLE = auto()
     BEGUN = auto()
@@ -66,7 +66,7 @@ def reasoning_after(prompt: str, template: str) -> Reasoning:
     opener, closer = ("[THINK]", "[/THINK]") if "[THINK]" in template else ("<think>", "</think>")
     ending = prompt.rstrip()
     if opener not in template and closer not in template:
-        state = ReasoningState.UNTAUGHT
+        state = ReasoningState.UNSUPPORTED
     elif ending.endswith(opener):
         state = ReasoningState.BEGUN
     elif ending.endswith(closer):

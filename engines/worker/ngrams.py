@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-# A shorter match drafts often in prose, and in vain. Replayed on this project's docs and commits,
+# In prose, a shorter match makes many wrong drafts. Replayed on this project's docs and commits,
 # this one computes 0.4% more positions for prose, and writes 3.9 tokens a step of an edited file.
 MATCH_TOKENS = 8
 DRAFT_TOKENS = 4  # ExLlama's default

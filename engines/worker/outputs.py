@@ -7,10 +7,9 @@ import msgspec
 
 from engines.errors import Fault, Refused
 from engines.messages import LEAST_LOGPROB, Delta, Finish, FinishReason, Logprob, Usage
-from engines.worker.driver import GenerationJob, Step, Token
+from engines.worker.driver import GenerationJob, Step, Token, Vocabulary
 from engines.worker.parser import Parser
 from engines.worker.scanner import Stops
-from engines.worker.vocabulary import Vocabulary
 
 
 class OutputProcessor:
@@ -47,15 +46,15 @@ class OutputProcessor:
 
     def _text_of(self, token: Token) -> str:
         piece = self._vocabulary.bytes_of(token.id)
-        if token.id in self._vocabulary.control and not self._is_awaited(piece):
+        if token.id in self._vocabulary.control and not self._is_marker(piece):
             return ""
         if token.logprob is not None:
             others = [self._logprob(*other) for other in token.alternatives]
             self._logprobs.append(self._logprob(token.id, token.logprob, others))
         return self._decoder.decode(piece)
 
-    def _is_awaited(self, control: bytes) -> bool:
-        """Control tokens are hidden, but for those that the parser or a stop string looks for."""
+    def _is_marker(self, control: bytes) -> bool:
+        """Control tokens are hidden, except those that the parser or a stop string looks for."""
         text = control.decode(errors="replace")
         return text in self._parser.markers or text in self._stops.strings
 

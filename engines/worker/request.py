@@ -30,14 +30,9 @@ class _Tool(Struct):
     function: _Function
 
 
-class RequestFields(Struct, kw_only=True):
-    messages: list[dict[str, Any]] = []
-    prompt: str | list[int] = ""
-    suffix: str = ""
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
+class SamplingParams(Struct, frozen=True, kw_only=True):
+    """The defaults sample the model's own distribution, unchanged."""
+
     temperature: Annotated[float, Meta(ge=0)] = 1.0
     top_k: int = 0
     top_p: Share = 1.0
@@ -47,6 +42,16 @@ class RequestFields(Struct, kw_only=True):
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     seed: int | None = None
+
+
+class RequestFields(SamplingParams, frozen=True, kw_only=True):
+    messages: list[dict[str, Any]] = []
+    prompt: str | list[int] = ""
+    suffix: str = ""
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
     logprobs: bool | Alternatives = False
     """A switch for chat, and a number of alternatives for a completion."""
     top_logprobs: Alternatives = 0

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from engines.messages import Delta, Generation
-from engines.worker.driver import Step, Token
-from engines.worker.vocabulary import Vocabulary
+from engines.worker.driver import Step, Token, Vocabulary
 
 SPECIALS = ["<s>", "</s>", "<|im_end|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "<|pad|>"]
 BOS, EOS = 256, 257

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from engines import cards
+from engines.cards import Nvidia
 from engines.llamacpp import builds, native, toolchain
 from engines.llamacpp.builds import Build, GgmlBackend, Machine
 from tests.support import real
@@ -26,7 +26,7 @@ def machine(tmp_path, monkeypatch):
         stand_in.attach(monkeypatch)
         (card := tmp_path / "drm/card0/device").mkdir(parents=True, exist_ok=True)
         (card / "mem_info_vram_total").write_text(f"{amd_gib * GIB}\n")
-        monkeypatch.setattr(cards, "_CARDS", tmp_path / "drm")
+        monkeypatch.setattr("engines.cards._CARDS", tmp_path / "drm")
         return Machine.detect()
 
     return detect
@@ -78,15 +78,15 @@ def test_vulkan_serves_the_cards_that_cuda_cannot(machine, driver, cards, amd_gi
 
 
 def test_a_build_is_not_used_on_hardware_that_it_was_not_made_for():
-    def nvidia(cuda, *cards):
-        return Machine(cards.Nvidia(cuda, cards), instructions=frozenset({"avx", "avx2"}))
+    def nvidia(cuda, *capabilities):
+        return Machine(Nvidia(cuda, capabilities), instructions=frozenset({"avx", "avx2"}))
 
     made = native.wanted(nvidia((13, 0), (8, 9)))
     assert made.runs_on(nvidia((13, 1), (8, 9)))
     assert not made.runs_on(nvidia((12, 4), (8, 9)))
     assert not made.runs_on(nvidia((13, 0), (8, 9), (12, 0)))
     assert not made.runs_on(Machine(instructions=made.instructions))
-    assert not made.runs_on(Machine(cards.Nvidia((13, 0), ((8, 9),)), False, frozenset({"avx"})))
+    assert not made.runs_on(Machine(Nvidia((13, 0), ((8, 9),)), False, frozenset({"avx"})))
 
 
 @pytest.mark.parametrize(("content", "backends"), [("", set()), ("ggml_cuda_init", {"CUDA"})])

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from engines.errors import Refused
-from engines.worker.grammar import Constraint, Grammar
+from engines.worker.driver import Constraint
+from engines.worker.grammar import Grammar
 from engines.worker.markup import CallForm, Reasoning, ReasoningState
 from engines.worker.parser import Parser, Tools
 from tests.support.scripted import EOS, byte_vocabulary, gathered

@@ -10,8 +10,9 @@ from engines.exllama.engine import WorkerInstance
 from engines.exllama.main import serve
 from engines.http import Endpoint, HttpClient
 from engines.messages import Finish, Generation, Usage
-from engines.worker.driver import SamplingParams, Step
+from engines.worker.driver import Step
 from engines.worker.instance import DriverInstance
+from engines.worker.request import SamplingParams
 from tests.support.scripted import BOS, ScriptedDriver, answer, chat, slowly_forever
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}|{% endfor %}"
@@ -32,8 +33,8 @@ async def start(request, tmp_path_factory):
         socket = tmp_path_factory.mktemp("w") / "s"
         serving = asyncio.create_task(serve(core, socket))
         await until(socket.exists)
-        core.connection = HttpClient(Endpoint("http://localhost/v1", socket, None))
-        cleanups[:0] = [lambda: serving, core.connection.close]
+        core.client = HttpClient(Endpoint("http://localhost/v1", socket, None))
+        cleanups[:0] = [lambda: serving, core.client.close]
         return WorkerInstance(core, "model")
 
     yield start

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from engines.worker.grammar import Constraint
+from engines.worker.driver import Constraint
 from engines.worker.logits import forbidden, scored
 from tests.support.scripted import byte_vocabulary
 

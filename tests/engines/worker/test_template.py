@@ -80,14 +80,18 @@ def test_a_broken_template_names_the_setting_that_replaces_it():
 @pytest.mark.parametrize(
     ("name", "form", "thinking"),
     [
-        ("Qwen-Qwen2.5-7B-Instruct", CallForm.HERMES, ReasoningState.UNTAUGHT),
+        ("Qwen-Qwen2.5-7B-Instruct", CallForm.HERMES, ReasoningState.UNSUPPORTED),
         ("Qwen-Qwen3-0.6B", CallForm.HERMES, ReasoningState.POSSIBLE),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", CallForm.HERMES, ReasoningState.UNTAUGHT),
-        ("meta-llama-Llama-3.1-8B-Instruct", CallForm.LLAMA3, ReasoningState.UNTAUGHT),
-        ("meta-llama-Llama-3.3-70B-Instruct", CallForm.LLAMA3, ReasoningState.UNTAUGHT),
-        ("mistralai-Mistral-Nemo-Instruct-2407", CallForm.MISTRAL_LIST, ReasoningState.UNTAUGHT),
-        ("Mistral-Small-3.2-24B-Instruct-2506", CallForm.MISTRAL_NAMED, ReasoningState.UNTAUGHT),
-        ("Qwen3-Coder", None, ReasoningState.UNTAUGHT),
+        (
+            "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+            CallForm.HERMES,
+            ReasoningState.UNSUPPORTED,
+        ),
+        ("meta-llama-Llama-3.1-8B-Instruct", CallForm.LLAMA3, ReasoningState.UNSUPPORTED),
+        ("meta-llama-Llama-3.3-70B-Instruct", CallForm.LLAMA3, ReasoningState.UNSUPPORTED),
+        ("mistralai-Mistral-Nemo-Instruct-2407", CallForm.MISTRAL_LIST, ReasoningState.UNSUPPORTED),
+        ("Mistral-Small-3.2-24B-Instruct-2506", CallForm.MISTRAL_NAMED, ReasoningState.UNSUPPORTED),
+        ("Qwen3-Coder", None, ReasoningState.UNSUPPORTED),
     ],
 )
 def test_published_templates_render_a_round_of_tool_use(name, form, thinking):
