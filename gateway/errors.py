@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import StrEnum
 
+_LONGEST_NAME = 200  # comparing is quadratic, and a client may send megabytes
+
 
 class Code(StrEnum):
     INVALID_REQUEST = "invalid_request"
@@ -54,9 +56,6 @@ def drop_tracebacks(error: BaseException | None) -> None:
         members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
         for other in (error.__context__, *members):
             drop_tracebacks(other)
-
-
-_LONGEST_NAME = 200  # comparing is quadratic, and a client may send megabytes
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

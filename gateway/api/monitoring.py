@@ -32,7 +32,7 @@ _PAGE_HEADERS = {
 def router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(tags=["monitoring"])
     figures = Metrics(runtime.status)
-    runtime.events.subscribe(figures.counters.count)
+    runtime.events.subscribe(figures.count)
     assets = {file.name: file for file in (files("gateway.telemetry") / "static").iterdir()}
 
     @routes.get("/metrics", response_class=PlainTextResponse)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from engines.messages import Generation
 from engines.progress import Progress
 from engines.spec import Spec, Task
-from gateway.bench.results import Measured, Point, Results, leads
+from gateway.bench.results import Measured, Point, Results, crossovers
 from gateway.config.schema import Config, Replicas
 from gateway.errors import Code, GatewayError
 from gateway.runtime.delivery import Collector
@@ -19,8 +19,12 @@ from gateway.runtime.events import Changed, Event
 from gateway.runtime.job import Job, Model, Route
 from gateway.runtime.runtime import Runtime
 
+MAX_WAIT_SECONDS = 24 * 3600.0  # a load above a variant's slots must queue, not time out
 # Common enough to be one token each in any vocabulary.
 _WORDS = "the of and to in is was for on with as by at from that it time year day way man".split()  # noqa: SIM905
+
+Advance: TypeAlias = Callable[[str, int], None]
+"""Takes what is under way, and how many loads have finished since the last call."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,17 @@ class Load:
     output_tokens: int
 
 
-class Timing(NamedTuple):
+WARM_UP = Load(concurrency=1, prompt_tokens=16, output_tokens=16)
+
+
+class _Timing(NamedTuple):
     prompt_tokens: int
     tokens: int
     first_token_seconds: float
 
 
-class Trials:
-    """Requests are pinned, and otherwise ordinary: so the scheduler learns from every one."""
+class LoadGenerator:
+    """Sends ordinary requests, pinned to one variant, so the scheduler learns from each."""
 
     def __init__(self, runtime: Runtime, model: Model, variant: str) -> None:
         self._runtime = runtime
@@ -61,7 +68,7 @@ class Trials:
             first_token_seconds=median(timing.first_token_seconds for timing in timings),
         )
 
-    async def batch(self, load: Load) -> list[Timing]:
+    async def batch(self, load: Load) -> list[_Timing]:
         requests = [asyncio.create_task(self._request(load)) for _ in range(load.concurrency)]
         try:
             return await asyncio.gather(*requests)
@@ -69,7 +76,7 @@ class Trials:
             for request in requests:
                 request.cancel()
 
-    async def _request(self, load: Load) -> Timing:
+    async def _request(self, load: Load) -> _Timing:
         # No two prompts begin alike, so none is found in a cache.
         text = " ".join(self._random.choices(_WORDS, k=load.prompt_tokens))
         job = Job(
@@ -87,9 +94,9 @@ class Trials:
                 usage = (await self._runtime.embed(job, [text]))[1].usage
             case Task.RERANK:
                 usage = (await self._runtime.rerank(job, "time", [text]))[1].usage
-        return Timing(usage.prompt_tokens, usage.prompt_tokens, monotonic() - began)
+        return _Timing(usage.prompt_tokens, usage.prompt_tokens, monotonic() - began)
 
-    async def _generate(self, job: Job, text: str, output_tokens: int) -> Timing:
+    async def _generate(self, job: Job, text: str, output_tokens: int) -> _Timing:
         body = {
             "messages": [{"role": "user", "content": f"{text}\n\nNow write a very long story."}],
             "max_tokens": output_tokens,
@@ -100,7 +107,7 @@ class Trials:
         finish = await self._runtime.stream(job, Generation("chat", body), stopwatch)
         assert finish.usage
         usage = finish.usage
-        return Timing(usage.prompt_tokens, usage.completion_tokens, stopwatch.first_token_seconds)
+        return _Timing(usage.prompt_tokens, usage.completion_tokens, stopwatch.first_token_seconds)
 
 
 class _Stopwatch(Collector):
@@ -113,24 +120,14 @@ class _Stopwatch(Collector):
         self.first_token_seconds = self.first_token_seconds or monotonic() - self._began
 
 
-WARM_UP = Load(concurrency=1, prompt_tokens=16, output_tokens=16)
-PATIENCE_SECONDS = 24 * 3600.0  # a load above a variant's slots queues, and that is the point
-
-
-@dataclass(frozen=True)
-class Course:
-    loads: Sequence[Load]
-    repeats: int
-
-
 async def measure(
     config: Config,
     specs: Sequence[Spec],
-    course: Course,
+    loads: Sequence[Load],
+    repeats: int,
     progress: Progress,
-    advance: Callable[[str, int], None],
+    advance: Advance,
 ) -> Results:
-    """`advance` is told what is under way, and how many more loads are behind it."""
     runtime = Runtime(_on_demand(config), progress=progress)
     variants = [Measured(model=s.model, variant=s.variant, engine=s.engine) for s in specs]
 
@@ -144,7 +141,7 @@ async def measure(
     async with runtime:
         for measured in variants:
             try:
-                await _take_through(runtime, measured, course, advance)
+                await _measure_variant(runtime, measured, loads, repeats, advance)
             except GatewayError as error:
                 measured.notes.append(error.message)
             await runtime.unload(measured.model, measured.variant)
@@ -152,28 +149,28 @@ async def measure(
     return Results(
         version=status.version,
         devices={device.name: device.label for device in status.devices},
-        output_tokens=course.loads[0].output_tokens,
-        repeats=course.repeats,
+        output_tokens=loads[0].output_tokens,
+        repeats=repeats,
         profiles_stored=stored,
         variants=variants,
-        crossovers=list(leads(variants)),
+        crossovers=list(crossovers(variants)),
     )
 
 
-async def _take_through(
-    runtime: Runtime, measured: Measured, course: Course, advance: Callable[[str, int], None]
+async def _measure_variant(
+    runtime: Runtime, measured: Measured, loads: Sequence[Load], repeats: int, advance: Advance
 ) -> None:
-    name, remaining = measured.variant, len(course.loads)
+    name, remaining = measured.variant, len(loads)
     try:
         advance(f"{name}: starting", 0)
         await runtime.load(measured.model, name)
-        trials = Trials(runtime, await runtime.model(measured.model), name)
-        await trials.batch(WARM_UP)
+        generator = LoadGenerator(runtime, await runtime.model(measured.model), name)
+        await generator.batch(WARM_UP)
         _describe(runtime, measured)
-        for load in course.loads:
+        for load in loads:
             advance(f"{name}: {load.concurrency} at once, {load.prompt_tokens:,} tokens in", 0)
             try:
-                measured.points.append(await trials.point(load, course.repeats))
+                measured.points.append(await generator.point(load, repeats))
             except GatewayError as error:
                 if error.code is not Code.CONTEXT_LENGTH_EXCEEDED:
                     raise
@@ -195,8 +192,8 @@ def _describe(runtime: Runtime, measured: Measured) -> None:
 
 
 def _on_demand(config: Config) -> Config:
-    """Nothing starts unasked. What a profile is keyed by stays as it is."""
+    """Turn off preloads and extra replicas. Nothing in a profile's identity is changed."""
     alone = {"preload": False, "idle_timeout": "never", "replicas": Replicas()}
-    limits = {"max_wait": PATIENCE_SECONDS, "max_queued": 2**20}
+    limits = {"max_wait": MAX_WAIT_SECONDS, "max_queued": 2**20}
     config = config.with_variants(lambda variant: variant.model_copy(update=alone))
     return config.model_copy(update={"limits": config.limits.model_copy(update=limits)})

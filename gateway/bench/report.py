@@ -15,6 +15,11 @@ from engines.sizing import format_bytes
 from gateway.bench.results import Measured, Point, Results, verdicts
 from gateway.telemetry.logs import printable
 
+_FIGURES: dict[str, Callable[[Point], float]] = {
+    "Tokens a second, in all": lambda point: point.tokens_per_second,
+    "Seconds to the first token": lambda point: point.first_token_seconds,
+}
+
 
 def tables(results: Results) -> Iterator[RenderableType]:
     for measured in results.variants:
@@ -50,12 +55,6 @@ def _points(measured: Measured) -> Table:
             f"{point.first_token_seconds:.2f} s",
         )
     return table
-
-
-_FIGURES: dict[str, Callable[[Point], float]] = {
-    "Tokens a second, in all": lambda point: point.tokens_per_second,
-    "Seconds to the first token": lambda point: point.first_token_seconds,
-}
 
 
 @dataclass(frozen=True)

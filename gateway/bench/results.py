@@ -33,8 +33,8 @@ class Measured(Struct, kw_only=True):
     """What was given up to fit, and what could not be measured."""
 
 
-class Lead(Struct, frozen=True, kw_only=True):
-    """A variant is the fastest from this concurrency, until the next lead."""
+class Crossover(Struct, frozen=True, kw_only=True):
+    """A variant is the fastest from this concurrency until the next crossover."""
 
     model: str
     prompt_tokens: int
@@ -50,10 +50,10 @@ class Results(Struct, frozen=True, kw_only=True):
     repeats: int
     profiles_stored: bool
     variants: list[Measured]
-    crossovers: list[Lead]
+    crossovers: list[Crossover]
 
 
-def leads(variants: Sequence[Measured]) -> Iterator[Lead]:
+def crossovers(variants: Sequence[Measured]) -> Iterator[Crossover]:
     """Where the fastest variant changes, among loads at which at least two were measured."""
     rivals: dict[tuple[str, int, int], list[tuple[float, str]]] = {}
     for each in variants:
@@ -63,7 +63,7 @@ def leads(variants: Sequence[Measured]) -> Iterator[Lead]:
     winners = sorted((*load, max(found)[1]) for load, found in rivals.items() if len(found) > 1)
     for _, run in groupby(winners, key=lambda row: (row[0], row[1], row[3])):
         model, prompt_tokens, concurrency, variant = next(run)
-        yield Lead(
+        yield Crossover(
             model=model, prompt_tokens=prompt_tokens, concurrency=concurrency, variant=variant
         )
 

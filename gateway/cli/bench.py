@@ -13,7 +13,7 @@ from rich.console import Console
 from engines.atomic import write_atomically
 from engines.folders import state_dir
 from engines.spec import Spec
-from gateway.bench.measure import Course, Load, measure
+from gateway.bench.measure import Load, measure
 from gateway.bench.report import html_page, tables
 from gateway.cli.progress import Bars
 from gateway.cli.source import config_from
@@ -73,7 +73,7 @@ def bench(
 
     bars = Bars(Console(stderr=True))
     with bars.count(len(specs) * len(loads)) as advance:
-        results = uvloop.run(measure(settings, specs, Course(loads, repeats), bars, advance))
+        results = uvloop.run(measure(settings, specs, loads, repeats, bars, advance))
 
     document = msgspec.json.format(msgspec.json.encode(results))
     if json:

@@ -18,10 +18,10 @@ from engines.spec import Spec
 from gateway.api.guards import check_bind
 from gateway.api.sampling import check_defaults
 from gateway.cli.plan import describe_device, print_lines
-from gateway.cli.planning import Offer, Planned, Survey, plan_variants, survey_of
+from gateway.cli.planning import Offer, VariantPlan, dry_run
 from gateway.config.errors import ConfigError
 from gateway.config.load import load_config
-from gateway.config.schema import Config, Server
+from gateway.config.schema import Server
 from gateway.errors import GatewayError
 from gateway.listener import listen
 from gateway.telemetry.logs import printable
@@ -70,14 +70,14 @@ def _sections(file: Path | None) -> Iterator[tuple[str, list[Finding]]]:
         yield "Configuration", findings
 
     try:
-        survey = survey_of(config)
+        result = dry_run(config)
     except ConfigError as error:
         yield "Cluster", [Finding(Verdict.PROBLEM, str(error))]
         return
-    yield "Devices", list(_devices(survey.offers, survey.problems))
+    yield "Devices", list(_devices(result.offers, result.problems))
     yield "Folders", [_folder(cache_dir(), "CACHE"), _folder(state_dir(), "STATE")]
     if config:
-        yield "Variants", _variants(config, survey)
+        yield "Variants", _variants(result.variants)
     else:
         yield "Engines", list(_engines())
 
@@ -112,7 +112,7 @@ def _folder(folder: Path, purpose: str) -> Finding:
 
 
 def _engines() -> Iterator[Finding]:
-    """With no configuration nothing is needed, so a missing engine is only worth knowing of."""
+    """With no configuration no engine is needed, so a missing one is only advice."""
     for name in ENGINES:
         engine, spec = engine_named(name), Spec(model="", variant="", engine=name)
         if "weights" not in engine.traits.required:
@@ -127,8 +127,7 @@ def _engines() -> Iterator[Finding]:
             yield from (Finding(Verdict.ADVICE, tip) for tip in engine.advice(spec))
 
 
-def _variants(config: Config, survey: Survey) -> list[Finding]:
-    planned = plan_variants(config, survey)
+def _variants(planned: list[VariantPlan]) -> list[Finding]:
     tips = [
         tip
         for resolved in (each.resolved for each in planned)
@@ -141,7 +140,7 @@ def _variants(config: Config, survey: Survey) -> list[Finding]:
     return findings + [Finding(Verdict.ADVICE, tip) for tip in dict.fromkeys(tips)]
 
 
-def _variant(planned: Planned) -> Iterator[Finding]:
+def _variant(planned: VariantPlan) -> Iterator[Finding]:
     resolved, now = planned.resolved, planned.now
     name = f"{resolved.spec.model}/{resolved.spec.variant}"
     if resolved.missing_engine:

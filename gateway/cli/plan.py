@@ -12,11 +12,19 @@ from rich.text import Text
 
 from engines.fit import Fit
 from engines.sizing import format_bytes
-from gateway.cli.planning import Offer, Planned, plan_variants, survey_of
+from gateway.cli.planning import DryRun, Offer, VariantPlan, dry_run
 from gateway.cli.source import config_from
 from gateway.config.errors import ConfigError
 from gateway.config.units import parse_size
 from gateway.telemetry.logs import printable
+
+_BAR_CELLS = 32
+_WEIGHTS, _CACHE, _REST = ("█", "cyan"), ("▓", "magenta"), ("▒", "yellow")
+_TAKEN, _FREE = ("░", "dim"), ("·", "dim")
+_HEADINGS = ("VARIANT", "ENGINE", "PRECISION", "WEIGHTS", "CONTEXT", "SLOTS", "CACHE")
+_NAME_COLUMNS = 3  # the others are figures
+
+_MARGIN = " ✓!✗"  # a wrapped line continues to the right of these
 
 
 def plan(
@@ -44,16 +52,13 @@ def plan(
     """
     cards = [_size("--vram", size) for text in vram for size in text.split(",")] if vram else None
     ram_bytes = None if ram is None else _size("--ram", ram)
-    settings = config_from(weights, config)
-    survey = survey_of(settings, cards, ram_bytes)
-    offers, problems, planned = survey.offers, survey.problems, plan_variants(settings, survey)
-
+    result = dry_run(config_from(weights, config), cards, ram_bytes)
     if json:
-        print(dumps(_document(offers, problems, planned), indent=2))
+        print(dumps(_json(result), indent=2))
     else:
-        print_lines(report(offers, problems, planned))
-    # That nothing fits is an answer. That no weights could be read is not.
-    if all(each.resolved.spec_error for each in planned):
+        print_lines(_tables(result))
+    # Finding that nothing fits is a success. Being unable to read any weights is not.
+    if all(each.resolved.spec_error for each in result.variants):
         raise SystemExit(1)
 
 
@@ -64,9 +69,7 @@ def _size(flag: str, text: str) -> int:
         raise ConfigError(f"{flag}: {error}") from None
 
 
-def _document(
-    offers: Mapping[str, Offer], problems: list[str], planned: list[Planned]
-) -> dict[str, object]:
+def _json(result: DryRun) -> dict[str, object]:
     devices = [
         {
             "name": name,
@@ -76,12 +79,13 @@ def _document(
             "capacity_bytes": offer.capacity_bytes,
             "room_bytes": offer.room_bytes,
         }
-        for name, offer in offers.items()
+        for name, offer in result.offers.items()
     ]
-    return {"variants": list(map(_entry, planned)), "devices": devices, "problems": problems}
+    variants = list(map(_variant_json, result.variants))
+    return {"variants": variants, "devices": devices, "problems": result.problems}
 
 
-def _entry(planned: Planned) -> dict[str, object]:
+def _variant_json(planned: VariantPlan) -> dict[str, object]:
     resolved, fit = planned.resolved, planned.now
     spec, info = resolved.spec, resolved.info
     if not isinstance(fit, Fit):
@@ -115,19 +119,11 @@ def _entry(planned: Planned) -> dict[str, object]:
     }
 
 
-_BAR_CELLS = 32
-_WEIGHTS, _CACHE, _REST = ("█", "cyan"), ("▓", "magenta"), ("▒", "yellow")
-_TAKEN, _FREE = ("░", "dim"), ("·", "dim")
-_HEADINGS = ("VARIANT", "ENGINE", "PRECISION", "WEIGHTS", "CONTEXT", "SLOTS", "CACHE")
-_NAME_COLUMNS = 3  # the others are figures
-
-
-def report(
-    offers: Mapping[str, Offer], problems: Sequence[str], planned: Sequence[Planned]
-) -> Iterator[Text]:
+def _tables(result: DryRun) -> Iterator[Text]:
+    offers, planned = result.offers, result.variants
     for offer in offers.values():
         yield describe_device(offer, max(map(len, offers)))
-    for problem in problems:
+    for problem in result.problems:
         yield Text(printable(problem), "red")
     yield Text()
 
@@ -153,7 +149,7 @@ def describe_device(offer: Offer, name_width: int = 0) -> Text:
 
 
 def _variant(
-    planned: Planned, offers: Mapping[str, Offer], widths: Sequence[int]
+    planned: VariantPlan, offers: Mapping[str, Offer], widths: Sequence[int]
 ) -> Iterator[Text]:
     fit, resolved = planned.now, planned.resolved
     if not isinstance(fit, Fit):
@@ -180,7 +176,7 @@ def _note(text: str, style: str) -> Text:
     return Text(f"    {printable(text)}", style)
 
 
-def _cells(planned: Planned) -> tuple[str, ...]:
+def _cells(planned: VariantPlan) -> tuple[str, ...]:
     spec, info, fit = planned.resolved.spec, planned.resolved.info, planned.now
     figures = ("-", "-", "-")
     if isinstance(fit, Fit):
@@ -204,7 +200,7 @@ def _bar(fit: Fit, offer: Offer) -> Text:
     computing = [device.name for device in fit.devices]
     spilled_share = fit.spilled_bytes / max(1, fit.weights_bytes)
     if name in computing:
-        # Weights and cache are taken to be spread as the footprint is.
+        # Assume that weights and cache are split between devices as the footprint is.
         share = (1 - spilled_share) * size / sum(fit.footprint[each] for each in computing)
     else:
         share = spilled_share
@@ -219,11 +215,8 @@ def _bar(fit: Fit, offer: Offer) -> Text:
     return bar
 
 
-_MARGIN = " ✓!✗"
-
-
 def print_lines(lines: Iterable[Text]) -> None:
-    """Into a pipe nothing wraps, so that each line can be found with grep."""
+    """Wrap long lines under their own beginning, but not in a pipe, where grep needs them."""
     console = Console(soft_wrap=True)
     for line in lines:
         if not console.is_terminal or line.cell_len <= console.width:

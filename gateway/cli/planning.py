@@ -20,6 +20,8 @@ from gateway.scheduling.types import MemoryReading, Role
 
 @dataclass(frozen=True)
 class Offer:
+    """The memory of one device that a plan may count on."""
+
     device: Device
     capacity_bytes: int
     """The most that Gearshift may use."""
@@ -27,81 +29,8 @@ class Offer:
     """What it could have now, beside whatever is running."""
 
 
-def offers_of(
-    devices: Mapping[str, Device],
-    readings: Mapping[str, MemoryReading],
-    declared: Mapping[str, int],
-) -> dict[str, Offer]:
-    offers = {}
-    for name, reading in readings.items():
-        device, capacity, free = devices[name], reading.capacity_bytes, reading.free_bytes
-        if (size := declared.get(name, 0)) > device.total_bytes:
-            # The configuration is for a larger machine, of which this one's load says nothing.
-            offers[name] = Offer(Device(name, device.kind, size, "declared"), size, size)
-        else:
-            offers[name] = Offer(
-                device, capacity, capacity if free is None else max(0, min(capacity, free))
-            )
-    return offers
-
-
-def supposing(
-    offers: Mapping[str, Offer], vram_bytes: Sequence[int] | None, ram_bytes: int | None
-) -> dict[str, Offer]:
-    """With empty cards in place of the real ones, or other RAM, as they would be detected."""
-    gpus = {name: offer for name, offer in offers.items() if name != HOST}
-    if vram_bytes is not None:
-        cards = enumerate(size for size in vram_bytes if size)
-        gpus = {f"gpu{i}": _supposed(f"gpu{i}", DeviceKind.CUDA, size) for i, size in cards}
-    host = offers[HOST] if ram_bytes is None else _supposed(HOST, DeviceKind.CPU, ram_bytes)
-    return gpus | {HOST: host}
-
-
-def _supposed(name: str, kind: DeviceKind, size: int) -> Offer:
-    device = Device(name, kind, size, "supposed")
-    capacity = size - usual_reserve_bytes(device)
-    return Offer(device, capacity, capacity)
-
-
 @dataclass(frozen=True)
-class Survey:
-    offers: Mapping[str, Offer]
-    problems: list[str]
-    variants: Sequence[ResolvedVariant]
-
-
-def survey_of(
-    config: Config | None, vram_bytes: Sequence[int] | None = None, ram_bytes: int | None = None
-) -> Survey:
-    """Given sizes, it is of one supposed machine, whatever cluster there is."""
-    if config and config.cluster and vram_bytes is None and ram_bytes is None:
-        return asyncio.run(_of_cluster(config, config.cluster.ray_address))
-    declared = config.device_memory if config else {}
-    with closing(Devices(declared)) as found:
-        offers = supposing(offers_of(found.all, found.read(), declared), vram_bytes, ram_bytes)
-        problems = found.problems if vram_bytes is None else []
-    devices = {name: offer.device for name, offer in offers.items()}
-    with ThreadPoolExecutor() as readers:
-        pairs = specs_of(config) if config else ()
-        drawing = [readers.submit(resolve, spec, variant, devices) for spec, variant in pairs]
-        return Survey(offers, problems, [each.result() for each in drawing])
-
-
-async def _of_cluster(config: Config, ray_address: str) -> Survey:
-    backend = cluster_backend(ray_address, None, Progress())
-    try:
-        await backend.open(config)
-        offers = offers_of(backend.devices, await backend.read_all(), config.device_memory)
-        # In use for now, perhaps by the very gateway that this plan is for.
-        offers |= {n: replace(offers[n], room_bytes=0) for n in backend.taken & offers.keys()}
-        variants = await asyncio.gather(*(backend.resolve(*pair) for pair in specs_of(config)))
-        return Survey(offers, backend.problems, variants)
-    finally:
-        await backend.close()
-
-
-@dataclass(frozen=True)
-class Planned:
+class VariantPlan:
     resolved: ResolvedVariant
     now: Fit | NoFit
     alone: Fit | NoFit
@@ -114,7 +43,9 @@ class Planned:
         yield now.reason
         if isinstance(now, Fit) and (rest := [c for c in now.compromises if c not in now.reason]):
             yield f"To fit: {', '.join(rest)}."
-        if isinstance(self.alone, Fit) and _is_worse(now, self.alone):
+        if isinstance(self.alone, Fit) and (
+            isinstance(now, NoFit) or now.pace < 0.9 * self.alone.pace
+        ):
             yield f"Some memory is in use now. Without that: {self.alone.reason}"
         if not self.resolved.missing_engine:
             yield from map(self.resolved.obstacle_on, self.resolved.obstacles)
@@ -130,25 +61,95 @@ class Planned:
             )
 
 
-def plan_variants(config: Config, survey: Survey) -> list[Planned]:
-    offers, variants = survey.offers, survey.variants
+@dataclass(frozen=True)
+class DryRun:
+    offers: Mapping[str, Offer]
+    problems: list[str]
+    variants: list[VariantPlan]
+
+
+def dry_run(
+    config: Config | None, vram_bytes: Sequence[int] | None = None, ram_bytes: int | None = None
+) -> DryRun:
+    """Given sizes, plan for one hypothetical machine, and ignore any cluster."""
+    if config and config.cluster and vram_bytes is None and ram_bytes is None:
+        return asyncio.run(_on_cluster(config, config.cluster.ray_address))
+    declared = config.device_memory if config else {}
+    with closing(Devices(declared)) as found:
+        offers = _with_sizes(_offers(found.all, found.read(), declared), vram_bytes, ram_bytes)
+        problems = found.problems if vram_bytes is None else []
+    if config is None:
+        return DryRun(offers, problems, [])
+    devices = {name: offer.device for name, offer in offers.items()}
+    with ThreadPoolExecutor() as threads:
+        pending = [threads.submit(resolve, spec, each, devices) for spec, each in specs_of(config)]
+    return DryRun(offers, problems, _fit_all(config, [each.result() for each in pending], offers))
+
+
+async def _on_cluster(config: Config, ray_address: str) -> DryRun:
+    backend = cluster_backend(ray_address, None, Progress())
+    try:
+        await backend.open(config)
+        offers = _offers(backend.devices, await backend.read_all(), config.device_memory)
+        # Other Ray jobs hold these for now, perhaps the gateway that this plan is for.
+        offers |= {n: replace(offers[n], room_bytes=0) for n in backend.taken & offers.keys()}
+        variants = await asyncio.gather(*(backend.resolve(*pair) for pair in specs_of(config)))
+        return DryRun(offers, backend.problems, _fit_all(config, variants, offers))
+    finally:
+        await backend.close()
+
+
+def _fit_all(
+    config: Config, variants: Sequence[ResolvedVariant], offers: Mapping[str, Offer]
+) -> list[VariantPlan]:
     room = {name: offer.room_bytes for name, offer in offers.items()}
     capacity = {name: offer.capacity_bytes for name, offer in offers.items()}
 
     planned = []
     for name, model in config.models.items():
         family = [resolved for resolved in variants if resolved.spec.model == name]
-        switched_among = [
+        automatic = [
             resolved
             for resolved, role in zip(family, roles(model, family), strict=True)
             if role is Role.AUTO and not resolved.spec_error
         ]
         for resolved in family:
-            siblings = [other.fit for other in switched_among if other is not resolved]
+            siblings = [other.fit for other in automatic if other is not resolved]
             now = fit_beside(resolved.fit, room, siblings)
-            planned.append(Planned(resolved, now, fit_beside(resolved.fit, capacity, siblings)))
+            planned.append(VariantPlan(resolved, now, fit_beside(resolved.fit, capacity, siblings)))
     return planned
 
 
-def _is_worse(now: Fit | NoFit, alone: Fit) -> bool:
-    return isinstance(now, NoFit) or now.pace < 0.9 * alone.pace
+def _offers(
+    devices: Mapping[str, Device],
+    readings: Mapping[str, MemoryReading],
+    declared: Mapping[str, int],
+) -> dict[str, Offer]:
+    offers = {}
+    for name, reading in readings.items():
+        device, capacity, free = devices[name], reading.capacity_bytes, reading.free_bytes
+        if (size := declared.get(name, 0)) > device.total_bytes:
+            # The configuration is for a larger machine, so this one's free memory is ignored.
+            offers[name] = Offer(Device(name, device.kind, size, "declared"), size, size)
+        else:
+            room = capacity if free is None else max(0, min(capacity, free))
+            offers[name] = Offer(device, capacity, room)
+    return offers
+
+
+def _with_sizes(
+    offers: Mapping[str, Offer], vram_bytes: Sequence[int] | None, ram_bytes: int | None
+) -> dict[str, Offer]:
+    """Replace the real cards, or the RAM, with empty ones of the given sizes."""
+    gpus = {name: offer for name, offer in offers.items() if name != HOST}
+    if vram_bytes is not None:
+        cards = enumerate(size for size in vram_bytes if size)
+        gpus = {f"gpu{i}": _empty_device(f"gpu{i}", DeviceKind.CUDA, size) for i, size in cards}
+    host = offers[HOST] if ram_bytes is None else _empty_device(HOST, DeviceKind.CPU, ram_bytes)
+    return gpus | {HOST: host}
+
+
+def _empty_device(name: str, kind: DeviceKind, size: int) -> Offer:
+    device = Device(name, kind, size, "supposed")
+    capacity = size - usual_reserve_bytes(device)
+    return Offer(device, capacity, capacity)

@@ -32,7 +32,7 @@ class Bars(Progress):
             refresh_per_second=5,
             redirect_stdout=False,
         )
-        # Work in a daemon thread is cut off at exit without leaving its step.
+        # At exit, a daemon thread is cut off inside its step, with the display still live.
         atexit.register(self._bars.live.stop)
 
     def say(self, message: str) -> None:
@@ -49,7 +49,7 @@ class Bars(Progress):
 
     @contextmanager
     def count(self, total: int) -> Iterator[Callable[[str, int], None]]:
-        """One bar over `total` items. Yields a function of the title now, and of further items."""
+        """One bar over `total` items. Yields a function that takes a title and the items done."""
         if self._console.is_interactive:
             with self._task("", total, items=True) as task:
                 yield lambda title, items: self._bars.update(task, description=title, advance=items)

@@ -21,6 +21,15 @@ TIMEOUT_SECONDS = 10
 
 _ELSEWHERE = "give its address with --url or GEARSHIFT_URL"
 
+_BAR_CELLS = 16
+_STATE_STYLES = {
+    State.READY: "green",
+    State.STOPPED: "dim",
+    State.ASLEEP: "dim",
+    State.FAILED: "red",
+    State.UNAVAILABLE: "red",
+}
+
 
 def ps(
     *,
@@ -89,16 +98,6 @@ def fetch_status(address: str, key: str | None) -> Status:
             f"What answers at {url} (HTTP {response.status_code}) is not this version of "
             f"Gearshift. If yours is elsewhere, {_ELSEWHERE}.",
         ) from None
-
-
-_BAR_CELLS = 16
-_STATE_STYLES = {
-    State.READY: "green",
-    State.STOPPED: "dim",
-    State.ASLEEP: "dim",
-    State.FAILED: "red",
-    State.UNAVAILABLE: "red",
-}
 
 
 def report(status: Status) -> Iterator[RenderableType]:
@@ -196,5 +195,5 @@ def _table(names: list[str], figures: list[str]) -> Table:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """The server's words: never markup, and never a command to the terminal."""
+    """Text from the server is never read as markup or as a terminal's control codes."""
     return Text(printable(text), style)

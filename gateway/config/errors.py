@@ -41,7 +41,7 @@ class ConfigError(Exception):
 
 
 def folded(path: KeyPath) -> KeyPath:
-    """The same for every way in which a key may be typed."""
+    """Normalise case and hyphens, so that every spelling of a key compares equal."""
     return tuple(str(part).lower().replace("-", "_") for part in path)
 
 

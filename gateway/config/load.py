@@ -1,4 +1,4 @@
-"""From a file, or from plain data, to a configuration that is known to be sound."""
+"""From a file, or from plain data, to a validated configuration with absolute paths."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,8 @@ from gateway.config.document import Document
 from gateway.config.errors import ConfigError, KeyPath, Mistake, mistakes_in
 from gateway.config.schema import ENGINE_KEYS, Config, VariantConfig, specs_of
 
+_FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
+
 
 def load_config(file: Path) -> Config:
     document = Document(file)
@@ -28,16 +30,15 @@ def parse_config(
 ) -> Config:
     """Relative paths start at `folder`, or else at the working directory."""
     try:
-        config = anchor(Config.model_validate(data), folder or Path.cwd())
+        config = Config.model_validate(data)
     except ValidationError as error:
         raise ConfigError.listing(list(mistakes_in(error)), origin, lines or {}) from None
-    if mistakes := list(broken_rules(config)):
+    config = config.with_variants(
+        lambda variant: _with_absolute_paths(variant, folder or Path.cwd())
+    )
+    if mistakes := list(_broken_rules(config)):
         raise ConfigError.listing(mistakes, origin, lines or {})
     return config
-
-
-def anchor(config: Config, folder: Path) -> Config:
-    return config.with_variants(lambda variant: _anchored(variant, folder))
 
 
 def weights_source(text: str, folder: Path) -> str:
@@ -46,7 +47,7 @@ def weights_source(text: str, folder: Path) -> str:
     return text if is_hub_reference(text) and not os.path.lexists(path) else path
 
 
-def _anchored(variant: VariantConfig, folder: Path) -> VariantConfig:
+def _with_absolute_paths(variant: VariantConfig, folder: Path) -> VariantConfig:
     changes: dict[str, object] = {
         key: weights_source(text, folder)
         for key in ("weights", "draft", "mmproj")
@@ -72,13 +73,11 @@ def _path(text: str, folder: Path) -> str:
     return str(folder / os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
-_FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
-
-
-def broken_rules(config: Config) -> Iterator[Mistake]:
+def _broken_rules(config: Config) -> Iterator[Mistake]:
+    """What the schema cannot check: rules across keys, and each engine's own."""
     yield from _clashing_names(config)
     for spec, variant in specs_of(config):
-        yield from _unsuited(spec, variant, ("models", spec.model, "variants", spec.variant))
+        yield from _engine_mistakes(spec, variant, ("models", spec.model, "variants", spec.variant))
 
 
 def _clashing_names(config: Config) -> Iterator[Mistake]:
@@ -91,7 +90,7 @@ def _clashing_names(config: Config) -> Iterator[Mistake]:
             owners.setdefault(other, name)
 
 
-def _unsuited(spec: Spec, variant: VariantConfig, path: KeyPath) -> Iterator[Mistake]:
+def _engine_mistakes(spec: Spec, variant: VariantConfig, path: KeyPath) -> Iterator[Mistake]:
     engine = engine_named(spec.engine)
     given = {
         key

@@ -281,7 +281,7 @@ class Config(Section):
         }
 
 
-# A key of a variant that has a namesake in `Spec` is handed to the engine as it stands.
+# A variant's key that is also a field of `Spec` is passed to the engine unchanged.
 ENGINE_KEYS = frozenset(field.name for field in fields(Spec)) & VariantConfig.model_fields.keys()
 
 

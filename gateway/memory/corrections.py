@@ -37,7 +37,7 @@ def errors_seen(
         held, buffers = measured.get(device.name, 0), loaded.buffers.get(device.name, 0)
         reported = buffers + DRIVER_BYTES[device.kind] if buffers else 0
         if device.kind is DeviceKind.CPU or isinstance(device, UnifiedDevice):
-            # Pages not yet touched are not yet held, so holding little proves nothing.
+            # Untouched pages are not yet resident, so a low measurement is not trusted.
             errors[device.name] = max(held, reported or estimate) - estimate
             cache_error = (loaded.kv_bytes or fit.kv_bytes) - fit.kv_bytes
             if reported - estimate - cache_error > _REPACKED_SHARE * fit.weights_bytes:
@@ -47,7 +47,7 @@ def errors_seen(
     return errors
 
 
-def recall(identity: str) -> dict[str, int]:
+def load(identity: str) -> dict[str, int]:
     """Measured less estimated bytes, by device. Empty if nothing usable is stored."""
     try:
         stored = msgspec.json.decode(_file(identity).read_bytes(), type=_Stored)
@@ -56,7 +56,7 @@ def recall(identity: str) -> dict[str, int]:
     return stored.error_bytes if stored.version == _VERSION else {}
 
 
-def remember(identity: str, error_bytes: Mapping[str, int]) -> None:
+def save(identity: str, error_bytes: Mapping[str, int]) -> None:
     try:
         write_atomically(_file(identity), msgspec.json.encode(_Stored(_VERSION, dict(error_bytes))))
     except OSError as error:

@@ -42,13 +42,13 @@ def usual_reserve_bytes(device: Device) -> int:
 
 
 class Devices:
-    """Reading blocks, for about a millisecond. `root` is where /sys and /proc are found.
+    """`read` blocks for about a millisecond. `root` is where /sys and /proc are found.
 
     `node` is this machine's name in a cluster, and begins the name of each of its devices.
     """
 
     def __init__(self, declared: Mapping[str, int], root: Path = Path("/"), node: str = "") -> None:
-        # Those of other nodes are theirs to apply.
+        # Each node applies the declarations for its own devices.
         self._declared = {n: size for n, size in declared.items() if node_of(n) == node}
         prefix = f"{node}/" if node else ""
         self._stack = ExitStack()
@@ -58,8 +58,8 @@ class Devices:
 
         ram = find_host(root)
         gpus = find_nvidia(root, ram, report, self._stack) + find_amd(root, report)
-        gpus = sorted(gpus + find_apple(ram), key=lambda detected: detected.pci_address)
-        self._detected = {f"{prefix}gpu{index}": detected for index, detected in enumerate(gpus)}
+        gpus = sorted(gpus + find_apple(ram), key=lambda gpu: gpu.pci_address)
+        self._detected = {f"{prefix}gpu{index}": gpu for index, gpu in enumerate(gpus)}
         self._detected[prefix + HOST] = ram
         devices = {name: _device(name, detected) for name, detected in self._detected.items()}
         for name, size in self._declared.items():
@@ -87,10 +87,8 @@ class Devices:
     def known_as(self, entry: str) -> str | None:
         """The GPU that an entry of CUDA_VISIBLE_DEVICES means: a number, or the start of a UUID."""
         for name, device in self.all.items():
-            detected = self._detected.get(name)
-            if entry == device.selector or (
-                detected and detected.uuid and detected.uuid.startswith(entry)
-            ):
+            uuid = self._detected[name].uuid if name in self._detected else ""
+            if entry == device.selector or (uuid and uuid.startswith(entry)):
                 return name
         return None
 
@@ -102,9 +100,7 @@ class Devices:
             capacity = min(total, self._declared.get(name, total))
             try:
                 if detected := self._detected.get(name):
-                    free = (
-                        detected.free_bytes() - reserve
-                    )  # negative once the reserve is eaten into
+                    free = detected.free_bytes() - reserve  # negative if the reserve is in use
             except Unreadable as error:
                 problems.append(str(error))
             readings[name] = MemoryReading(capacity, free, total)
@@ -117,7 +113,7 @@ class Devices:
             pids = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
         except psutil.Error:
             return {}
-        return {name: size for name, p in self._detected.items() if (size := p.held_bytes(pids))}
+        return {name: size for name, d in self._detected.items() if (size := d.held_bytes(pids))}
 
     def close(self) -> None:
         self._stack.close()

@@ -18,6 +18,26 @@ from engines.cards import SMALLEST_AMD_BYTES
 from engines.cgroups import control_groups
 from engines.fit import DeviceKind
 
+# By cgroup version: the files that limit, the file that counts, and the page cache in memory.stat.
+_CGROUP_V2 = (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
+_CGROUP_V1 = (
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+)
+
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
+_NVML_NEXT_STEPS = {
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The driver was updated: restart the machine.",
+    pynvml.NVML_ERROR_NO_PERMISSION: "Give this user access to /dev/nvidia*.",
+    pynvml.NVML_ERROR_GPU_IS_LOST: "Look for an Xid in `dmesg`, and restart the machine.",
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "Install the driver, or give the container the GPU.",
+}
+
+# Metal's `recommendedMaxWorkingSetSize` is two thirds of RAM up to here, and three quarters above.
+_SMALL_MAC_BYTES = 32 * 2**30
+
 
 class Unreadable(Exception):
     """A driver failed. The message names the cause and the next step."""
@@ -42,16 +62,8 @@ class DetectedDevice:
     """It has no memory of its own, and takes from the host's."""
 
 
-# By version: the files that limit, the file that counts, and the page cache in memory.stat.
-_V2 = (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
-_V1 = (
-    ("memory.limit_in_bytes",),
-    "memory.usage_in_bytes",
-    ("total_inactive_file", "total_active_file"),
-)
-
-
 def find_host(root: Path) -> DetectedDevice:
+    """RAM, within the limits of any control group: a container's, or a service's."""
     groups = list(control_groups("memory", root))
 
     def free_bytes() -> int:
@@ -70,7 +82,7 @@ def find_host(root: Path) -> DetectedDevice:
 def _limits(groups: list[Path]) -> Iterator[tuple[int, int]]:
     """Each limit, with what counts against it and could not be reclaimed."""
     for group in groups:
-        for limit_files, usage_file, cache_keys in (_V2, _V1):
+        for limit_files, usage_file, cache_keys in (_CGROUP_V2, _CGROUP_V1):
             for limit_file in limit_files:
                 # A group without a limit has no such file, or the word "max" in it.
                 with suppress(OSError, ValueError):
@@ -94,16 +106,6 @@ def _held_bytes(pids: set[int]) -> int | None:
     return total or None
 
 
-_NVIDIA_VENDOR = "0x10de"
-_DISPLAY_CLASS = "0x03"
-_NEXT_STEPS = {
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The driver was updated: restart the machine.",
-    pynvml.NVML_ERROR_NO_PERMISSION: "Give this user access to /dev/nvidia*.",
-    pynvml.NVML_ERROR_GPU_IS_LOST: "Look for an Xid in `dmesg`, and restart the machine.",
-    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "Install the driver, or give the container the GPU.",
-}
-
-
 def find_nvidia(
     root: Path, host: DetectedDevice, report: Callable[[str], None], stack: ExitStack
 ) -> list[DetectedDevice]:
@@ -117,7 +119,9 @@ def find_nvidia(
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND or _on_the_bus(root):
-            report(_explain("NVIDIA's driver does not answer, so its GPUs are not used", error))
+            report(
+                _explain_nvml("NVIDIA's driver does not answer, so its GPUs are not used", error)
+            )
         return []
 
     # One that fails keeps its place, since CUDA_VISIBLE_DEVICES counts it.
@@ -126,7 +130,7 @@ def find_nvidia(
         try:
             gpus.append(_nvidia_gpu(pynvml.nvmlDeviceGetHandleByIndex(index), index, host))
         except pynvml.NVMLError as error:
-            report(_explain(f"NVIDIA GPU {index} cannot be read, so it is not used", error))
+            report(_explain_nvml(f"NVIDIA GPU {index} cannot be read, so it is not used", error))
             gpus.append(None)
     if visible is not None:
         gpus = _visible_nvidia(visible, gpus, report)
@@ -136,7 +140,7 @@ def find_nvidia(
 def _visible_nvidia(
     visible: str, gpus: list[DetectedDevice | None], report: Callable[[str], None]
 ) -> list[DetectedDevice | None]:
-    """Like CUDA, take numbers and beginnings of UUIDs, as far as the first that means nothing."""
+    """Like CUDA, take numbers and beginnings of UUIDs, up to the first that is invalid."""
     chosen = set()
     for entry in map(str.strip, visible.strip(", ").split(",")):
         if entry.isdecimal():
@@ -158,7 +162,9 @@ def _nvidia_gpu(handle: Any, index: int, host: DetectedDevice) -> DetectedDevice
         try:
             return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
         except pynvml.NVMLError as error:
-            raise Unreadable(_explain(f"NVIDIA GPU {index} no longer answers", error)) from error
+            raise Unreadable(
+                _explain_nvml(f"NVIDIA GPU {index} no longer answers", error)
+            ) from error
 
     def held_bytes(pids: set[int]) -> int | None:
         # WSL2 gives no list or no sizes, and a container sees the host's process ids.
@@ -200,8 +206,8 @@ def _on_the_bus(root: Path) -> bool:
     return False
 
 
-def _explain(what: str, error: Any) -> str:
-    step = _NEXT_STEPS.get(error.value, "Check that `nvidia-smi` works.")
+def _explain_nvml(what: str, error: Any) -> str:
+    step = _NVML_NEXT_STEPS.get(error.value, "Check that `nvidia-smi` works.")
     return f"{what}: {error}. {step}"
 
 
@@ -211,6 +217,7 @@ def _close_nvml() -> None:
 
 
 def find_amd(root: Path, report: Callable[[str], None]) -> list[DetectedDevice]:
+    """The GPUs that HIP would see, from the amdgpu driver's files in sysfs."""
     files = root.glob("sys/class/drm/card*/device/mem_info_vram_total")
     cards = sorted({file.parent.resolve() for file in files}, key=lambda card: card.name)
     # HIP's numbers count only what ROCr lets through, and engines inherit ROCr's variable.
@@ -267,15 +274,12 @@ def _text(file: Path) -> str:
         return ""
 
 
-# Metal's `recommendedMaxWorkingSetSize` is two thirds of RAM up to here, and three quarters above.
-_SMALL_MACHINE_BYTES = 32 * 2**30
-
-
 def find_apple(host: DetectedDevice) -> list[DetectedDevice]:
+    """The GPU of Apple silicon, which may wire down part of the machine's RAM."""
     if (platform.system(), platform.machine()) != ("Darwin", "arm64"):
         return []
     ram = host.total_bytes
-    usual = ram * 2 // 3 if ram <= _SMALL_MACHINE_BYTES else ram * 3 // 4
+    usual = ram * 2 // 3 if ram <= _SMALL_MAC_BYTES else ram * 3 // 4
     raised_mib = _sysctl("iogpu.wired_limit_mb")
     limit = (int(raised_mib) * 2**20 if raised_mib.isdecimal() else 0) or usual
     return [

@@ -1,4 +1,4 @@
-"""All that can be known of a variant before it starts."""
+"""A variant with its weights read and its engine probed, and where it fits in memory."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -31,7 +31,7 @@ class ResolvedVariant:
     identity: str
     """Changes with the engine's version, the weights, the settings and the hardware."""
     spec_error: str | None
-    """What is wrong with its settings or weights. With a flaw, it cannot even be sized."""
+    """What is wrong with its settings or weights. If set, it cannot even be sized."""
     missing_engine: str | None
     chosen_devices: tuple[str, ...]
     devices: Mapping[str, Device]
@@ -41,7 +41,7 @@ class ResolvedVariant:
     obstacles: dict[str, str] = field(default_factory=dict)
     """In a cluster, why it cannot run on a node, by the node's name; empty for this machine."""
     failed_nodes: set[str] = field(default_factory=set)
-    """The nodes where it has lately failed to start, and goes only for want of another."""
+    """The nodes where it recently failed to start. They are used only if no other will do."""
 
     @property
     def task(self) -> Task:
@@ -57,7 +57,7 @@ class ResolvedVariant:
             return NoFit(self.spec_error)
         if self.engine.traits.external:
             return self.engine.fit(self.spec, self.info, _NOWHERE)
-        # An estimate that proved too high leaves the difference to others, but is not talked into
+        # Only an estimate that proved too low changes the room. One that proved too high gets no
         # larger settings: those would be a guess, and vLLM checks that its whole share is free.
         room = {name: size - max(0, self.error_bytes.get(name, 0)) for name, size in room.items()}
         if self.failed_nodes:
@@ -67,7 +67,7 @@ class ResolvedVariant:
         return self._place(room)
 
     def place_among(self, nodes: Collection[str]) -> None:
-        """These nodes have had their say in `obstacles`. It is available if one that counts is."""
+        """Set `missing_engine` if `obstacles` rules out a chosen node, or every one of these."""
         if self.missing_engine:
             self.obstacles[""] = self.missing_engine
         chosen = set(map(node_of, self.chosen_devices))
@@ -81,12 +81,12 @@ class ResolvedVariant:
 
     def correct(self, fit: Fit, loaded: Loaded, measured: Mapping[str, int]) -> None:
         """Learn from a load with these settings, for this run and later ones. Blocks."""
-        # A load that did not go as planned says nothing about the plan.
+        # A load with warnings did not follow the plan, so it cannot correct the estimate.
         if self.spec.memory_bytes is not None or loaded.warnings:
             return
         if errors := corrections.errors_seen(fit, self.error_bytes, loaded, measured):
             self.error_bytes = {**self.error_bytes, **errors}
-            corrections.remember(self.identity, self.error_bytes)
+            corrections.save(self.identity, self.error_bytes)
 
     def _place(self, room: Mapping[str, int]) -> Fit | NoFit:
         devices, spans = self.devices, self.engine.traits.spans_nodes
@@ -115,7 +115,7 @@ class ResolvedVariant:
         return {name: problem for name, problem in asked if problem}
 
     def _outgrows_nodes(self, devices: Mapping[str, Device], room: Mapping[str, int]) -> bool:
-        """Whether no node could hold it even if empty. One that is only full is worth clearing."""
+        """True if no single node could hold it even when empty, so eviction cannot help."""
         empty = {n: d.total_bytes - usual_reserve_bytes(d) for n, d in devices.items() if n in room}
         return len({devices[name].node for name in empty}) > 1 and isinstance(
             self._best(default_budgets(devices, empty, splits=True)), NoFit
@@ -159,8 +159,8 @@ class ResolvedVariant:
                 f"It needs {format_bytes(size)} by its `memory` setting, and "
                 f"{on_offer(*budget.compute)}."
             )
-        # Where the estimate says that nothing fits, the user is believed, and the most modest
-        # settings are found by pretending to more room.
+        # If the estimate says that nothing fits, trust the user, and find the smallest settings
+        # by doubling the room until something does.
         for doublings in range(16):
             rooms = tuple(Room(room.device, size << doublings) for room in budget.compute)
             host = rooms[0] if rooms[0].device == budget.host.device else budget.host
@@ -172,7 +172,7 @@ class ResolvedVariant:
 
 
 def resolve(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -> ResolvedVariant:
-    """Read a variant's headers and probe its engine. Blocks. Its own faults are not raised."""
+    """Read a variant's headers and probe its engine. Blocks. Errors go in the result."""
     engine = engine_named(spec.engine)
     info, version, build, spec_error, missing_engine = None, "", "", None, None
     features: frozenset[Feature] = frozenset()
@@ -212,5 +212,5 @@ def resolve(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -
         missing_engine=missing_engine,
         chosen_devices=variant.device,
         devices=devices,
-        error_bytes=corrections.recall(identity),
+        error_bytes=corrections.load(identity),
     )

@@ -36,13 +36,13 @@ _HELP = {
     "engine_waiting_requests": "Waiting inside the engine.",
     "engine_kv_usage_ratio": "Share of the KV cache in use.",
 }
-# During a reload a variant and its successor have the same labels, and Prometheus refuses twins.
+# During a reload a variant and its successor have the same labels, which Prometheus refuses.
 # Their readings are added, except for these, of which the greater counts.
 _NOT_ADDED = {"variant_state", "variant_chosen", "variant_context_tokens", "engine_kv_usage_ratio"}
 
 
 class Gauges:
-    """A collector."""
+    """A Prometheus collector."""
 
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status

@@ -16,11 +16,21 @@ import msgspec
 
 from gateway.runtime.events import Changed, Event, FailedOver, Notice, Served, Shifted
 
-_journal = logging.getLogger("gateway.journal")
+_event_log = logging.getLogger("gateway.journal")  # JSON logs show this name
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING}
 _DIM, _YELLOW, _RED = 2, 33, 31  # ANSI's codes
 _COLOURS = {logging.WARNING: _YELLOW, logging.ERROR: _RED, logging.CRITICAL: _RED}
+
+# About 400 kB of JSON when full. The status page rebuilds its charts from these requests.
+KEPT_REQUESTS = 1000
+KEPT_DECISIONS = 200
+
+_Kept: TypeAlias = tuple[int, float, Event]  # its number, and its time
+
+Level: TypeAlias = Literal["info", "warning"]
+
+_VERBS = {"starting": "is starting", "waking": "is waking", "slept": "fell asleep"}
 
 
 def configure(level: str, format: Literal["text", "json"]) -> None:
@@ -37,7 +47,7 @@ def configure(level: str, format: Literal["text", "json"]) -> None:
 
 
 def log_event(event: Event) -> None:
-    """A journal listener. One turn's entries share a write, which no reply has to wait for."""
+    """Events are written together on the loop's next iteration, so no reply waits for them."""
     if not _handler.events:
         asyncio.get_running_loop().call_soon(_handler.flush)
     _handler.events.append(event)
@@ -46,7 +56,7 @@ def log_event(event: Event) -> None:
 class _Record(logging.LogRecord):
     """Only what the formatters read. A whole record looks up its thread, process and file."""
 
-    name, args, exc_info = _journal.name, None, None
+    name, args, exc_info = _event_log.name, None, None
 
     def __init__(self, level: int, text: str, event: Event) -> None:
         self.levelno, self.levelname = level, logging.getLevelName(level)
@@ -59,7 +69,7 @@ class _Stderr(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.events: deque[Event] = deque()
-        """From the journal, and not written yet."""
+        """Not written yet."""
 
     def emit(self, record: logging.LogRecord) -> None:
         self.flush()
@@ -71,7 +81,7 @@ class _Stderr(logging.Handler):
         try:
             while self.events:
                 name, text = describe(event := self.events.popleft())
-                if _journal.isEnabledFor(level := _LEVELS[name]):
+                if _event_log.isEnabledFor(level := _LEVELS[name]):
                     records.append(_Record(level, text, event))
             if records:
                 self._write(records)
@@ -133,77 +143,54 @@ def _utc_time(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
-# About 400 kB of JSON when full. The status page rebuilds its charts from these requests.
-KEPT_REQUESTS = 1000
-KEPT_DECISIONS = 200
-
-
-_Kept: TypeAlias = tuple[int, float, Event]  # its number, and its time
-
-
 class History:
-    """Readers keep a cursor and have no queue, so a slow one misses entries and holds nothing."""
+    """Readers keep a cursor and have no queue, so a slow one misses events and holds no memory."""
 
     def __init__(self) -> None:
         self.cursor = 0
-        """The number of the newest entry."""
-        # Apart, so that a burst of requests does not push out the decisions that it caused.
+        """The number of the newest event."""
+        # Kept apart, so that a burst of requests does not push out the decisions that it caused.
         self._requests: deque[_Kept] = deque(maxlen=KEPT_REQUESTS)
         self._decisions: deque[_Kept] = deque(maxlen=KEPT_DECISIONS)
 
     def record(self, event: Event) -> None:
-        """A journal listener."""
         self.cursor += 1
         kept = self._requests if isinstance(event, (Served, FailedOver)) else self._decisions
         kept.append((self.cursor, time.time(), event))
 
     def since(self, cursor: int) -> list[dict[str, Any]]:
-        """What is still kept of the entries after `cursor`, oldest first."""
+        """What is still kept of the events after `cursor`, oldest first."""
         fresh = [
             kept
             for ring in (self._requests, self._decisions)
             for kept in takewhile(lambda kept: kept[0] > cursor, reversed(ring))
         ]
-        return [_told(event, when) for _, when, event in sorted(fresh)]
+        return [_as_json(event, when) for _, when, event in sorted(fresh)]
 
 
-def _told(event: Event, when: float) -> dict[str, Any]:
+def _as_json(event: Event, when: float) -> dict[str, Any]:
     level, message = describe(event)
     fields: dict[str, Any] = msgspec.to_builtins(event)
     return {"time": when, "level": level, "message": message} | fields
 
 
-Level: TypeAlias = Literal["info", "warning"]
-
-_VERBS = {"starting": "is starting", "waking": "is waking", "slept": "fell asleep"}
-
-
 def describe(event: Event) -> tuple[Level, str]:
-    """How much an entry matters, and one line that tells it."""
+    """An event's log level, and one line that describes it."""
     match event:
         case Served():
             return "info" if event.outcome in ("ok", "cancelled") else "warning", _request(event)
         case Changed():
             took = "" if event.seconds is None else f" in {duration(event.seconds)}"
-            verb = _VERBS.get(event.what, event.what)
-            return (
-                "warning" if event.what in ("failed", "died") else "info",
-                f"{event.model}: {event.variant} ({event.engine}) {verb}{took}: "
-                f"{event.reason.text}",
-            )
+            text = f"{_variant(event)} {_VERBS.get(event.what, event.what)}{took}"
+            failed = event.what in ("failed", "died")
+            return "warning" if failed else "info", f"{text}: {event.reason.text}"
         case Shifted():
-            return (
-                "info",
-                f"{event.model}: shifted from {event.source} to {event.target}: "
-                f"{event.reason.text}",
-            )
+            text = f"{event.model}: shifted from {event.source} to {event.target}"
+            return "info", f"{text}: {event.reason.text}"
         case FailedOver():
             remedy = "continuing its answer" if event.continued else "sending it again"
-            return (
-                "warning",
-                f"{event.model}: {event.variant} ({event.engine}) failed request {event.id}, "
-                f"{remedy}: {event.cause}",
-            )
+            text = f"{_variant(event)} failed request {event.id}"
+            return "warning", f"{text}, {remedy}: {event.cause}"
         case Notice():
             return event.level, event.message
 
@@ -221,6 +208,10 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _variant(event: Changed | FailedOver) -> str:
+    return f"{event.model}: {event.variant} ({event.engine})"
 
 
 def _request(served: Served) -> str:

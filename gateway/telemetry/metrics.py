@@ -1,4 +1,8 @@
-"""All of one gateway's metrics, in Prometheus's text format."""
+"""A gateway's Prometheus metrics: counters and histograms fed by events, beside the gauges.
+
+Counts are kept as plain numbers until a scrape, because the client library's own types take a
+lock for every update. Only the event loop touches these.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -7,11 +11,7 @@ from itertools import accumulate
 from math import inf
 from typing import TypeAlias
 
-from prometheus_client import (
-    CollectorRegistry,
-    ProcessCollector,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -24,21 +24,20 @@ from gateway.telemetry.gauges import Gauges
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-
-class Metrics:
-    def __init__(self, status: Callable[[], Status]) -> None:
-        self._status = status
-        self._registry = CollectorRegistry()
-        self._registry.register(Gauges(status))
-        ProcessCollector(namespace="gearshift", registry=self._registry)
-        self.counters = Counters(self._registry)
-
-    def scrape(self) -> bytes:
-        self.counters.expect(self._status())
-        return generate_latest(self._registry)
-
-
 Labels: TypeAlias = tuple[str, ...]
+
+# From a cached prompt on a fast card to the default `limits.max_wait`.
+_LATENCY_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+# From 500 tokens a second to a large model that has spilled to RAM.
+_TOKEN_SECONDS = (0.002, 0.004, 0.006, 0.008, 0.012, 0.018, 0.025, 0.04, 0.06, 0.1, 0.25, 0.5, 2)
+# From a wake to the default `limits.start_timeout`.
+_START_SECONDS = (0.5, 1, 2, 5, 10, 20, 40, 60, 120, 300, 600)
+_RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
+
+_VARIANT = ("model", "variant", "engine")
+
+# What can end a request before it reaches a variant, through no fault of its own.
+_UNSERVED = (Code.QUEUE_FULL, Code.QUEUE_TIMEOUT, Code.INSUFFICIENT_MEMORY, Code.ENGINE_UNAVAILABLE)
 
 
 class Counter(Collector):
@@ -86,26 +85,16 @@ class Histogram(Collector):
         return [0] * (len(self._bounds) + 1)
 
 
-# From a cached prompt on a fast card to the default `limits.max_wait`.
-_LATENCY_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
-# From 500 tokens a second to a large model that has spilled to RAM.
-_TOKEN_SECONDS = (0.002, 0.004, 0.006, 0.008, 0.012, 0.018, 0.025, 0.04, 0.06, 0.1, 0.25, 0.5, 2)
-# From a wake to the default `limits.start_timeout`.
-_START_SECONDS = (0.5, 1, 2, 5, 10, 20, 40, 60, 120, 300, 600)
-_RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
-
-_VARIANT = ("model", "variant", "engine")
-
-# What can end a request before it reaches a variant, through no fault of its own.
-_UNSERVED = (Code.QUEUE_FULL, Code.QUEUE_TIMEOUT, Code.INSUFFICIENT_MEMORY, Code.ENGINE_UNAVAILABLE)
-
-
-class Counters:
+class Metrics:
     """Labels come from the configuration and from enums, never from a client's text."""
 
-    def __init__(self, registry: CollectorRegistry) -> None:
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+        self._registry = registry = CollectorRegistry()
+        registry.register(Gauges(status))
+        ProcessCollector(namespace="gearshift", registry=registry)
         self._of_variants: list[Counter | Histogram] = []
-        """Those with no label beyond the variant's."""
+        """The series whose only labels are the variant's."""
 
         def register(series: Counter | Histogram, more: tuple[str, ...]) -> None:
             registry.register(series)
@@ -153,24 +142,27 @@ class Counters:
         self._switches = Counter("gearshift_switches", text, ("model", "variant"))
         registry.register(self._switches)
 
-    def expect(self, status: Status) -> None:
-        """Start series at zero: `increase()` cannot see the step by which one first appears."""
+    def scrape(self) -> bytes:
+        self._start_at_zero(self._status())
+        return generate_latest(self._registry)
+
+    def _start_at_zero(self, status: Status) -> None:
+        """Prometheus's `increase()` misses the first count of a series that had no zero."""
         for model in status.models:
             for code in _UNSERVED:
                 self._requests.expect(model.name, "", "", code)
             for variant in model.variants:
-                who = (model.name, variant.name, variant.engine)
+                labels = (model.name, variant.name, variant.engine)
                 for series in self._of_variants:
-                    series.expect(*who)
+                    series.expect(*labels)
                 for outcome in ("ok", "cancelled", Code.ENGINE_UNAVAILABLE):
-                    self._requests.expect(*who, outcome)
+                    self._requests.expect(*labels, outcome)
                 for kind in ("retried", "continued"):
-                    self._failovers.expect(*who, kind)
-                self._start_duration.expect(*who, "start")
+                    self._failovers.expect(*labels, kind)
+                self._start_duration.expect(*labels, "start")
                 self._switches.expect(model.name, variant.name)
 
     def count(self, event: Event) -> None:
-        """A journal listener."""
         match event:
             case Served():
                 self._served(event)
@@ -183,45 +175,45 @@ class Counters:
                 self._failovers.add((event.model, event.variant, event.engine, kind))
 
     def _served(self, served: Served) -> None:
-        who = (served.model, served.variant, served.engine)
-        self._requests.add((*who, served.outcome))
+        labels = (served.model, served.variant, served.engine)
+        self._requests.add((*labels, served.outcome))
         if served.variant or served.wait_seconds:
-            self._wait.observe(who, served.wait_seconds)
+            self._wait.observe(labels, served.wait_seconds)
         if not served.variant:
             return
         if served.reason:
-            self._decisions.add((*who, served.reason.why))
-        self._prompt.add(who, served.prompt_tokens)
-        self._output.add(who, served.output_tokens)
+            self._decisions.add((*labels, served.reason.why))
+        self._prompt.add(labels, served.prompt_tokens)
+        self._output.add(labels, served.output_tokens)
         if served.cached_tokens:
-            self._cached.add(who, served.cached_tokens)
+            self._cached.add(labels, served.cached_tokens)
         if served.tools_dropped:
-            self._tools_dropped.add(who)
+            self._tools_dropped.add(labels)
         if served.first_token_seconds is not None:
-            self._first_token.observe(who, served.first_token_seconds)
+            self._first_token.observe(labels, served.first_token_seconds)
         if served.outcome != "ok":
             return
-        self._duration.observe(who, served.total_seconds)
+        self._duration.observe(labels, served.total_seconds)
         if served.first_token_seconds is not None and served.output_tokens > 1:
             writing_seconds = served.total_seconds - served.first_token_seconds
-            self._between_tokens.observe(who, writing_seconds / (served.output_tokens - 1))
+            self._between_tokens.observe(labels, writing_seconds / (served.output_tokens - 1))
         if served.predicted_seconds:
             actual_seconds = max(served.total_seconds - served.wait_seconds, 0)
-            self._predicted.add(who, served.predicted_seconds)
-            self._actual.add(who, actual_seconds)
-            self._ratio.observe(who, actual_seconds / served.predicted_seconds)
+            self._predicted.add(labels, served.predicted_seconds)
+            self._actual.add(labels, actual_seconds)
+            self._ratio.observe(labels, actual_seconds / served.predicted_seconds)
 
     def _changed(self, change: Changed) -> None:
-        who = (change.model, change.variant, change.engine)
+        labels = (change.model, change.variant, change.engine)
         match change.what:
             case "starting" | "waking":
-                self._starts.add(who)
+                self._starts.add(labels)
             case "started" | "woke" if change.seconds is not None:
                 kind = "start" if change.what == "started" else "wake"
-                self._start_duration.observe((*who, kind), change.seconds)
+                self._start_duration.observe((*labels, kind), change.seconds)
             case "stopped" | "slept":
-                self._stops.add((*who, change.reason.why))
+                self._stops.add((*labels, change.reason.why))
                 if change.reason.why in (Why.EVICTED, Why.MEMORY):
-                    self._evictions.add(who)
+                    self._evictions.add(labels)
             case "failed" | "died":
-                self._failures.add(who)
+                self._failures.add(labels)

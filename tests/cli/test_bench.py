@@ -4,7 +4,7 @@ import subprocess
 
 import yaml
 
-from gateway.bench.results import Measured, Point, leads
+from gateway.bench.results import Measured, Point, crossovers
 from tests.support.gateway import GEARSHIFT, one_model, sim_variant
 
 
@@ -18,8 +18,11 @@ def test_a_lead_is_only_claimed_over_a_rival():
     solo = measured("solo", {1: 9, 2: 9, 4: 9, 8: 9, 16: 9})
     batch = measured("batch", {1: 4, 2: 8, 4: 16, 8: 32})
 
-    assert [(c.variant, c.concurrency) for c in leads([solo, batch])] == [("solo", 1), ("batch", 4)]
-    assert list(leads([solo])) == []
+    assert [(c.variant, c.concurrency) for c in crossovers([solo, batch])] == [
+        ("solo", 1),
+        ("batch", 4),
+    ]
+    assert list(crossovers([solo])) == []
 
 
 def test_bench_reports_each_variant_and_the_server_routes_by_it(tmp_path, serve):

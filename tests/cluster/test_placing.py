@@ -1,4 +1,4 @@
-"""Where a blueprint goes when its devices are on several nodes."""
+"""Where a variant goes when its devices are on several nodes."""
 
 import sys
 
@@ -32,7 +32,7 @@ def cards(**gib):
     return {device.name: device for device in gpus + hosts}
 
 
-def drawn(variant, devices, **settings):
+def variant_with(variant, devices, **settings):
     return resolve(*next(specs_of(parse_config(one_model(v=variant | settings)))), devices)
 
 
@@ -43,48 +43,54 @@ def placed(resolved, **taken):
 
 
 def test_an_engine_that_only_a_node_has_runs_there():
-    resolved = drawn(NOT_HERE, cards(gpu0=80, a_gpu0=48, b_gpu0=24))
+    resolved = variant_with(NOT_HERE, cards(gpu0=80, a_gpu0=48, b_gpu0=24))
     resolved.obstacles["a"] = "Not installed."
     resolved.place_among(["a", "b"])
     assert (resolved.unavailable, placed(resolved)) == (None, ["b/gpu0"])
 
 
 def test_an_engine_that_no_node_has_is_unavailable():
-    resolved = drawn(NOT_HERE, cards(a_gpu0=24))
+    resolved = variant_with(NOT_HERE, cards(a_gpu0=24))
     resolved.obstacles["a"] = "Not installed."
     resolved.place_among(["a"])
     assert resolved.unavailable == "On a: Not installed."
 
 
 def test_with_a_chosen_device_only_its_node_counts():
-    resolved = drawn(HERE, cards(a_gpu0=24), device="a/gpu0")
+    resolved = variant_with(HERE, cards(a_gpu0=24), device="a/gpu0")
     resolved.obstacles["a"] = "Not installed."
     resolved.place_among(["a"])
     assert resolved.unavailable == "On a: Not installed."
 
 
 def test_a_node_where_it_failed_is_passed_over_but_never_for_a_cpu():
-    resolved = drawn(HERE, cards(a_gpu0=48, b_gpu0=24), memory="8GiB")
+    resolved = variant_with(HERE, cards(a_gpu0=48, b_gpu0=24), memory="8GiB")
     resolved.failed_nodes.add("a")
     assert (placed(resolved), placed(resolved, b_gpu0=4)) == (["b/gpu0"], ["a/gpu0"])
 
 
 def test_a_model_spans_as_few_nodes_as_it_can_and_only_if_it_fits_on_none(vllm):
-    assert placed(drawn(vllm, cards(a_gpu0=14, b_gpu0=12, c_gpu0=14))) == ["a/gpu0", "c/gpu0"]
-    assert placed(drawn(vllm, cards(a_gpu0=14, b_gpu0=14, b_gpu1=14))) == ["b/gpu0", "b/gpu1"]
-    merely_full = drawn(vllm, cards(a_gpu0=24, b_gpu0=24))
+    assert placed(variant_with(vllm, cards(a_gpu0=14, b_gpu0=12, c_gpu0=14))) == [
+        "a/gpu0",
+        "c/gpu0",
+    ]
+    assert placed(variant_with(vllm, cards(a_gpu0=14, b_gpu0=14, b_gpu1=14))) == [
+        "b/gpu0",
+        "b/gpu1",
+    ]
+    merely_full = variant_with(vllm, cards(a_gpu0=24, b_gpu0=24))
     assert "needs" in placed(merely_full, a_gpu0=14, b_gpu0=14)
 
 
 def test_layers_are_shared_within_a_node_and_staged_across_nodes(vllm):
     devices = cards(a_gpu0=8, a_gpu1=8, b_gpu0=8, b_gpu1=8)
-    fit = drawn(vllm, devices).fit({name: d.total_bytes for name, d in devices.items()})
+    fit = variant_with(vllm, devices).fit({name: d.total_bytes for name, d in devices.items()})
     assert (fit.options["tensor_parallel"], fit.options["pipeline_parallel"]) == (2, 2)
     assert all(fit.footprint[name] > 4 * GIB for name in devices if "gpu" in name)
 
 
 def test_other_engines_stay_on_one_node():
-    resolved = drawn(HERE, cards(a_gpu0=24, b_gpu0=24), device=["a/gpu0", "b/gpu0"])
+    resolved = variant_with(HERE, cards(a_gpu0=24, b_gpu0=24), device=["a/gpu0", "b/gpu0"])
     assert "list those of one node" in placed(resolved)
 
 
@@ -92,5 +98,5 @@ def test_each_copy_is_fetched_where_it_is_likely_to_run():
     devices = cards(a_gpu0=24, b_gpu0=24, c_gpu0=4)
     readings = {name: MemoryReading(d.total_bytes, d.total_bytes) for name, d in devices.items()}
     readings["a/gpu0"] = MemoryReading(24 * GIB, 2 * GIB)
-    resolved = drawn(HERE, devices, memory="8GiB")
+    resolved = variant_with(HERE, devices, memory="8GiB")
     assert [likely_nodes(resolved, replica, readings) for replica in (0, 1)] == [{"b"}, {"a"}]

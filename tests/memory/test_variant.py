@@ -27,7 +27,7 @@ def machine(*names):
     return {name: Device(name, kind, 64 * GIB) for name, kind in kinds.items()}
 
 
-def drawn(variant, devices=None, **settings):
+def variant_with(variant, devices=None, **settings):
     config = parse_config({"models": {"m": {"variants": {"v": variant | settings}}}})
     return resolve(*next(specs_of(config)), devices or machine("gpu0", "gpu1", "host"))
 
@@ -41,113 +41,116 @@ def placed(fit):
 
 
 def test_the_gpu_with_most_room_is_chosen(llamacpp):
-    assert placed(drawn(llamacpp).fit(room(gpu0=12, gpu1=20))) == ["gpu1"]
+    assert placed(variant_with(llamacpp).fit(room(gpu0=12, gpu1=20))) == ["gpu1"]
 
 
 def test_a_split_comes_before_a_spill(llamacpp):
-    fit = drawn(llamacpp).fit(room(gpu0=3.5, gpu1=4))
+    fit = variant_with(llamacpp).fit(room(gpu0=3.5, gpu1=4))
     assert (placed(fit), fit.spilled_bytes) == (["gpu0", "gpu1"], 0)
 
 
 def test_a_chosen_device_is_kept_even_if_weights_spill(llamacpp):
-    resolved = drawn(llamacpp, device="gpu0")
+    resolved = variant_with(llamacpp, device="gpu0")
     fit = resolved.fit(room(gpu0=3.5, gpu1=20))
     assert (placed(fit), fit.spilled_bytes > 0) == (["gpu0"], True)
     assert resolved.fit(room(gpu1=20)) == NoFit("It runs on gpu0, which is not on offer.")
 
 
 def test_an_unknown_device_is_explained(llamacpp):
-    refusal = drawn(llamacpp, device="gpu2").fit(room(gpu0=20))
+    refusal = variant_with(llamacpp, device="gpu2").fit(room(gpu0=20))
     assert "no device `gpu2`; the devices are gpu0, gpu1, host" in refusal.reason
     assert refusal.no_device
 
 
 def test_the_cpu_serves_unasked_only_where_there_is_no_gpu(llamacpp):
-    assert isinstance(drawn(llamacpp).fit(room(gpu0=0, gpu1=0)), NoFit)
-    assert placed(drawn(llamacpp, device="host").fit(room(gpu0=20))) == ["host"]
-    assert placed(drawn(llamacpp, machine("host")).fit(room())) == ["host"]
+    assert isinstance(variant_with(llamacpp).fit(room(gpu0=0, gpu1=0)), NoFit)
+    assert placed(variant_with(llamacpp, device="host").fit(room(gpu0=20))) == ["host"]
+    assert placed(variant_with(llamacpp, machine("host")).fit(room())) == ["host"]
 
 
 def test_a_node_that_joins_is_used_with_its_own_ram(llamacpp):
     devices = machine("gpu0", "host")
-    resolved, local = drawn(llamacpp, devices), drawn(llamacpp, devices, device="gpu0")
+    resolved, local = (
+        variant_with(llamacpp, devices),
+        variant_with(llamacpp, devices, device="gpu0"),
+    )
     devices |= machine("b/gpu0", "b/host")
     offer = room(gpu0=10, b_gpu0=20, b_host=8)
     assert set(resolved.fit(offer).footprint) == {"b/gpu0", "b/host"}
     assert placed(local.fit(offer)) == placed(resolved.fit(offer | room(b_host=0))) == ["gpu0"]
-    assert drawn(llamacpp, devices).identity == resolved.identity
+    assert variant_with(llamacpp, devices).identity == resolved.identity
 
 
 def test_a_split_does_not_cross_nodes(llamacpp):
-    resolved = drawn(llamacpp, machine("gpu0", "host", "b/gpu0", "b/host"))
+    resolved = variant_with(llamacpp, machine("gpu0", "host", "b/gpu0", "b/host"))
     assert placed(resolved.fit(room(gpu0=3.5, b_gpu0=4, b_host=32))) == ["b/gpu0"]
 
 
 def test_unified_memory_is_not_counted_twice(llamacpp):
     devices = machine("host") | {"gpu0": UnifiedDevice("gpu0", DeviceKind.METAL, 11 * GIB)}
-    fit = drawn(llamacpp, devices).fit(room(gpu0=9, host=9))
+    fit = variant_with(llamacpp, devices).fit(room(gpu0=9, host=9))
     assert fit.footprint["gpu0"] < fit.footprint["host"] <= 9 * GIB
-    assert isinstance(drawn(llamacpp, devices).fit(room(gpu0=4, host=4)), NoFit)
+    assert isinstance(variant_with(llamacpp, devices).fit(room(gpu0=4, host=4)), NoFit)
 
 
 def test_memory_replaces_the_estimate_and_settings_suit_it(llamacpp):
-    resolved = drawn(llamacpp, memory="4GiB")
+    resolved = variant_with(llamacpp, memory="4GiB")
     fit = resolved.fit(room(gpu0=20))
     assert (fit.footprint["gpu0"], fit.spilled_bytes > 0) == (4 * GIB, True)
     assert "4.0 GiB by its `memory` setting" in resolved.fit(room(gpu0=3.9)).reason
 
 
 def test_memory_is_believed_where_the_estimate_would_refuse(llamacpp):
-    fit = drawn(llamacpp, machine("host"), memory="2GiB").fit(room(host=2))
+    fit = variant_with(llamacpp, machine("host"), memory="2GiB").fit(room(host=2))
     assert fit.footprint == {"host": 2 * GIB}
 
 
 def test_a_command_holds_its_memory_on_each_device():
-    fit = drawn(COMMAND, device=["gpu0", "gpu1"], memory="6GiB").fit(room(gpu0=6, gpu1=6))
+    fit = variant_with(COMMAND, device=["gpu0", "gpu1"], memory="6GiB").fit(room(gpu0=6, gpu1=6))
     assert (fit.footprint, fit.slots) == ({"gpu0": 6 * GIB, "gpu1": 6 * GIB}, 16)
 
 
 def test_a_server_that_already_runs_takes_no_device():
-    fit = drawn({"engine": "openai", "url": "http://127.0.0.1:9/v1"}).fit({})
+    fit = variant_with({"engine": "openai", "url": "http://127.0.0.1:9/v1"}).fit({})
     assert (fit.devices, fit.footprint) == ((), {})
 
 
 def test_supports_overrides_the_adapter():
-    features = drawn(COMMAND, supports={"tools": False, "continuation": True}).features
+    features = variant_with(COMMAND, supports={"tools": False, "continuation": True}).features
     assert features == set(Feature) - {Feature.TOOLS}
 
 
 def test_a_missing_engine_is_still_sized_but_damaged_weights_are_not(llamacpp, tmp_path):
-    absent = drawn(llamacpp, executable=str(tmp_path / "no-llama-server"))
+    absent = variant_with(llamacpp, executable=str(tmp_path / "no-llama-server"))
     assert "no-llama-server" in absent.unavailable
     assert placed(absent.fit(room(gpu0=20))) == ["gpu0"]
     (tmp_path / "bad.gguf").write_text("<html>")
-    damaged = drawn(llamacpp, weights=str(tmp_path / "bad.gguf"))
+    damaged = variant_with(llamacpp, weights=str(tmp_path / "bad.gguf"))
     assert "not a GGUF file" in damaged.unavailable
     assert damaged.fit(room(gpu0=20)) == NoFit(damaged.unavailable)
 
 
 def test_a_measurement_corrects_the_estimate_and_is_remembered(llamacpp):
-    resolved, offer = drawn(llamacpp, slots=4), room(gpu0=10)
+    resolved, offer = variant_with(llamacpp, slots=4), room(gpu0=10)
     first = resolved.fit(offer)
     held = first.footprint["gpu0"] + 2 * GIB
     resolved.correct(first, Loaded(), {"gpu0": held})
-    for each in (resolved, drawn(llamacpp, slots=4)):
+    for each in (resolved, variant_with(llamacpp, slots=4)):
         assert each.fit(room(gpu0=20)).footprint["gpu0"] == held + 128 * MIB
         assert each.fit(offer).compromises == ("cache quantised to q8_0",)
     resolved.correct(resolved.fit(room(gpu0=20)), Loaded(), {"gpu0": held})
     assert resolved.fit(room(gpu0=20)).footprint["gpu0"] == held + 128 * MIB
-    assert drawn(llamacpp).fit(offer).footprint == first.footprint
+    assert variant_with(llamacpp).fit(offer).footprint == first.footprint
 
 
 def test_an_engines_own_report_stands_in_for_the_driver(llamacpp):
-    resolved, offer = drawn(llamacpp), room(gpu0=20)
+    resolved, offer = variant_with(llamacpp), room(gpu0=20)
     resolved.correct(resolved.fit(offer), Loaded(buffers={"gpu0": 8 * GIB}), {})
     assert resolved.fit(offer).footprint["gpu0"] == 8.5 * GIB
 
 
 def test_on_a_cpu_repacked_weights_are_not_counted_twice(llamacpp):
-    resolved = drawn(llamacpp, machine("host"))
+    resolved = variant_with(llamacpp, machine("host"))
     first = resolved.fit(room())
     estimate = first.footprint["host"]
     resolved.correct(first, Loaded(buffers={"host": estimate + 200 * MIB}), {"host": GIB})
@@ -158,14 +161,14 @@ def test_on_a_cpu_repacked_weights_are_not_counted_twice(llamacpp):
 
 
 def test_a_load_that_went_wrong_teaches_nothing(llamacpp):
-    resolved, offer = drawn(llamacpp), room(gpu0=20)
+    resolved, offer = variant_with(llamacpp), room(gpu0=20)
     first = resolved.fit(offer)
     resolved.correct(first, Loaded(warnings=("no usable GPU found",)), {"gpu0": MIB})
     assert resolved.fit(offer) == first
 
 
 def test_a_command_without_memory_is_sized_by_its_last_load():
-    resolved = drawn(COMMAND)
+    resolved = variant_with(COMMAND)
     resolved.correct(resolved.fit(room(gpu0=20)), Loaded(), {"gpu0": 5 * GIB})
     assert resolved.fit(room(gpu0=20)).footprint == {"gpu0": 5 * GIB + 128 * MIB}
     assert "last took 5.1 GiB" in resolved.fit(room(gpu0=5)).reason
@@ -173,7 +176,7 @@ def test_a_command_without_memory_is_sized_by_its_last_load():
 
 @pytest.mark.parametrize("content", ["{", '{"version": 2, "error_bytes": {"gpu0": 9}}'])
 def test_a_stored_correction_that_cannot_be_read_is_ignored(content):
-    file = state_dir() / "memory" / f"{drawn(COMMAND).identity}.json"
+    file = state_dir() / "memory" / f"{variant_with(COMMAND).identity}.json"
     file.parent.mkdir()
     file.write_text(content)
-    assert drawn(COMMAND).fit(room(gpu0=20)).footprint == {"gpu0": 0}
+    assert variant_with(COMMAND).fit(room(gpu0=20)).footprint == {"gpu0": 0}

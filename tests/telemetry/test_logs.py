@@ -84,13 +84,13 @@ def _logging_as_it_was():
         (Notice(level="warning", message="100% full"), "warning 100% full"),
     ],
 )
-def test_each_entry_is_one_readable_line(capsys, event, line):
+def test_each_event_is_one_readable_line(capsys, event, line):
     configure("info", "text")
     log_now(event)
     assert capsys.readouterr().err.partition(" ")[2] == line + "\n"
 
 
-def test_json_has_the_fields_of_the_entry(capsys):
+def test_json_has_the_fields_of_the_event(capsys):
     configure("info", "text")
     configure("info", "json")
     log_now(ANSWERED)
@@ -146,7 +146,7 @@ def test_lines_go_to_whatever_has_replaced_stderr(monkeypatch):
     assert "req_1" in stand_in.getvalue()
 
 
-async def test_the_entries_of_one_turn_share_a_write_in_the_next(monkeypatch):
+async def test_the_events_of_one_loop_iteration_share_a_write_in_the_next(monkeypatch):
     configure("info", "text")
     writes = []
     monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=writes.append, flush=lambda: None))
@@ -158,7 +158,7 @@ async def test_the_entries_of_one_turn_share_a_write_in_the_next(monkeypatch):
     assert not writes
 
 
-async def test_no_other_line_overtakes_an_entry(capsys):
+async def test_no_other_line_overtakes_an_event(capsys):
     configure("info", "text")
     log_event(Notice(level="info", message="one"))
     logging.getLogger("gateway.any").warning("two")

@@ -18,7 +18,7 @@ def scrape(snapshot, *events):
     """A function from a metric's name and some labels to the values of the matching series."""
     metrics = Metrics(lambda: snapshot)
     for event in events:
-        metrics.counters.count(event)
+        metrics.count(event)
     families = text_string_to_metric_families(metrics.scrape().decode())
     samples = [sample for family in families for sample in family.samples]
     series = [(sample.name, *sample.labels.items()) for sample in samples]
