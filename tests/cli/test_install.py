@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ def test_installing_again_says_where_the_engine_is():
     real.llama_server()
     result = gearshift("install", "LlamaCpp")
     assert result.returncode == 0
-    assert "llama.cpp is installed: /" in result.stdout
+    assert re.match(r"llama\.cpp, .+, is installed: /.+/llama-server$", result.stdout, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
