@@ -10,7 +10,7 @@ from gateway.config.schema import Config
 from gateway.runtime.backend import Backend
 
 if TYPE_CHECKING:
-    from gateway.cluster.machines import ClusterBackend
+    from gateway.cluster.backend import ClusterBackend
 
 # Ray reads these as it is imported.
 _RAY_SETTINGS = {
@@ -35,6 +35,6 @@ def cluster_backend(ray_address: str, port: int | None, progress: Progress) -> "
         )
     for name, value in _RAY_SETTINGS.items():
         os.environ.setdefault(name, value)
-    from gateway.cluster.machines import ClusterBackend
+    from gateway.cluster.backend import ClusterBackend
 
     return ClusterBackend(ray_address, port, progress)

@@ -1,4 +1,4 @@
-"""The actor that runs on each node. It is to its machine what a gateway alone is to its own."""
+"""The actor that runs on each node. It runs engines there as a lone gateway does on its own."""
 
 import asyncio
 from collections.abc import Mapping
@@ -14,9 +14,9 @@ from engines.messages import EngineMetrics
 from engines.progress import Progress
 from engines.registry import engine_named
 from engines.spec import Spec
-from gateway.cluster import environment
+from gateway.cluster import ray_api
 from gateway.cluster.node_server import NodeServer
-from gateway.cluster.remote import Started
+from gateway.cluster.remote import InstanceInfo
 from gateway.runtime.backend import Backend, last_lines
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.types import MemoryReading
@@ -37,7 +37,7 @@ class Agent:
     """Engines are known by keys that the gateway chooses, so that it can cancel a start."""
 
     def __init__(self) -> None:
-        environment.restore()
+        ray_api.restore_environment()
         self._machine = Backend(Progress())
         self._tasks = Tasks()
         self._starts: dict[str, asyncio.Task[Instance]] = {}
@@ -55,7 +55,7 @@ class Agent:
     ) -> tuple[Mapping[str, Device], dict[str, str | None]]:
         """The devices, and which of them each of Ray's GPUs is."""
         found = await self._machine.find_devices(declared, node)
-        return found.all, {gpu: found.known_as(gpu) for gpu in environment.gpus_of_ray(ray_gpus)}
+        return found.all, {gpu: found.known_as(gpu) for gpu in ray_api.gpus_of_ray(ray_gpus)}
 
     async def read(self) -> tuple[dict[str, MemoryReading], list[str]]:
         return await self._machine.read(), self._machine.problems
@@ -66,15 +66,15 @@ class Agent:
     async def fetch(self, spec: Spec) -> Files:
         return await self._machine.fetch(spec)
 
-    async def start(self, key: str, launch: Launch, ray_address: str) -> Started:
-        launch = environment.with_cluster(launch, ray_address)
+    async def start(self, key: str, launch: Launch, ray_address: str) -> InstanceInfo:
+        launch = ray_api.with_cluster(launch, ray_address)
         launch = replace(launch, log_file=_log_file(launch.log_file.name))
         starting = self._starts[key] = asyncio.create_task(self._machine.launch(launch))
         try:
             instance = self._instances[key] = await starting
         finally:
             del self._starts[key]
-        return Started(instance.loaded, instance.pid, instance.can_sleep)
+        return InstanceInfo(instance.loaded, instance.pid, instance.can_sleep)
 
     async def usage(self, key: str) -> Mapping[str, int]:
         return await self._machine.usage(self._instance(key))

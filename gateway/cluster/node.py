@@ -11,7 +11,7 @@ from engines.base import Launch
 from engines.errors import Fault
 from engines.fit import Device
 from engines.http import CONTROL_SECONDS, Endpoint, HttpClient, HttpResponse
-from gateway.cluster import driver
+from gateway.cluster import ray_api
 from gateway.cluster.remote import RemoteInstance
 from gateway.cluster.reservations import Reservations
 from gateway.runtime.tasks import Tasks
@@ -19,12 +19,12 @@ from gateway.scheduling.types import MemoryReading
 
 # A reading takes milliseconds. Ray's own check of a node gives up after about twice this.
 SILENT_SECONDS = 10.0
-# A node that has owed a reading for this long is not waited for: its last one stands.
+# A reading that takes longer than this is not waited for, and the last one is used.
 FRESH_SECONDS = 0.5
 
 
 class Node:
-    def __init__(self, name: str, member: driver.Member, agent: Any) -> None:
+    def __init__(self, name: str, member: ray_api.Member, agent: Any) -> None:
         self.name, self.member = name, member
         self.devices: Mapping[str, Device] = {}
         self.readings: Mapping[str, MemoryReading] = {}
@@ -36,33 +36,33 @@ class Node:
         self._connection: HttpClient | None = None
         self._tasks = Tasks()
         self._reading: asyncio.Task[None] | None = None
-        self._asked_at = 0.0
+        self._read_since = 0.0
 
     async def connect(self, port: int) -> None:
         secret = secrets.token_urlsafe()
-        url = await self.ask("listen", self.member.address, port, secret)
+        url = await self.call("listen", self.member.address, port, secret)
         self._connection = HttpClient(Endpoint(url, api_key=secret))
         try:
             async with asyncio.timeout(CONTROL_SECONDS):
-                lifeline = await self._connection.open("GET", "/lifeline")
+                session = await self._connection.open("GET", "/session")
         except (Fault, TimeoutError):
             raise Fault(
                 f"{url} cannot be reached. Open that port, or set `cluster.node_port` to one "
                 "that is open."
             ) from None
-        self._tasks.spawn(self._hold(lifeline))
+        self._tasks.spawn(self._watch(session))
         # A gateway that is stopping reads no devices, and must still give up on a hung node.
         self._tasks.every(SILENT_SECONDS, self.refresh)
 
     async def find_devices(self, declared: Mapping[str, int]) -> None:
         async with asyncio.timeout(SILENT_SECONDS):
-            found = await self.ask("find_devices", declared, self.name, self.member.gpus)
+            found = await self.call("find_devices", declared, self.name, self.member.gpus)
         self.devices, self.reservations.names = found
 
-    async def ask(self, method: str, *args: object) -> Any:
-        """Ray may take half a minute to fail a call to a node that we know to be lost."""
+    async def call(self, method: str, *args: object) -> Any:
+        """Call the agent. This fails once the node is lost; Ray may take half a minute more."""
         if not self.lost.done():
-            answer = asyncio.ensure_future(driver.call(getattr(self._agent, method), *args))
+            answer = asyncio.ensure_future(ray_api.call(getattr(self._agent, method), *args))
             try:
                 await asyncio.wait([answer, self.lost], return_when=asyncio.FIRST_COMPLETED)
                 if answer.done():
@@ -71,44 +71,46 @@ class Node:
                 answer.cancel()
         raise Fault(f"The node {self.name} was lost: {self.lost.result()}.")
 
-    async def refresh(self, patience_seconds: float = FRESH_SECONDS) -> None:
-        """Bring `readings` up to date, if the node is prompt."""
+    async def refresh(self, timeout_seconds: float = FRESH_SECONDS) -> None:
+        """Bring `readings` up to date, if the node answers in time."""
         if self._reading is None or self._reading.done():
-            self._reading, self._asked_at = self._tasks.spawn(self._read()), monotonic()
-        await asyncio.wait([self._reading], timeout=self._asked_at + patience_seconds - monotonic())
+            self._reading, self._read_since = self._tasks.spawn(self._read()), monotonic()
+        await asyncio.wait(
+            [self._reading], timeout=self._read_since + timeout_seconds - monotonic()
+        )
 
     async def start(self, launch: Launch, ray_address: str) -> RemoteInstance:
         assert self._connection is not None
         key = secrets.token_hex(8)
         try:
-            started = await self.ask("start", key, launch, ray_address)
+            started = await self.call("start", key, launch, ray_address)
         except asyncio.CancelledError:
             with suppress(Fault, TimeoutError):
-                await asyncio.wait_for(self.ask("stop", key), SILENT_SECONDS)
+                await asyncio.wait_for(self.call("stop", key), SILENT_SECONDS)
             raise
-        return RemoteInstance(key, started, self._connection, self.ask)
+        return RemoteInstance(key, started, self._connection, self.call)
 
-    def lose(self, cause: str) -> None:
+    def mark_lost(self, cause: str) -> None:
         if not self.lost.done():
             self.lost.set_result(cause)
 
     async def close(self) -> None:
-        """Its engines stop now or, if it cannot hear, as soon as it can."""
-        self.lose("it has left the cluster")
+        """The node stops its engines when it sees the connection close."""
+        self.mark_lost("it has left the cluster")
         await self._tasks.cancel()
         if self._connection:
             await self._connection.close()
         await self.reservations.close()
 
-    async def _hold(self, lifeline: HttpResponse) -> None:
+    async def _watch(self, session: HttpResponse) -> None:
         with suppress(OSError):
-            await lifeline.read()
-        self.lose("its connection closed")
+            await session.read()
+        self.mark_lost("its connection closed")
 
     async def _read(self) -> None:
         try:
-            self.readings, self.problems = await asyncio.wait_for(self.ask("read"), SILENT_SECONDS)
+            self.readings, self.problems = await asyncio.wait_for(self.call("read"), SILENT_SECONDS)
         except TimeoutError:
-            self.lose(f"it has not answered for {SILENT_SECONDS:g} s")
+            self.mark_lost(f"it has not answered for {SILENT_SECONDS:g} s")
         except Fault as error:
-            self.lose(str(error).rstrip("."))
+            self.mark_lost(str(error).rstrip("."))

@@ -26,14 +26,14 @@ _encode = msgspec.json.Encoder().encode
 
 class NodeServer:
     def __init__(
-        self, instances: Mapping[str, Instance], secret: str, on_abandoned: Callable[[], object]
+        self, instances: Mapping[str, Instance], secret: str, on_disconnect: Callable[[], object]
     ) -> None:
         self._instances = instances
         self._authorization = f"Bearer {secret}".encode()
-        self._on_abandoned = on_abandoned
+        self._on_disconnect = on_disconnect
         # No limit on size: the gateway has applied its own, and a stranger's body is never read.
-        app = web.Application(middlewares=[self._demand_secret], client_max_size=0)
-        app.router.add_get("/lifeline", self._lifeline)
+        app = web.Application(middlewares=[self._require_secret], client_max_size=0)
+        app.router.add_get("/session", self._session)
         app.router.add_post("/{engine}/generate", self._generate)
         app.router.add_post("/{engine}/{question:embed|rerank|count}", self._answer)
         self._runner = web.AppRunner(
@@ -55,7 +55,7 @@ class NodeServer:
         await self._runner.cleanup()
 
     @web.middleware
-    async def _demand_secret(
+    async def _require_secret(
         self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
         given = request.headers.get("Authorization", "").encode(errors="replace")
@@ -63,14 +63,14 @@ class NodeServer:
             raise web.HTTPUnauthorized
         return await handler(request)
 
-    async def _lifeline(self, request: web.Request) -> web.StreamResponse:
+    async def _session(self, request: web.Request) -> web.StreamResponse:
         """A reply that never ends. When the connection does, each side knows the other is gone."""
         response = web.StreamResponse()
         try:
             await response.prepare(request)
             await asyncio.Event().wait()
         finally:
-            self._on_abandoned()
+            self._on_disconnect()
         return response
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:

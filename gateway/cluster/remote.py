@@ -19,13 +19,13 @@ _LINES = msgspec.json.Decoder(Line)
 
 
 @dataclass(frozen=True)
-class Started:
+class InstanceInfo:
     loaded: Loaded
     pid: int | None
     can_sleep: bool
 
 
-class Ask(Protocol):
+class AgentCall(Protocol):
     """Calls a method of the node's agent. Raises `Fault` once the node is lost."""
 
     async def __call__(self, method: str, *args: object) -> Any: ...
@@ -34,11 +34,13 @@ class Ask(Protocol):
 class RemoteInstance(Instance):
     """Requests go over HTTP. What concerns its life goes through Ray."""
 
-    def __init__(self, key: str, started: Started, connection: HttpClient, ask: Ask) -> None:
+    def __init__(
+        self, key: str, started: InstanceInfo, connection: HttpClient, call_agent: AgentCall
+    ) -> None:
         self.loaded, self.pid, self.can_sleep = started.loaded, started.pid, started.can_sleep
         self._key = key
         self._connection = connection
-        self._ask = ask
+        self._call_agent = call_agent
 
     async def generate(self, request: Generation) -> AsyncGenerator[Delta | Finish, None]:
         response = await self._connection.post(f"/{self._key}/generate", request)
@@ -72,30 +74,30 @@ class RemoteInstance(Instance):
         return await self._call("count", request, Reply[int | None])
 
     async def usage(self) -> dict[str, int]:
-        return dict(await self._ask("usage", self._key))
+        return dict(await self._call_agent("usage", self._key))
 
     async def metrics(self) -> EngineMetrics | None:
         try:
-            metrics: EngineMetrics | None = await self._ask("metrics", self._key)
+            metrics: EngineMetrics | None = await self._call_agent("metrics", self._key)
         except Fault:
             return None
         return metrics
 
     async def sleep(self) -> None:
-        await self._ask("sleep", self._key)
+        await self._call_agent("sleep", self._key)
 
     async def wake(self) -> None:
-        await self._ask("wake", self._key)
+        await self._call_agent("wake", self._key)
 
     async def wait(self) -> str:
         try:
-            return str(await self._ask("wait", self._key))
+            return str(await self._call_agent("wait", self._key))
         except Fault as error:
             return str(error)
 
     async def stop(self) -> None:
         with suppress(Fault):  # a node that is lost stops its engines by itself
-            await self._ask("stop", self._key)
+            await self._call_agent("stop", self._key)
 
     async def _call(self, question: str, body: object, kind: type[Reply[T]]) -> T:
         reply = await self._connection.call(f"/{self._key}/{question}", body, kind)

@@ -21,7 +21,7 @@ from engines.messages import (
     Usage,
 )
 from gateway.cluster.node_server import NodeServer
-from gateway.cluster.remote import RemoteInstance, Started
+from gateway.cluster.remote import InstanceInfo, RemoteInstance
 
 SECRET = "only-ours"
 CHAT = Generation("chat", {"messages": msgspec.Raw(b'[\n{"content": "\\u00e9"}]')}, "So", "lora")
@@ -64,9 +64,9 @@ class Scripted(Instance):
 
 class Pair:
     def __init__(self):
-        self.engine, self.abandoned = Scripted(), asyncio.Event()
+        self.engine, self.disconnected = Scripted(), asyncio.Event()
         self.instances = {"key": self.engine}
-        self.server = NodeServer(self.instances, SECRET, self.abandoned.set)
+        self.server = NodeServer(self.instances, SECRET, self.disconnected.set)
 
     async def answer(self):
         return [event async for event in self.remote.generate(CHAT)]
@@ -77,7 +77,7 @@ async def pair():
     pair = Pair()
     pair.url = await pair.server.open("127.0.0.1", 0)
     pair.connection = HttpClient(Endpoint(pair.url, api_key=SECRET))
-    pair.remote = RemoteInstance("key", Started(Loaded(), 1, False), pair.connection, None)
+    pair.remote = RemoteInstance("key", InstanceInfo(Loaded(), 1, False), pair.connection, None)
     yield pair
     await pair.connection.close()
     await pair.server.close()
@@ -128,15 +128,15 @@ async def test_closing_the_answer_cancels_the_work(pair):
 
 
 async def test_the_node_learns_when_the_gateway_is_gone(pair):
-    lifeline = await pair.connection.open("GET", "/lifeline")
-    assert not pair.abandoned.is_set()
-    lifeline.close()
-    await asyncio.wait_for(pair.abandoned.wait(), 30)
+    session = await pair.connection.open("GET", "/session")
+    assert not pair.disconnected.is_set()
+    session.close()
+    await asyncio.wait_for(pair.disconnected.wait(), 30)
 
 
 @pytest.mark.parametrize("given", [None, "Bearer ", "Bearer only-our", "Bearer é", SECRET])
 async def test_every_route_demands_the_secret(pair, given):
-    paths = ["/lifeline", "/", "/health", "/metrics"]
+    paths = ["/session", "/", "/health", "/metrics"]
     paths += [f"/key/{route}" for route in ("generate", "embed", "rerank", "count")]
     async with aiohttp.ClientSession(pair.url, headers=given and {"Authorization": given}) as http:
         for path in paths:
@@ -144,4 +144,4 @@ async def test_every_route_demands_the_secret(pair, given):
                 async with http.request(method, path) as reply:
                     assert reply.status == 401
     assert not pair.engine.asked
-    assert not pair.abandoned.is_set()
+    assert not pair.disconnected.is_set()

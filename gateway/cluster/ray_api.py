@@ -1,22 +1,30 @@
-"""Every use of Ray's API. What may block runs in a thread, since Ray's head may be away."""
+"""Every use of Ray's API and of its environment variables.
+
+Whatever may block runs in a thread, since Ray's head may be unreachable.
+"""
 
 import asyncio
 import logging
+import os
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from engines.base import Launch
 from engines.errors import EngineError, Fault
 from gateway.config.errors import ConfigError
 from gateway.runtime.tasks import in_thread
 
 CONNECT_SECONDS = 5.0
 JOIN_SECONDS = 60.0  # Ray itself looks for a node on this machine for that long
+
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -115,3 +123,30 @@ async def kill(actor: Any) -> None:
 def gpu_held() -> str:
     """In an actor that asked for one GPU: its entry for CUDA_VISIBLE_DEVICES."""
     return str(ray.get_runtime_context().get_accelerator_ids()["GPU"][0])
+
+
+def restore_environment() -> None:
+    """In an actor, go back to what `ray start` was given.
+
+    Ray holds an actor to its own share: no GPU, and one thread. Engines must not inherit that.
+    """
+    original = psutil.Process(int(os.environ["RAY_RAYLET_PID"])).environ()
+    for name in (*_VISIBLE, "OMP_NUM_THREADS"):
+        os.environ.pop(name, None)
+        if name in original:
+            os.environ[name] = original[name]
+
+
+def gpus_of_ray(count: int) -> list[str]:
+    """After `restore`: the GPUs that Ray gives out on this node, as it names them."""
+    listed = next(filter(None, map(os.environ.get, _VISIBLE)), None)
+    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+
+
+def with_cluster(launch: Launch, ray_address: str) -> Launch:
+    """Let an engine that spans nodes join Ray. Others get none of Ray's credentials."""
+    if len({device.node for device in launch.fit.devices}) == 1:
+        return launch
+    credentials = {n: v for n, v in os.environ.items() if n.startswith(("RAY_AUTH_", "RAY_TLS_"))}
+    env = {"RAY_ADDRESS": ray_address, **credentials, **launch.spec.env}
+    return replace(launch, spec=replace(launch.spec, env=env))

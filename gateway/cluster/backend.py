@@ -15,14 +15,13 @@ from engines.errors import EngineError, Fault, OutOfMemory, StartFailed
 from engines.fit import Fit
 from engines.progress import Progress
 from engines.spec import Spec
-from gateway.cluster import driver, environment
-from gateway.cluster.guess import likely_nodes
-from gateway.cluster.lease import lease
+from gateway.cluster import ray_api
+from gateway.cluster.compatibility import CompatibilityChecker
+from gateway.cluster.membership import Membership
 from gateway.cluster.node import SILENT_SECONDS, Node
-from gateway.cluster.obstacles import Obstacles
+from gateway.cluster.placement import likely_nodes
 from gateway.cluster.remote import RemoteInstance
-from gateway.cluster.reservations import Holder, Reservations
-from gateway.cluster.roster import Roster
+from gateway.cluster.reservations import GpuHolder, Reservations, reserve
 from gateway.config.schema import Config, VariantConfig
 from gateway.errors import Code, GatewayError
 from gateway.memory.variant import ResolvedVariant
@@ -33,7 +32,7 @@ from gateway.scheduling.types import MemoryReading
 
 POLL_SECONDS = 1.0
 # Placing the first engines before the nodes have joined would crowd them on this machine.
-GATHER_SECONDS = 30.0
+NODES_SECONDS = 30.0
 
 
 class ClusterBackend(Backend):
@@ -42,21 +41,25 @@ class ClusterBackend(Backend):
         self._ray_address = ray_address
         self._joined = False
         self._declared: Mapping[str, int] = {}
-        self._roster = Roster(port, self._welcome)
-        self._obstacles = Obstacles()
+        self._membership = Membership(port, self._set_up)
+        self._compatibility = CompatibilityChecker()
         self._tasks = Tasks()
-        self._undo: dict[Instance, ExitStack] = {}
+        self._cleanups: dict[Instance, ExitStack] = {}
         self._last_node: WeakKeyDictionary[Replica, str] = WeakKeyDictionary()
 
     @property
     def problems(self) -> list[str]:
-        theirs = [f"On {n.name}: {problem}" for n in self._roster.ready for problem in n.problems]
-        return [*super().problems, *self._roster.problems.values(), *theirs]
+        theirs = [
+            f"On {n.name}: {problem}" for n in self._membership.ready for problem in n.problems
+        ]
+        return [*super().problems, *self._membership.problems.values(), *theirs]
 
     @property
     def taken(self) -> set[str]:
         """The GPUs that other Ray jobs hold."""
-        return {name for books in self._reservations().values() for name in books.taken}
+        return {
+            name for reservations in self._reservations().values() for name in reservations.taken
+        }
 
     async def open(self, config: Config) -> None:
         self._declared, joining = config.device_memory, not self._joined
@@ -64,14 +67,14 @@ class ClusterBackend(Backend):
             await self._join()
         found = await self.find_devices(self._declared)
         self._own.names = {gpu: found.known_as(gpu) for gpu in self._own.names}
-        await asyncio.gather(*map(self._declare, self._roster.ready))
+        await asyncio.gather(*map(self._declare, self._membership.ready))
         if joining:
-            await self._gather()
+            await self._await_nodes()
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await self._roster.close()
-        await driver.leave()
+        await self._membership.close()
+        await ray_api.leave()
         await super().close()
 
     async def read(self) -> dict[str, MemoryReading]:
@@ -79,10 +82,10 @@ class ClusterBackend(Backend):
         return {name: reading for name, reading in readings.items() if name not in taken}
 
     async def read_all(self) -> dict[str, MemoryReading]:
-        """Including the GPUs that are `taken`."""
-        await asyncio.gather(*(node.refresh() for node in self._roster.ready))
+        """Like `read`, but with the GPUs that are `taken` too."""
+        await asyncio.gather(*(node.refresh() for node in self._membership.ready))
         readings = await super().read()
-        for node in self._roster.ready:
+        for node in self._membership.ready:
             readings |= node.readings
         return readings
 
@@ -94,7 +97,7 @@ class ClusterBackend(Backend):
     async def resolve(self, spec: Spec, variant: VariantConfig) -> ResolvedVariant:
         resolved = await super().resolve(spec, variant)
         if not (resolved.spec_error or resolved.engine.traits.external):
-            await self._obstacles.add(resolved, list(self._roster.nodes.values()))
+            await self._compatibility.add(resolved, list(self._membership.nodes.values()))
         return resolved
 
     async def prepare(self, replica: Replica) -> None:
@@ -117,55 +120,57 @@ class ClusterBackend(Backend):
             raise StartFailed(f"Its weights must have one path on every node, and have {paths}.")
 
         self._last_node[replica] = first
-        with ExitStack() as undo:
-            async with lease(self._reservations(), fit.devices, undo):
-                losses = [self._node(name).lost for name in others if name]
-                with self._blaming(first, replica.resolved):
+        with ExitStack() as cleanup:
+            async with reserve(self._reservations(), fit.devices, cleanup):
+                other_nodes_lost = [self._node(name).lost for name in others if name]
+                with self._attributing_errors(first, replica.resolved):
                     instance = await self._launch_on(first, launch)
-            if losses:
-                undo.callback(self._tasks.spawn(_stop_with_any(losses, instance)).cancel)
-            self._undo[instance] = undo.pop_all()
+            if other_nodes_lost:
+                cleanup.callback(
+                    self._tasks.spawn(_stop_with_any(other_nodes_lost, instance)).cancel
+                )
+            self._cleanups[instance] = cleanup.pop_all()
         return instance
 
     async def stop(self, instance: Instance) -> None:
-        with self._undo.pop(instance, ExitStack()):
+        with self._cleanups.pop(instance, ExitStack()):
             await instance.stop()
 
     async def log(self, replica: Replica, lines: int) -> str:
         if not (name := self._last_node.get(replica)):
             return await super().log(replica, lines)
         try:
-            return str(await self._node(name).ask("log", replica.log_file.name, lines))
+            return str(await self._node(name).call("log", replica.log_file.name, lines))
         except Fault as error:
             message = f"That log is on another node. {error}"
             raise GatewayError(Code.ENGINE_UNAVAILABLE, message) from None
 
     async def _join(self) -> None:
-        self._ray_address, own_id = await driver.join(self._ray_address)
+        self._ray_address, own_id = await ray_api.join(self._ray_address)
         self._joined = True
-        own = next(member for member in await driver.members() if member.id == own_id)
+        own = next(member for member in await ray_api.members() if member.id == own_id)
         self._own = Reservations(own)
         if own.gpus:
-            clerk = await driver.spawn(Holder, own)
-            self._own.names = dict.fromkeys(await driver.call(clerk.gpus_of_ray, own.gpus))
+            probe = await ray_api.spawn(GpuHolder, own)
+            self._own.names = dict.fromkeys(await ray_api.call(probe.gpus_of_ray, own.gpus))
 
-    async def _gather(self) -> None:
-        follow = partial(self._roster.follow, self._own.member.id)
-        await follow()
-        await self._own.tend((await driver.free_gpus())[self._own.member.id])
-        self._tasks.every(POLL_SECONDS, follow)
-        self._tasks.every(POLL_SECONDS, self._tend_reservations)
-        self._tasks.every(POLL_SECONDS, lambda: self._obstacles.recheck(self._roster.ready))
+    async def _await_nodes(self) -> None:
+        refresh = partial(self._membership.refresh, self._own.member.id)
+        await refresh()
+        await self._own.reconcile((await ray_api.free_gpus())[self._own.member.id])
+        self._tasks.every(POLL_SECONDS, refresh)
+        self._tasks.every(POLL_SECONDS, self._reconcile_reservations)
+        self._tasks.every(POLL_SECONDS, lambda: self._compatibility.recheck(self._membership.ready))
         with suppress(TimeoutError):
-            async with asyncio.timeout(GATHER_SECONDS):
-                while not self._roster.settled:  # noqa: ASYNC110 (derived, not announced)
+            async with asyncio.timeout(NODES_SECONDS):
+                while not self._membership.settled:  # noqa: ASYNC110 (derived, not announced)
                     await asyncio.sleep(0.05)
 
-    async def _welcome(self, node: Node) -> None:
-        await self._obstacles.welcome(node)
+    async def _set_up(self, node: Node) -> None:
+        await self._compatibility.check_node(node)
         await node.find_devices(self._declared)
         self.devices.update(node.devices)
-        await node.reservations.tend((await driver.free_gpus()).get(node.member.id, 0))
+        await node.reservations.reconcile((await ray_api.free_gpus()).get(node.member.id, 0))
         await node.refresh(SILENT_SECONDS)
         self.grown.set()
 
@@ -174,47 +179,49 @@ class ClusterBackend(Backend):
             await node.find_devices(self._declared)
             self.devices.update(node.devices)
         except (Fault, TimeoutError):
-            node.lose("it did not take the new configuration")
+            node.mark_lost("it did not take the new configuration")
 
-    async def _tend_reservations(self) -> None:
-        free_gpus = await driver.free_gpus()
-        for books in self._reservations().values():
-            self._tasks.spawn(books.tend(free_gpus.get(books.member.id, 0)))
+    async def _reconcile_reservations(self) -> None:
+        free_gpus = await ray_api.free_gpus()
+        for reservations in self._reservations().values():
+            self._tasks.spawn(reservations.reconcile(free_gpus.get(reservations.member.id, 0)))
 
     def _reservations(self) -> dict[str, Reservations]:
-        return {"": self._own} | {node.name: node.reservations for node in self._roster.ready}
+        return {"": self._own} | {node.name: node.reservations for node in self._membership.ready}
 
     def _node(self, name: str) -> Node:
-        if (node := self._roster.nodes.get(name)) is None:
+        if (node := self._membership.nodes.get(name)) is None:
             raise Fault(f"The node {name} has left the cluster.")
         return node
 
     async def _fetch_on(self, node: str, replica: Replica) -> Files:
-        with self._blaming(node, replica.resolved):
+        with self._attributing_errors(node, replica.resolved):
             if not node:
                 return await self.fetch(replica.spec)
-            files: Files = await self._node(node).ask("fetch", replica.spec)
+            files: Files = await self._node(node).call("fetch", replica.spec)
             return files
 
     async def _launch_on(self, node: str, launch: Launch) -> Instance:
         if node:
             return await self._node(node).start(launch, self._ray_address)
-        return await self.launch(environment.with_cluster(launch, self._ray_address))
+        return await self.launch(ray_api.with_cluster(launch, self._ray_address))
 
     @contextmanager
-    def _blaming(self, node: str, resolved: ResolvedVariant) -> Iterator[None]:
-        """Say where it failed, and try another node next: the fault may be this one's."""
+    def _attributing_errors(self, node: str, resolved: ResolvedVariant) -> Iterator[None]:
+        """Name the node in an error, and prefer another next time, as this one may be at fault."""
         try:
             yield
         except EngineError as error:
             if not isinstance(error, OutOfMemory):
-                self._obstacles.shun(resolved, node)
+                self._compatibility.record_failure(resolved, node)
             if node:
                 error.args = (f"On {node}: {error}",)
             raise
 
 
-async def _stop_with_any(losses: Collection[asyncio.Future[str]], instance: Instance) -> None:
+async def _stop_with_any(
+    other_nodes_lost: Collection[asyncio.Future[str]], instance: Instance
+) -> None:
     """An engine that has lost some of its layers might hang rather than die."""
-    await asyncio.wait(losses, return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait(other_nodes_lost, return_when=asyncio.FIRST_COMPLETED)
     await instance.stop()

@@ -1,16 +1,27 @@
-"""Where to download a variant's weights, which is decided before where it runs."""
+"""What a node is called, and which nodes a replica is likely to be placed on. Needs no Ray."""
 
-from collections.abc import Mapping
+import itertools
+import re
+from collections.abc import Collection, Mapping
 
 from engines.fit import Fit
 from gateway.memory.variant import ResolvedVariant
 from gateway.scheduling.types import MemoryReading
 
+_RESERVED = "local"  # what `ps` and the metrics call the gateway's own machine
+
+
+def name_for(preferred: str, in_use: Collection[str]) -> str:
+    """The first free one of NAME, NAME-2, ..., so a node that returns gets its old name back."""
+    stem = re.sub(r"[^a-z0-9._-]+", "-", preferred.lower()).strip("-") or "node"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in in_use and name != _RESERVED)
+
 
 def likely_nodes(
     resolved: ResolvedVariant, replica: int, readings: Mapping[str, MemoryReading]
 ) -> set[str]:
-    """Those of the best place for the first copy, of the next best for the second, and so on.
+    """Where to download weights: the best place for replica 0, the next best for 1, and so on.
 
     A wrong guess costs only time, since a start fetches what is missing.
     """

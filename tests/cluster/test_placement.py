@@ -6,11 +6,12 @@ import pytest
 
 from engines.fit import Device, DeviceKind, NoFit
 from engines.sizing import GIB
-from gateway.cluster.guess import likely_nodes
+from gateway.cluster.placement import likely_nodes, name_for
 from gateway.config.load import parse_config
 from gateway.config.schema import specs_of
 from gateway.memory.variant import resolve
 from gateway.scheduling.types import MemoryReading
+from gateway.telemetry.gauges import LOCAL_NODE
 from tests.support import made_up
 from tests.support.gateway import one_model
 
@@ -100,3 +101,18 @@ def test_each_copy_is_fetched_where_it_is_likely_to_run():
     readings["a/gpu0"] = MemoryReading(24 * GIB, 2 * GIB)
     resolved = variant_with(HERE, devices, memory="8GiB")
     assert [likely_nodes(resolved, replica, readings) for replica in (0, 1)] == [{"b"}, {"a"}]
+
+
+def test_a_name_can_be_typed_in_a_configuration():
+    assert name_for("GPU Box/1.example", ()) == "gpu-box-1.example"
+    assert name_for("///", ()) == "node"
+
+
+def test_namesakes_are_numbered_and_one_that_returns_fills_its_gap():
+    assert name_for("box", {"box"}) == "box-2"
+    assert name_for("box", {"box", "box-3"}) == "box-2"
+    assert name_for("box", {"box-2"}) == "box"
+
+
+def test_no_node_passes_for_the_gateways_own_machine():
+    assert name_for(LOCAL_NODE, ()) == f"{LOCAL_NODE}-2"

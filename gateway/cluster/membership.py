@@ -7,10 +7,10 @@ from importlib.metadata import version
 from typing import Any
 
 from engines.errors import EngineError, Fault
-from gateway.cluster import driver
+from gateway.cluster import ray_api
 from gateway.cluster.agent import Agent
-from gateway.cluster.names import name_for
 from gateway.cluster.node import Node
+from gateway.cluster.placement import name_for
 from gateway.runtime.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -20,47 +20,49 @@ FIRST_RETRY_SECONDS = 2.0
 LONGEST_RETRY_SECONDS = 60.0
 
 
-class Roster:
-    """`welcome` readies a node for use. It is among `nodes` by then, and `ready` only after."""
+class Membership:
+    """A node is in `nodes` once its agent answers, and in `ready` once `set_up` has returned."""
 
-    def __init__(self, port: int | None, welcome: Callable[[Node], Awaitable[None]]) -> None:
+    def __init__(self, port: int | None, set_up: Callable[[Node], Awaitable[None]]) -> None:
         self.nodes: dict[str, Node] = {}
         self.problems: dict[str, str] = {}
         """Why a node is not in use, by its id."""
         self._port = port
-        self._welcome = welcome
-        self._welcomed: set[Node] = set()
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._set_up = set_up
+        self._ready: set[Node] = set()
+        self._supervisors: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
     @property
     def ready(self) -> list[Node]:
-        return [n for n in self.nodes.values() if n in self._welcomed and not n.lost.done()]
+        return [n for n in self.nodes.values() if n in self._ready and not n.lost.done()]
 
     @property
     def settled(self) -> bool:
-        """Each node is either ready or known not to be."""
-        return self._keepers.keys() <= {node.member.id for node in self.ready} | set(self.problems)
+        """True once each node is either ready or has a known problem."""
+        return self._supervisors.keys() <= {node.member.id for node in self.ready} | set(
+            self.problems
+        )
 
-    async def follow(self, own_id: str) -> None:
-        members = {m.id: m for m in await driver.members() if m.id != own_id}
+    async def refresh(self, own_id: str) -> None:
+        members = {m.id: m for m in await ray_api.members() if m.id != own_id}
         for node in self.ready:
             if node.member.id not in members:
                 log.warning("The node %s has left the cluster.", node.name)
-        for id in self._keepers.keys() - members.keys():
-            self._keepers.pop(id).cancel()
+        for id in self._supervisors.keys() - members.keys():
+            self._supervisors.pop(id).cancel()
             self.problems.pop(id, None)
-        for id in members.keys() - self._keepers.keys():
-            self._keepers[id] = self._tasks.spawn(self._keep(members[id]))
+        for id in members.keys() - self._supervisors.keys():
+            self._supervisors[id] = self._tasks.spawn(self._supervise(members[id]))
 
     async def close(self) -> None:
         await self._tasks.cancel()
 
-    async def _keep(self, member: driver.Member) -> None:
-        """For as long as Ray lists the node."""
+    async def _supervise(self, member: ray_api.Member) -> None:
+        """Keep an agent running on the node, for as long as Ray lists it."""
         seconds = FIRST_RETRY_SECONDS
         while True:
-            agent = await driver.spawn(Agent, member)
+            agent = await ray_api.spawn(Agent, member)
             try:
                 self.problems[member.id] = await self._use(member, agent)
                 seconds = FIRST_RETRY_SECONDS
@@ -72,11 +74,11 @@ class Roster:
                 )
                 seconds = min(2 * seconds, LONGEST_RETRY_SECONDS)
             finally:
-                await driver.kill(agent)
+                await ray_api.kill(agent)
             await asyncio.sleep(seconds)
 
-    async def _use(self, member: driver.Member, agent: Any) -> str:
-        """Return, with the news, once the node has been ready and is lost."""
+    async def _use(self, member: ray_api.Member, agent: Any) -> str:
+        """Set the node up, and return the cause once it is lost."""
         await asyncio.wait_for(_check_version(agent), AGENT_SECONDS)
         # Named only now: Ray lists a dead node for a while, and it must not keep its name.
         name = name_for(member.preferred_name, self.nodes)
@@ -85,14 +87,14 @@ class Roster:
             async with asyncio.timeout(AGENT_SECONDS):
                 if self._port is not None:
                     await node.connect(self._port)
-                await self._welcome(node)
-            self._welcomed.add(node)
+                await self._set_up(node)
+            self._ready.add(node)
             self.problems.pop(member.id, None)
             log.info("The node %s has joined, with %s.", name, ", ".join(node.devices))
             return f"The node {name} was lost: {await asyncio.shield(node.lost)}."
         finally:
             del self.nodes[name]
-            self._welcomed.discard(node)
+            self._ready.discard(node)
             await node.close()
 
 
@@ -103,7 +105,7 @@ async def _check_version(agent: Any) -> None:
         "that runs `ray start` there."
     )
     try:
-        theirs = await driver.call(agent.version)
+        theirs = await ray_api.call(agent.version)
     except Fault as error:
         raise Fault(f"{str(error).rstrip('.')}. {step}") from None
     if theirs != ours:

@@ -18,8 +18,8 @@ ANSWER_SECONDS = 30.0  # headers may have to come from the hub
 RECHECK_SECONDS = 30.0
 
 
-class Obstacles:
-    """Keeps `Blueprint.obstacles` true, for as long as a blueprint is in use."""
+class CompatibilityChecker:
+    """Keeps `ResolvedVariant.obstacles` up to date, for as long as the variant is in use."""
 
     def __init__(self) -> None:
         self._recheck_at: WeakKeyDictionary[ResolvedVariant, float] = WeakKeyDictionary()
@@ -27,32 +27,32 @@ class Obstacles:
 
     async def add(self, resolved: ResolvedVariant, nodes: Collection[Node]) -> None:
         self._recheck_at[resolved] = monotonic() + RECHECK_SECONDS
-        await asyncio.gather(*(self._ask(resolved, node) for node in nodes))
+        await asyncio.gather(*(self._check(resolved, node) for node in nodes))
         resolved.place_among([node.name for node in nodes])
 
-    async def welcome(self, node: Node) -> None:
-        await asyncio.gather(*(self._ask(resolved, node) for resolved in self._recheck_at))
+    async def check_node(self, node: Node) -> None:
+        await asyncio.gather(*(self._check(resolved, node) for resolved in self._recheck_at))
 
-    def shun(self, resolved: ResolvedVariant, node: str) -> None:
-        """It has failed there, so until the next recheck other nodes get their turn."""
+    def record_failure(self, resolved: ResolvedVariant, node: str) -> None:
+        """Prefer other nodes for this variant until the next recheck."""
         resolved.failed_nodes.add(node)
         self._recheck_at[resolved] = monotonic() + RECHECK_SECONDS
 
     async def recheck(self, nodes: Collection[Node]) -> None:
         for resolved, due in list(self._recheck_at.items()):
             if resolved.unavailable or monotonic() < due:
-                continue  # the catalog draws an unavailable one afresh
+                continue  # the registry resolves an unavailable one again
             self._recheck_at[resolved] = monotonic() + RECHECK_SECONDS
             resolved.failed_nodes.clear()
             blocked = [node for node in nodes if node.name in resolved.obstacles]
-            await asyncio.gather(*(self._ask(resolved, node) for node in blocked))
+            await asyncio.gather(*(self._check(resolved, node) for node in blocked))
             if "" in resolved.obstacles and not await in_thread(obstacle_to, resolved.spec):
                 resolved.obstacles.pop("")
 
-    async def _ask(self, resolved: ResolvedVariant, node: Node) -> None:
+    async def _check(self, resolved: ResolvedVariant, node: Node) -> None:
         spec = resolved.spec
         try:
-            cause = await asyncio.wait_for(node.ask("obstacle_to", spec), ANSWER_SECONDS)
+            cause = await asyncio.wait_for(node.call("obstacle_to", spec), ANSWER_SECONDS)
         except (Fault, TimeoutError) as error:
             cause = str(error) or "It was too slow to read the weights' headers."
         if cause is None:
