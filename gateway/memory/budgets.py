@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from engines.fit import Budget, Device, DeviceKind, NoFit, Room
-from gateway.memory.devices import HOST, UnifiedDevice
+from gateway.memory.devices import HOST
+from gateway.memory.drivers import UnifiedDevice
 
 _UNIFIED_GPU_SHARE = 0.85  # the rest is for what the engine keeps in ordinary RAM
 

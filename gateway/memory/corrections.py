@@ -11,7 +11,7 @@ from engines.base import Loaded
 from engines.fit import DeviceKind, Fit
 from engines.folders import state_dir
 from engines.sizing import DRIVER_BYTES, MIB
-from gateway.memory.devices import UnifiedDevice
+from gateway.memory.drivers import UnifiedDevice
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -10,7 +11,6 @@ import psutil
 from engines.fit import Device, DeviceKind
 from engines.sizing import MIB, format_bytes
 from gateway.memory.drivers import (
-    DetectedDevice,
     Unreadable,
     find_amd,
     find_apple,
@@ -25,10 +25,6 @@ HOST = "host"
 # the gateway and the system. A small device gives up no more than a tenth.
 _GPU_RESERVE_BYTES = 512 * MIB
 _HOST_RESERVE_BYTES = 1024 * MIB
-
-
-class UnifiedDevice(Device):
-    """A GPU that has no memory of its own: what it holds is taken from its host too."""
 
 
 def node_of(name: str) -> str:
@@ -58,10 +54,10 @@ class Devices:
 
         ram = find_host(root)
         gpus = find_nvidia(root, ram, report, self._stack) + find_amd(root, report)
-        gpus = sorted(gpus + find_apple(ram), key=lambda gpu: gpu.pci_address)
+        gpus = sorted(gpus + find_apple(ram), key=lambda gpu: gpu.device.pci_address)
         self._detected = {f"{prefix}gpu{index}": gpu for index, gpu in enumerate(gpus)}
         self._detected[prefix + HOST] = ram
-        devices = {name: _device(name, detected) for name, detected in self._detected.items()}
+        devices = {name: replace(each.device, name=name) for name, each in self._detected.items()}
         for name, size in self._declared.items():
             if name not in devices:
                 number = re.fullmatch(r"gpu(\d+)", name.removeprefix(prefix))
@@ -117,16 +113,3 @@ class Devices:
 
     def close(self) -> None:
         self._stack.close()
-
-
-def _device(name: str, detected: DetectedDevice) -> Device:
-    kind = UnifiedDevice if detected.unified else Device
-    return kind(
-        name,
-        detected.kind,
-        detected.total_bytes,
-        detected.label,
-        detected.selector,
-        detected.capability,
-        detected.pci_address,
-    )

@@ -16,7 +16,7 @@ import pynvml
 
 from engines.cards import SMALLEST_AMD_BYTES
 from engines.cgroups import control_groups
-from engines.fit import DeviceKind
+from engines.fit import Device, DeviceKind
 
 # By cgroup version: the files that limit, the file that counts, and the page cache in memory.stat.
 _CGROUP_V2 = (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
@@ -43,23 +43,20 @@ class Unreadable(Exception):
     """A driver failed. The message names the cause and the next step."""
 
 
-@dataclass(frozen=True, kw_only=True)
+class UnifiedDevice(Device):
+    """A GPU that has no memory of its own: what it holds is taken from its host too."""
+
+
+@dataclass(frozen=True)
 class DetectedDevice:
     """A device as its driver reports it. The functions raise `Unreadable`."""
 
-    kind: DeviceKind
-    label: str
-    total_bytes: int
+    device: Device
+    """With no name yet: GPUs are numbered once every driver has been asked."""
     free_bytes: Callable[[], int]
     held_bytes: Callable[[set[int]], int | None] = lambda pids: None
     """What these processes hold of it, or `None` where the driver cannot tell."""
-    selector: str | None = None
-    """Its number in the driver's own list. Many releases of vLLM cannot take a UUID."""
-    capability: tuple[int, int] | None = None
     uuid: str = ""
-    pci_address: str = ""
-    unified: bool = False
-    """It has no memory of its own, and takes from the host's."""
 
 
 def find_host(root: Path) -> DetectedDevice:
@@ -70,13 +67,8 @@ def find_host(root: Path) -> DetectedDevice:
         rooms = [limit - used for limit, used in _limits(groups)]
         return max(0, min([psutil.virtual_memory().available, *rooms]))
 
-    return DetectedDevice(
-        kind=DeviceKind.CPU,
-        label="RAM",
-        total_bytes=min([psutil.virtual_memory().total, *(limit for limit, _ in _limits(groups))]),
-        free_bytes=free_bytes,
-        held_bytes=_held_bytes,
-    )
+    total_bytes = min([psutil.virtual_memory().total, *(limit for limit, _ in _limits(groups))])
+    return DetectedDevice(Device("", DeviceKind.CPU, total_bytes, "RAM"), free_bytes, _held_bytes)
 
 
 def _limits(groups: list[Path]) -> Iterator[tuple[int, int]]:
@@ -174,20 +166,19 @@ def _nvidia_gpu(handle: Any, index: int, host: DetectedDevice) -> DetectedDevice
     try:
         total_bytes, unified = int(pynvml.nvmlDeviceGetMemoryInfo(handle).total), False
     except pynvml.NVMLError_NotSupported:  # as on a DGX Spark
-        total_bytes, unified = host.total_bytes, True
+        total_bytes, unified = host.device.total_bytes, True
     pci = _if_supported(pynvml.nvmlDeviceGetPciInfo, handle)
-    return DetectedDevice(
+    device = (UnifiedDevice if unified else Device)(
+        name="",
         kind=DeviceKind.CUDA,
-        label=_if_supported(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
         total_bytes=total_bytes,
-        free_bytes=host.free_bytes if unified else free_bytes,
-        held_bytes=held_bytes,
-        selector=str(index),
+        label=_if_supported(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        selector=str(index),  # not its UUID, which many releases of vLLM cannot take
         capability=_if_supported(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-        uuid=_if_supported(pynvml.nvmlDeviceGetUUID, handle) or "",
         pci_address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "",
-        unified=unified,
     )
+    uuid = _if_supported(pynvml.nvmlDeviceGetUUID, handle) or ""
+    return DetectedDevice(device, host.free_bytes if unified else free_bytes, held_bytes, uuid)
 
 
 def _if_supported(query: Callable[[Any], Any], handle: Any) -> Any:
@@ -230,16 +221,9 @@ def find_amd(root: Path, report: Callable[[str], None]) -> list[DetectedDevice]:
             report(str(error))
             continue
         if total_bytes >= SMALLEST_AMD_BYTES:
-            gpus.append(
-                DetectedDevice(
-                    kind=DeviceKind.ROCM,
-                    label=_text(card / "product_name") or "AMD GPU",
-                    total_bytes=total_bytes,
-                    free_bytes=partial(_amd_free_bytes, card, total_bytes),
-                    selector=str(index),
-                    pci_address=card.name,
-                )
-            )
+            label = _text(card / "product_name") or "AMD GPU"
+            gpu = Device("", DeviceKind.ROCM, total_bytes, label, str(index), pci_address=card.name)
+            gpus.append(DetectedDevice(gpu, partial(_amd_free_bytes, card, total_bytes)))
     return gpus
 
 
@@ -278,19 +262,13 @@ def find_apple(host: DetectedDevice) -> list[DetectedDevice]:
     """The GPU of Apple silicon, which may wire down part of the machine's RAM."""
     if (platform.system(), platform.machine()) != ("Darwin", "arm64"):
         return []
-    ram = host.total_bytes
+    ram = host.device.total_bytes
     usual = ram * 2 // 3 if ram <= _SMALL_MAC_BYTES else ram * 3 // 4
     raised_mib = _sysctl("iogpu.wired_limit_mb")
     limit = (int(raised_mib) * 2**20 if raised_mib.isdecimal() else 0) or usual
-    return [
-        DetectedDevice(
-            kind=DeviceKind.METAL,
-            label=_sysctl("machdep.cpu.brand_string") or "Apple GPU",
-            total_bytes=limit,
-            free_bytes=lambda: min(limit, host.free_bytes()),
-            unified=True,
-        )
-    ]
+    label = _sysctl("machdep.cpu.brand_string") or "Apple GPU"
+    gpu = UnifiedDevice("", DeviceKind.METAL, limit, label)
+    return [DetectedDevice(gpu, lambda: min(limit, host.free_bytes()))]
 
 
 def _sysctl(name: str) -> str:

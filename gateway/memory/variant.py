@@ -14,7 +14,8 @@ from engines.weights.base import fingerprint
 from gateway.config.schema import VariantConfig
 from gateway.memory import corrections
 from gateway.memory.budgets import chosen_budget, default_budgets, host_of, spanning_budgets
-from gateway.memory.devices import HOST, UnifiedDevice, node_of, usual_reserve_bytes
+from gateway.memory.devices import HOST, node_of, usual_reserve_bytes
+from gateway.memory.drivers import UnifiedDevice
 
 _NOWHERE = Budget((), Room(Device(HOST, DeviceKind.CPU, 0), 0))
 

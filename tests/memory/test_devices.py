@@ -12,7 +12,8 @@ import pytest
 from engines.fit import DeviceKind
 from engines.sizing import GIB, MIB
 from gateway.memory import drivers
-from gateway.memory.devices import Devices, UnifiedDevice
+from gateway.memory.devices import Devices
+from gateway.memory.drivers import UnifiedDevice
 from gateway.scheduling.types import MemoryReading
 from tests.support.gateway import eventually
 from tests.support.nvml import StandInCards

@@ -9,7 +9,7 @@ from engines.sizing import GIB, MIB
 from engines.spec import Feature
 from gateway.config.load import parse_config
 from gateway.config.schema import specs_of
-from gateway.memory.devices import UnifiedDevice
+from gateway.memory.drivers import UnifiedDevice
 from gateway.memory.variant import resolve
 from tests.support import made_up
 
