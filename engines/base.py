@@ -7,12 +7,11 @@ serves requests until it is stopped or dies.
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
-from engines.errors import Fault, Refused, Unavailable
+from engines.errors import Refused, Unavailable
 from engines.fit import Budget, Device, Fit, NoFit
 from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
 from engines.model_info import Format, ModelInfo
@@ -82,18 +81,6 @@ class Loaded:
     """Ways in which it runs worse than planned, such as having found no GPU."""
 
 
-class Sink(Protocol):
-    """Where an answer's deltas go, in the manner of a socket's `write` and `drain`."""
-
-    def take(self, delta: Delta) -> bool:
-        """Always takes it. `False` asks for a `drain` before more is read from the engine.
-
-        It may run in a socket's callback, outside any task, so it must not block.
-        """
-
-    async def drain(self) -> None: ...
-
-
 class Instance(ABC):
     """A running engine. Requests raise `Refused` if they are at fault, and `Fault` if it is."""
 
@@ -104,16 +91,6 @@ class Instance(ABC):
     @abstractmethod
     def generate(self, request: Generation) -> AsyncGenerator[Delta | Finish, None]:
         """Stream one answer, ending with one `Finish`. Closing the generator cancels the work."""
-
-    async def deliver(self, request: Generation, sink: Sink) -> Finish:
-        """`generate`, pushed to a sink. An adapter overrides this only to be quicker."""
-        async with aclosing(self.generate(request)) as events:
-            async for event in events:
-                if isinstance(event, Finish):
-                    return event
-                if not sink.take(event):
-                    await sink.drain()
-        raise Fault("The engine's stream ended before its answer did.")
 
     async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
         raise Refused("This engine does not make embeddings.")

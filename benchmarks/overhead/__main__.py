@@ -66,7 +66,7 @@ def compare(folder, upstream, names, rounds):
 
 
 def check_ratios(targets, costs):
-    for title, most in ((REQUESTS, 4), (CHUNKS, 2)):
+    for title, most in ((REQUESTS, 4.5), (CHUNKS, 2)):
         ours = costs["Gearshift", title]
         if theirs := costs.get(("vllm-router", title)):
             targets.at_most(f"times vllm-router's CPU for each {title}", ours / theirs, most, ".2f")

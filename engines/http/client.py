@@ -1,48 +1,73 @@
 """HTTP to one server, with every failure turned into an `EngineError`."""
 
 import asyncio
-from functools import cache
+from base64 import b64encode
+from dataclasses import dataclass, field
+from functools import cache, partial
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from yarl import URL
 
 from engines.errors import EngineError, Fault, Refused
-from engines.http.channel import Channel, HttpResponse
-from engines.http.dialer import Dialer, Endpoint
 from engines.http.failures import failure_of_reply
-from engines.http.pool import Pool
+from engines.http.transport import CannotConnect, HttpResponse, LocalTransport, NetworkTransport
 
 T = TypeVar("T")
 
 CONTROL_SECONDS = 10.0  # For a question that costs the server nothing, however busy it is.
 _ERROR_BYTES = 2**16
+_HEADERS = {
+    "User-Agent": "gearshift",
+    "Accept": "*/*",
+    "Accept-Encoding": "identity",  # A compressor would hold tokens back.
+    "Content-Type": "application/json",
+}
 _encode = msgspec.json.Encoder().encode
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    """The base of the API, such as http://127.0.0.1:11434/v1."""
+    socket: Path | None = None
+    api_key: str | None = field(default=None, repr=False)
 
 
 class HttpClient:
     """A path such as `models` is below the API's base; `/health` is below the server's root."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        dialer = Dialer(endpoint)
-        self.address, self.is_local = dialer.address, dialer.is_local
-        self._head = cache(dialer.head)
-        self._pool = Pool(dialer)
+        self._key, base = endpoint.api_key or "", URL(endpoint.url)
+        self._url = cache(partial(_resolve, base.with_user(None)))
+        self.address = str(endpoint.socket or base.origin())
+        host = base.host or ""
+        ip = _ip(host)
+        self.is_local = not ip.is_global if ip else _is_local_name(host)
+        """True for a server on this machine or a private network. No proxy applies to it."""
+        headers = _HEADERS | _authorization(base, self._key)
+        self._transport = (
+            LocalTransport(headers, endpoint.socket)
+            if endpoint.socket or (base.scheme == "http" and ip and ip.is_loopback)
+            else NetworkTransport(headers, None if self.is_local else _proxy_for(base))
+        )
 
     async def open(self, method: str, path: str, body: Any = None) -> HttpResponse:
         """Send a request, and return at its headers, whatever the status. The caller closes it."""
+        if not self._key.isprintable():
+            raise Fault("The variant's `api_key` has a line break or a control character in it.")
         try:
             data = b"" if body is None else _encode(body)
         except (UnicodeEncodeError, RecursionError, OverflowError) as error:
             raise Refused(f"The request cannot be written as JSON: {error}") from None
-        length = b"" if method == "GET" else b"Content-Length: %d\r\n" % len(data)
         try:
-            head = b"%b%b\r\n" % (self._head(method, path), length)
             try:
-                return await _exchange(self._pool.take() or await self._dial(), head, data)
+                return await self._transport.request(method, self._url(path), data)
             except ConnectionError:
                 # The server may have closed an idle connection just as we took it from the pool.
-                return await _exchange(await self._dial(), head, data)
+                return await self._transport.request(method, self._url(path), data)
         except OSError as error:
             raise self.lost(error) from None
 
@@ -74,22 +99,15 @@ class HttpClient:
             return {}
 
     async def close(self) -> None:
-        await self._pool.close()
+        """Requests that are under way fail, and so do later ones."""
+        await self._transport.close()
 
     def lost(self, error: BaseException) -> Fault:
+        if isinstance(error, CannotConnect):
+            return Fault(f"The engine is out of reach. Cannot connect to {self.address}: {error}")
         if isinstance(error, TimeoutError):
             return Fault(f"The engine at {self.address} did not answer in time.")
         return Fault(f"The connection to the engine broke ({type(error).__name__}).")
-
-    async def _dial(self) -> Channel:
-        try:
-            async with asyncio.timeout(CONTROL_SECONDS):
-                return await self._pool.dial()
-        except TimeoutError:
-            raise
-        except (OSError, UnicodeError) as error:
-            message = f"The engine is out of reach. Cannot connect to {self.address}: {error}"
-            raise Fault(message) from None
 
     async def _failure(self, response: HttpResponse) -> EngineError:
         body = b""
@@ -100,8 +118,8 @@ class HttpClient:
             return self.lost(error)
         finally:
             response.close()
-        if key := self._endpoint.api_key:  # Some servers quote a key that they reject.
-            body = body.replace(key.encode(), b"***") if response.status in (401, 403) else body
+        if self._key and response.status in (401, 403):  # Some servers quote a key they reject.
+            body = body.replace(self._key.encode(), b"***")
         return failure_of_reply(response.status, body)
 
     async def _whole(self, response: HttpResponse) -> bytes:
@@ -120,11 +138,32 @@ class HttpClient:
             raise Fault(f"The engine's reply to {path} cannot be read: {error}") from None
 
 
-async def _exchange(channel: Channel, head: bytes, body: bytes) -> HttpResponse:
-    response = channel.ask(head, body)
+def _resolve(base: URL, path: str) -> URL:
+    root, (path, _, query) = base.path.rstrip("/"), path.partition("?")
+    path = root.removesuffix("/v1") + path if path.startswith("/") else f"{root}/{path}"
+    return base.with_path(path).with_query(base.query).update_query(query)
+
+
+def _authorization(url: URL, key: str) -> dict[str, str]:
+    if key:
+        return {"Authorization": f"Bearer {key}"}
+    pair = f"{url.user or ''}:{url.password or ''}"
+    return {} if pair == ":" else {"Authorization": f"Basic {b64encode(pair.encode()).decode()}"}
+
+
+def _ip(host: str) -> IPv4Address | IPv6Address | None:
     try:
-        await response.head
-    except BaseException:
-        response.close()
-        raise
-    return response
+        return ip_address(host)
+    except ValueError:
+        return None
+
+
+def _is_local_name(host: str) -> bool:
+    return "." not in host or host.endswith((".localhost", ".local", ".internal"))
+
+
+def _proxy_for(url: URL) -> URL | None:
+    from urllib.request import getproxies, proxy_bypass
+
+    proxy = None if proxy_bypass(url.host or "") else getproxies().get(url.scheme)
+    return URL(proxy) if proxy else None

@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from engines.errors import Refused
-from engines.http.request import plain
 from engines.messages import Delta, Finish, Generation, ToolCallDelta, new_call_id
 
 Events = AsyncGenerator[Delta | Finish, None]
@@ -16,22 +15,19 @@ Events = AsyncGenerator[Delta | Finish, None]
 _OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\S)')
 
 
-def demands_call(request: Generation) -> bool:
-    return request.body.get("tool_choice", "auto") not in ("auto", "none")
-
-
 def enforcing_tool_choice(generate: Callable[[Generation], Events], request: Generation) -> Events:
     """Like `generate`, but if the request demands a tool call, the answer is exactly one."""
-    if not demands_call(request):
+    choice = request.body.get("tool_choice", "auto")
+    if choice in ("auto", "none"):
         return generate(request)
-    choice = request.body["tool_choice"]
     return _forced(generate, request, None if choice == "required" else choice["function"]["name"])
 
 
 async def _forced(
     generate: Callable[[Generation], Events], request: Generation, name: str | None
 ) -> Events:
-    schemas = _parameters(plain(request.body.get("tools", [])), name)
+    tools = msgspec.json.decode(msgspec.json.encode(request.body.get("tools", [])))  # May be raw.
+    schemas = _parameters(tools, name)
     if len(schemas) == 1:
         [(name, schema)] = schemas.items()
     else:

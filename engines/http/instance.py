@@ -1,29 +1,63 @@
 """The requests that every OpenAI-compatible server takes. Adapters subclass it for their quirks."""
 
+import asyncio
 import math
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Protocol
 
-from engines.base import Instance, Loaded, Sink
-from engines.errors import ContextOverflow, EngineError, Fault
-from engines.http import wire
-from engines.http.answer import StreamParser
-from engines.http.channel import HttpResponse
+import msgspec
+from msgspec import Struct
+
+from engines.base import Instance, Loaded
+from engines.errors import ContextOverflow, EngineError, Fault, Refused
 from engines.http.client import HttpClient
-from engines.http.forced_call import Events, demands_call, enforcing_tool_choice
-from engines.http.metrics import read_metrics
-from engines.http.reading import Reading
-from engines.http.request import alternatives_wanted, body_of
-from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking, Usage
+from engines.http.discovery import read_metrics
+from engines.http.forced_call import Events, enforcing_tool_choice
+from engines.http.stream import EventFramer, StreamParser, TokenCounts
+from engines.http.transport import HttpResponse
+from engines.messages import Embeddings, EngineMetrics, Generation, Ranking, Usage
 
 _PATHS = {"chat": "chat/completions", "completion": "completions"}
 _UNRELATED = ("What is the capital of France?", ["Beat the eggs, then fold in the flour."])
+# The HTTP body ends just after [DONE], and only then can its connection be reused.
+_LINGER_SECONDS = 0.1
+# A client could undo the gateway's choices with these. All other fields pass through.
+_RESERVED = frozenset(
+    {
+        *("n", "n_cmpl", "best_of", "use_beam_search"),  # one answer
+        *("lora", "lora_path", "lora_request"),  # the adapter that the model's name chose
+        *("continue_final_message", "add_generation_prompt"),  # `prefix`
+        *("n_predict", "max_completion_tokens"),  # `max_tokens`
+        *("truncate_prompt_tokens", "id_slot", "priority", "request_id", "response_fields"),
+        *("chat_template", "kv_transfer_params", "ec_transfer_params"),  # run code, or reach hosts
+    }
+)
+_STREAMED = {"stream": True, "stream_options": msgspec.Raw(b'{"include_usage":true}')}
+
+
+class _Embedding(Struct):
+    embedding: list[float]
+    index: int = 0
+
+
+class _EmbeddingReply(Struct):
+    data: list[_Embedding]
+    usage: TokenCounts | None = None
+
+
+class _Relevance(Struct):
+    index: int
+    relevance_score: float
+
+
+class _RerankReply(Struct):
+    results: list[_Relevance]
+    usage: TokenCounts | None = None
 
 
 class EngineServer(Protocol):
-    """A server's life: that of a process of ours, or of one that runs elsewhere."""
+    """A server to talk to: either a process that we started, or one that runs elsewhere."""
 
     @property
     def client(self) -> HttpClient: ...
@@ -45,7 +79,7 @@ class ServerInstance(Instance):
 
     def payload(self, request: Generation) -> dict[str, Any]:
         """The body to send, as a new dictionary."""
-        body, context = body_of(request, request.adapter or self.model), self.loaded.context
+        body, context = _body_of(request, request.adapter or self.model), self.loaded.context
         if context and body.get("max_tokens", 0) >= context:
             body["max_tokens"] = max(1, context - 1)
         return body
@@ -65,7 +99,7 @@ class ServerInstance(Instance):
         return await self.client.post(path, body | {"max_tokens": room})
 
     def parser(self, request: Generation) -> StreamParser:
-        """The reader of the reply's chunks."""
+        """What reads the chunks of this request's answer."""
         return StreamParser(alternatives_wanted(request))
 
     def generate(self, request: Generation) -> Events:
@@ -73,34 +107,36 @@ class ServerInstance(Instance):
             return self._stream(request)
         return enforcing_tool_choice(self._stream, request)
 
-    async def deliver(self, request: Generation, sink: Sink) -> Finish:
-        forced = not self.enforces_tool_choice and demands_call(request)
-        if forced or type(self).generate is not ServerInstance.generate:
-            return await super().deliver(request, sink)  # Only `generate` has the right answer.
-        response = await self.send(request)
-        try:
-            reading = Reading(self.client, response, self.parser(request), sink.take)
-            while (finish := await reading.advance()) is None:
-                await sink.drain()
-            return finish
-        finally:
-            response.close()
-
     async def _stream(self, request: Generation) -> Events:
-        deltas: deque[Delta] = deque()  # Its `append` returns nothing, which asks for a pause.
         response = await self.send(request)
+        parser, framer, done = self.parser(request), EventFramer(), False
         try:
-            reading = Reading(self.client, response, self.parser(request), deltas.append)
-            while (finish := await reading.advance()) is None:
-                while deltas:
-                    yield deltas.popleft()
+            if response.content_type.startswith(b"application/json"):  # It cannot stream.
+                done = True
+                if delta := parser.take(await response.read()):
+                    yield delta
+            while not done:
+                data = await response.readany()
+                done = not data
+                for event in framer.feed(data or b"\n\n"):
+                    if event != b"[DONE]" and (delta := parser.take(event)):
+                        yield delta
+                    if event == b"[DONE]" or parser.cut_short:
+                        done = True
+                        break
+            if not (response.ended or parser.cut_short):
+                await _linger(response)
+        except OSError as error:
+            if parser.reason is None:  # Once it has finished, only the usage can be missing.
+                raise self.client.lost(error) from None
         finally:
             response.close()
-        yield finish
+        for last in parser.ending():
+            yield last
 
     async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
         body = {"model": self.model, "input": inputs, "encoding_format": "float"}
-        reply = await self.client.call("embeddings", body, wire.EmbeddingReply)
+        reply = await self.client.call("embeddings", body, _EmbeddingReply)
         if len(reply.data) != len(inputs):
             raise Fault(f"The engine embedded {len(reply.data)} of {len(inputs)} inputs.")
         vectors = [item.embedding for item in sorted(reply.data, key=lambda item: item.index)]
@@ -120,7 +156,7 @@ class ServerInstance(Instance):
 
     async def _score(self, query: str, documents: Sequence[str]) -> Ranking:
         body = {"model": self.model, "query": query, "documents": documents}
-        reply = await self.client.call("rerank", body | {"top_n": len(documents)}, wire.RerankReply)
+        reply = await self.client.call("rerank", body | {"top_n": len(documents)}, _RerankReply)
         scores = {result.index: result.relevance_score for result in reply.results}
         if scores.keys() != set(range(len(documents))):
             raise Fault(f"The engine scored {len(scores)} of {len(documents)} documents.")
@@ -144,6 +180,47 @@ class ServerInstance(Instance):
 
     async def stop(self) -> None:
         await self.server.stop()
+
+
+async def _linger(response: HttpResponse) -> None:
+    with suppress(OSError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while await response.readany():
+                pass
+
+
+def _body_of(request: Generation, model: str) -> dict[str, Any]:
+    """Always asks for a stream, since closing one is what cancels the work on every engine."""
+    body = {**request.body, "model": model, **_STREAMED}
+    for name in _RESERVED.intersection(body):
+        del body[name]
+    if not (request.prefix or request.reasoning):
+        return body
+    body.pop("echo", None)
+    if request.kind == "chat":
+        turn = {"role": "assistant", "content": request.prefix}
+        if request.reasoning:
+            turn["reasoning_content"] = request.reasoning
+        body["messages"] = [*plain(body["messages"]), turn]
+        body.update(continue_final_message=True, add_generation_prompt=False)
+    elif isinstance(prompt := plain(body["prompt"]), str):
+        body["prompt"] = prompt + request.prefix
+    else:
+        raise Refused("An answer to a prompt of token ids cannot be continued.")
+    return body
+
+
+def plain(value: Any) -> Any:
+    """A value from a request's body, decoded if it is still raw JSON."""
+    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+
+
+def alternatives_wanted(request: Generation) -> int | None:
+    """How many tokens each logprob should list as likeliest; `None` for no logprobs."""
+    wanted = request.body.get("logprobs")
+    if wanted is None or wanted is False:
+        return None
+    return int(request.body.get("top_logprobs", 0) if wanted is True else wanted)
 
 
 def _sigmoid(logit: float) -> float:

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from engines.base import Launch
 from engines.errors import Fault, OutOfMemory, Refused, StartFailed, Unexplained
-from engines.http.client import HttpClient
-from engines.http.dialer import Endpoint
+from engines.http.client import Endpoint, HttpClient
 from engines.process import Process, device_variables, inherited_variables
 
 _POLL_SECONDS = 0.05

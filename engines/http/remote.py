@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from engines.errors import Fault, Refused, StartFailed
-from engines.http.client import HttpClient
-from engines.http.dialer import Endpoint
+from engines.http.client import Endpoint, HttpClient
 
 CHECK_SECONDS = 2.0
 _DISTANT_CHECK_SECONDS = 15.0  # A public service may count each check against a limit.

@@ -10,7 +10,7 @@ from starlette.types import Scope
 from engines.spec import Feature, Task
 from gateway.api import headers
 from gateway.api.validation import decode, invalid
-from gateway.runtime.job import Job, Model
+from gateway.runtime.request import Job, Model
 from gateway.runtime.runtime import Runtime
 from gateway.scheduling.types import Priority
 

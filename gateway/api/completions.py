@@ -12,10 +12,10 @@ from gateway.api.call import Call, estimate_tokens
 from gateway.api.chat.reply import token_logprobs
 from gateway.api.choices import ChoicesReply, CompletionUsage, Envelope
 from gateway.api.headers import new_id
-from gateway.api.outlet import Outlet
 from gateway.api.prompts import Prompts, listed
 from gateway.api.relay import Order, relay
 from gateway.api.reply import data
+from gateway.api.responder import Responder
 from gateway.api.sampling import MAX_ANSWERS, Alternatives, Sampling, settle
 from gateway.api.validation import invalid
 from gateway.runtime.runtime import Runtime
@@ -95,7 +95,7 @@ class CompletionReply(ChoicesReply):
         return columns
 
 
-def complete(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
+def complete(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None]:
     """Continue a text."""
     request, body = settle(CompletionRequest, call, call.fields)
     prompts = listed(request.prompt, "prompt", MAX_ANSWERS // request.n)
@@ -114,7 +114,7 @@ def complete(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
             work.append((job, Generation("completion", fields, adapter=call.model.adapter)))
             echoes.append(prompt if request.echo and isinstance(prompt, str) else "")
     reply = CompletionReply(call.name, request, echoes)
-    return relay(runtime, Order(work, request.stream), reply, outlet)
+    return relay(runtime, Order(work, request.stream), reply, responder)
 
 
 def _refuse_what_engines_differ_on(

@@ -4,14 +4,12 @@ import asyncio
 from collections.abc import Callable
 from itertools import chain
 from math import inf
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import httptools
 import msgspec
-from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from gateway.api.line import LINE, Line
 from gateway.config.schema import Config
 from gateway.errors import Code
 
@@ -41,16 +39,11 @@ class Connection(HttpToolsProtocol):
         self._read_at = self.loop.time()
         self._unread_bytes = 0
         self._pipelined = False
-        self._line = Line()
         self._check()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
-        if self.cycle:  # It and the line refer to each other, which would keep an unread body.
-            cast(Scope, self.cycle.scope).pop(LINE, None)
-        if self._line.on_hangup:
-            self._line.on_hangup()
 
     def data_received(self, data: bytes) -> None:
         if self._pipelined:
@@ -83,17 +76,11 @@ class Connection(HttpToolsProtocol):
             self._refuse_head()
             raise ConnectionAbortedError
         self._awaited_since, self._head_bytes = inf, 0
-        cast(Scope, self.scope)[LINE] = self._line
         super().on_headers_complete()
-        self._line.cycle = self.cycle
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        super().on_message_complete()
-        self.flow.resume_reading()  # A large body pauses it, and a hang-up is seen only by reading.
 
     def on_response_complete(self) -> None:
         """In place of uvicorn's, which would set a timer or begin a pipelined request."""

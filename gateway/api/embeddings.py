@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from gateway.api.call import Call, ModelRequest, estimate_tokens
 from gateway.api.headers import of_route
-from gateway.api.outlet import Outlet
 from gateway.api.prompts import Prompts, listed
+from gateway.api.responder import Responder
 from gateway.api.sampling import Count
 from gateway.api.validation import invalid, parse
 from gateway.runtime.runtime import Runtime
@@ -41,7 +41,7 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
     usage: InputUsage
 
 
-def embed(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
+def embed(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None]:
     """Turn texts into vectors."""
     request = parse(EmbeddingRequest, {**call.model.defaults, **call.fields})
     inputs = listed(request.input, "input", MAX_INPUTS)
@@ -54,8 +54,8 @@ def embed(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
             for index, vector in enumerate(result.vectors)
         ]
         tokens = result.usage.prompt_tokens
-        outlet.headers = of_route(route)
-        await outlet.json(EmbeddingList(call.name, data, InputUsage(tokens, tokens)))
+        responder.headers = of_route(route)
+        await responder.json(EmbeddingList(call.name, data, InputUsage(tokens, tokens)))
 
     return answer()
 

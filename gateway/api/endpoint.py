@@ -11,12 +11,11 @@ from gateway.api.call import Call
 from gateway.api.errors import error_response, for_client
 from gateway.api.guards.body import read_json
 from gateway.api.headers import request_id
-from gateway.api.line import LINE
-from gateway.api.outlet import Outlet
 from gateway.api.refusals import record_refusal
+from gateway.api.responder import Responder
 from gateway.runtime.runtime import Runtime
 
-Handler: TypeAlias = Callable[[Runtime, Call, Outlet], Awaitable[None]]
+Handler: TypeAlias = Callable[[Runtime, Call, Responder], Awaitable[None]]
 """Calling it validates the request; awaiting the result hands it to the runtime and replies.
 
 Either may raise `GatewayError`, but not once the reply has started.
@@ -33,9 +32,9 @@ class InferenceEndpoint:
         call = answering = None
         try:
             body, size_bytes = await read_json(scope, receive, self.runtime.config.limits)
-            with Outlet(scope[LINE], send) as outlet:
+            with Responder(receive, send) as responder:
                 call = await Call.of(scope, body, size_bytes, self.runtime, self.task)
-                answering = self.handle(self.runtime, call, outlet)
+                answering = self.handle(self.runtime, call, responder)
                 await answering
         except Exception as raised:
             error = for_client(raised, request_id(scope))

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.runtime.job import Route
+from gateway.runtime.request import Route
 
 REQUEST_ID = b"x-request-id"
 VARIANT = b"x-gearshift-variant"

@@ -1,20 +1,19 @@
 """Runs a request's generations, and sends what comes back in the client's dialect."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engines.messages import Delta, Finish, Generation
+from engines.messages import Delta, Generation
 from engines.spec import Feature
 from gateway.api import headers
 from gateway.api.errors import for_client
-from gateway.api.event_stream import EventStream
-from gateway.api.outlet import Outlet
 from gateway.api.reply import Reply, joined
-from gateway.runtime.job import Job, Route
+from gateway.api.responder import EventStream, Responder
+from gateway.runtime.request import Job, Route
 from gateway.runtime.runtime import Runtime
 
 T = TypeVar("T")
@@ -30,72 +29,58 @@ class Order(Struct, frozen=True):
     """The types of the tools that were offered and that no engine could call."""
 
 
-def relay(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> Awaitable[None]:
-    return (_send_stream if order.stream else _send_whole)(runtime, order, reply, outlet)
+def relay(runtime: Runtime, order: Order, reply: Reply, responder: Responder) -> Awaitable[None]:
+    return (_send_stream if order.stream else _send_whole)(runtime, order, reply, responder)
 
 
-async def _send_whole(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
+async def _send_whole(runtime: Runtime, order: Order, reply: Reply, responder: Responder) -> None:
     if len(order.work) == 1:
         answers = [await runtime.complete(*order.work[0])]
     else:
         answers = await _together([runtime.complete(*each) for each in _numbered(order.work)])
     route = answers[0][0]
     reply.variant = route.variant
-    outlet.headers = _headers(order, route)
-    await outlet.json(reply.whole([(joined(deltas), finish) for _, deltas, finish in answers]))
+    responder.headers = _headers(order, route)
+    await responder.json(reply.whole([(joined(deltas), finish) for _, deltas, finish in answers]))
 
 
-async def _send_stream(runtime: Runtime, order: Order, reply: Reply, outlet: Outlet) -> None:
-    def routed(route: Route) -> None:
-        if not reply.variant:
-            reply.variant, outlet.headers = route.variant, _headers(order, route)
-            stream.hold(reply.begin())
-
+async def _send_stream(runtime: Runtime, order: Order, reply: Reply, responder: Responder) -> None:
     async def answer(index: int, job: Job, generation: Generation) -> None:
-        writer = _Writer(reply, index, stream, routed)
-        writer.finish(await runtime.stream(job, generation, writer))
-        if several:  # One alone ends with the reply, in the same write.
-            await stream.flush()
+        variant = ""  # Each of a reply's answers may come from a different one.
+
+        def emit(event: Route | Delta) -> Awaitable[None]:
+            nonlocal variant
+            if isinstance(event, Route):
+                variant = event.variant
+                return begin(event)
+            reply.variant = variant
+            return stream.send(reply.delta(index, event))
+
+        finish = await runtime.stream(job, generation, emit)
+        reply.variant = variant
+        stream.buffer(reply.finish(index, finish))
+        if several:  # A lone answer's end shares a write with the end of the reply.
+            await stream.send()
+
+    async def begin(route: Route) -> None:
+        if not reply.variant:
+            reply.variant, responder.headers = route.variant, _headers(order, route)
+            stream.buffer(reply.begin())
 
     several = len(order.work) > 1
-    outlet.headers = _headers(order, None)
-    with EventStream(outlet) as stream:
+    responder.headers = _headers(order, None)
+    with EventStream(responder) as stream:
         try:
             if several:
                 await _together([answer(i, *each) for i, each in enumerate(_numbered(order.work))])
             else:
                 await answer(0, *order.work[0])
-            stream.hold(reply.end())
+            ending = reply.end()
         except Exception as error:
-            if not outlet.started:
+            if not responder.started:
                 raise
-            stream.hold(reply.fail(for_client(error, order.work[0][0].id)))
-        await stream.flush(last=True)
-
-
-class _Writer:
-    """The recipient of one of a reply's answers, each of which may have its own variant."""
-
-    def __init__(
-        self, reply: Reply, index: int, stream: EventStream, routed: Callable[[Route], None]
-    ) -> None:
-        self._reply, self._index, self._stream, self._routed = reply, index, stream, routed
-        self._variant = ""
-
-    def routed(self, route: Route) -> None:
-        self._variant = route.variant
-        self._routed(route)
-
-    def take(self, delta: Delta) -> bool:
-        self._reply.variant = self._variant
-        return self._stream.push(self._reply.delta(self._index, delta))
-
-    async def drain(self) -> None:
-        await self._stream.flush()
-
-    def finish(self, finish: Finish) -> None:
-        self._reply.variant = self._variant
-        self._stream.hold(self._reply.finish(self._index, finish))
+            ending = reply.fail(for_client(error, order.work[0][0].id))
+        await stream.send(ending, last=True)
 
 
 def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Generation]]:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from gateway.api.call import Call, ModelRequest, estimate_tokens
 from gateway.api.embeddings import MAX_INPUTS, InputUsage
 from gateway.api.headers import new_id, of_route
-from gateway.api.outlet import Outlet
+from gateway.api.responder import Responder
 from gateway.api.sampling import Count
 from gateway.api.validation import parse
 from gateway.runtime.runtime import Runtime
@@ -38,7 +38,7 @@ class RankedList(Struct):
     usage: InputUsage
 
 
-def rerank(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
+def rerank(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None]:
     """Sort documents by how well they answer a query."""
     request = parse(RerankRequest, {**call.model.defaults, **call.fields})
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
@@ -52,8 +52,8 @@ def rerank(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
             for index, score in best
         ]
         tokens = ranking.usage.prompt_tokens
-        outlet.headers = of_route(route)
-        await outlet.json(
+        responder.headers = of_route(route)
+        await responder.json(
             RankedList(new_id("rerank-"), call.name, results, InputUsage(tokens, tokens))
         )
 

@@ -14,9 +14,8 @@ from engines.spec import Spec, Task
 from gateway.bench.results import Measured, Point, Results, crossovers
 from gateway.config.schema import Config, Replicas
 from gateway.errors import Code, GatewayError
-from gateway.runtime.delivery import Collector
 from gateway.runtime.events import Changed, Event
-from gateway.runtime.job import Job, Model, Route
+from gateway.runtime.request import Job, Model
 from gateway.runtime.runtime import Runtime
 
 MAX_WAIT_SECONDS = 24 * 3600.0  # a load above a variant's slots must queue, not time out
@@ -103,21 +102,16 @@ class LoadGenerator:
             "temperature": 0.0,
             "ignore_eos": True,
         }
-        stopwatch = _Stopwatch()
-        finish = await self._runtime.stream(job, Generation("chat", body), stopwatch)
+        began, first = monotonic(), 0.0
+
+        async def time_first(_: object) -> None:
+            nonlocal first
+            first = first or monotonic()
+
+        finish = await self._runtime.stream(job, Generation("chat", body), time_first)
         assert finish.usage
         usage = finish.usage
-        return _Timing(usage.prompt_tokens, usage.completion_tokens, stopwatch.first_token_seconds)
-
-
-class _Stopwatch(Collector):
-    def __init__(self) -> None:
-        self._began = monotonic()
-        self.first_token_seconds = 0.0
-
-    def routed(self, route: Route) -> None:
-        super().routed(route)
-        self.first_token_seconds = self.first_token_seconds or monotonic() - self._began
+        return _Timing(usage.prompt_tokens, usage.completion_tokens, first - began)
 
 
 async def measure(

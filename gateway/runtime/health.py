@@ -62,9 +62,8 @@ class Watch:
             raise self._detector.aborted
         self.waiting_since = monotonic()
 
-    def heard(self, *, listening: bool = False) -> None:
-        self._detector.last_event = now = monotonic()
-        self.waiting_since = now if listening else None
+    def heard(self) -> None:
+        self._detector.last_event, self.waiting_since = monotonic(), None
 
     async def wait(self, engine: Awaitable[T]) -> T:
         """Await the engine, in a way that can be interrupted."""

@@ -18,9 +18,9 @@ from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus
-from gateway.runtime.job import Model
 from gateway.runtime.profiles import Profiles
 from gateway.runtime.replica import Replica
+from gateway.runtime.request import Model
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.types import Role
 

@@ -1,105 +1,308 @@
 """Carries a request to an engine and its answer back, across as many engines as that takes."""
 
+import asyncio
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from contextlib import aclosing
+from time import monotonic
+from typing import Self, TypeAlias, TypeVar
 
 from msgspec import structs
 
 from engines.base import Instance
-from engines.errors import EngineError
-from engines.messages import Delta, Embeddings, Finish, Generation, Ranking
+from engines.errors import EngineError, Fault
+from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Usage
+from engines.spec import Feature
 from engines.transcript import Transcript
 from gateway.config.schema import Config
-from gateway.runtime.delivery import Collector, Delivery, Recipient
-from gateway.runtime.desk import Desk, Turn
-from gateway.runtime.job import Job, Route
-from gateway.runtime.passage import Passage
+from gateway.errors import Code, GatewayError, drop_tracebacks
+from gateway.runtime.dispatcher import Dispatcher
+from gateway.runtime.events import EventBus, Served
+from gateway.runtime.failover import Failover, Quarantine
+from gateway.runtime.health import HealthMonitor
+from gateway.runtime.request import Attempt, Job, Route
+from gateway.scheduling.types import Request, RequestId, Sample
 
 T = TypeVar("T")
 
+Emit: TypeAlias = Callable[[Route | Delta], Awaitable[None]]
+"""Takes an answer's events. Nothing more is read from the engine until it returns."""
+
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+_request_ids = itertools.count()
+
+
+class RequestContext:
+    """One request in flight. However its `with` ends, the slot is freed and `Served` published."""
+
+    def __init__(
+        self,
+        job: Job,
+        max_tokens: int | None,
+        failover: Failover,
+        dispatcher: Dispatcher,
+        events: EventBus,
+    ) -> None:
+        self.usage = Usage(0)
+        self._job, self._max_tokens, self._failover = job, max_tokens, failover
+        self._dispatcher, self._events = dispatcher, events
+        self._arrived = monotonic()
+        self._wait_seconds = 0.0
+        self._first_token_seconds: float | None = None
+        self._request: RequestId | None = None
+        self._attempt: Attempt | None = None
+        self.tools_dropped = False
+        if job.tools_optional:
+            failover.needs |= {Feature.TOOLS}
+            if not failover.eligible(failover.needs):
+                failover.needs -= {Feature.TOOLS}
+                self.tools_dropped = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    async def acquire(self, sent_tokens: int = 0) -> Attempt:
+        """Wait for a slot. After a failover, the tokens already sent count as prompt."""
+        prompt_tokens, queued = self._job.prompt_tokens + sent_tokens, monotonic()
+        try:
+            await self._failover.enter_quarantine()
+            while True:
+                dispatch = await self._dispatcher.acquire(self._next_request(prompt_tokens))
+                replica = self._dispatcher.replicas.get(dispatch.replica)
+                if replica and replica.run and not replica.run.lost.is_set():
+                    break
+                self._release()  # it died between the dispatch and now
+                await asyncio.sleep(0)
+        finally:
+            self._wait_seconds += monotonic() - queued
+        self._failover.check_length(replica.id)
+        watch = replica.run.stalls.begin(prompt_tokens)
+        self._attempt = Attempt(replica, replica.run, dispatch, watch, monotonic())
+        return self._attempt
+
+    def answering(self, attempt: Attempt) -> Route:
+        """Call when the engine has produced its first event."""
+        attempt.first_event = monotonic()
+        attempt.run.stalls.prompt_read(attempt.watch)
+        if self._first_token_seconds is None:
+            self._first_token_seconds = attempt.first_event - self._arrived
+        self._failover.leave_quarantine()
+        return Route(attempt.replica.spec.variant, attempt.dispatch.reason, self.tools_dropped)
+
+    def succeeded(self, attempt: Attempt, usage: Usage | None) -> None:
+        """`usage` is the engine's own count. Without it, the scheduler learns no speed."""
+        attempt.run.faults_in_a_row = 0
+        sample = None
+        if usage and attempt.first_event:
+            sample = Sample(
+                prompt_tokens=usage.prompt_tokens,
+                cached_tokens=usage.cached_tokens,
+                output_tokens=usage.completion_tokens,
+                first_token_seconds=attempt.first_event - attempt.began,
+                total_seconds=monotonic() - attempt.began,
+            )
+            read_tokens = usage.prompt_tokens - usage.cached_tokens
+            attempt.run.stalls.prompt_timed(read_tokens, sample.first_token_seconds)
+        self._release(sample)
+
+    async def failed(
+        self, attempt: Attempt, error: EngineError, begun: bool = False, obstacle: str | None = None
+    ) -> None:
+        """Free the slot if the request may try again, else raise the error for the client."""
+        drop_tracebacks(error)
+        await self._failover.failed(attempt, error, begun, obstacle)
+        self._release()
+
+    def _next_request(self, prompt_tokens: int) -> Request:
+        job, failover = self._job, self._failover
+        self._request = next(_request_ids)
+        return Request(
+            id=self._request,
+            model=job.model.name,
+            prompt_tokens=prompt_tokens,
+            max_tokens=self._max_tokens,
+            min_context=failover.min_context,
+            needs=failover.needs,
+            adapter=job.model.adapter,
+            pin=job.pin,
+            avoid=failover.avoid,
+            retry=bool(failover.avoid),
+            conversation=job.conversation,
+            side_task=job.side_task,
+            priority=job.priority,
+            client=job.client,
+            size_bytes=job.size_bytes,
+        )
+
+    def _release(self, sample: Sample | None = None) -> None:
+        if attempt := self._attempt:
+            attempt.run.stalls.end(attempt.watch)
+        if (request := self._request) is not None:
+            self._request = None
+            self._dispatcher.release(request, sample)
+        self._failover.leave_quarantine()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._release()
+        job, attempt = self._job, self._attempt
+        self._events.publish(
+            Served(
+                id=job.id,
+                model=job.model.name,
+                variant=attempt.replica.spec.variant if attempt else "",
+                engine=attempt.replica.spec.engine if attempt else "",
+                reason=attempt.dispatch.reason if attempt else None,
+                outcome=_outcome(error),
+                cause=_cause(error),
+                client=job.client,
+                prompt_tokens=self.usage.prompt_tokens,
+                cached_tokens=self.usage.cached_tokens,
+                output_tokens=self.usage.completion_tokens,
+                wait_seconds=self._wait_seconds,
+                first_token_seconds=self._first_token_seconds,
+                total_seconds=monotonic() - self._arrived,
+                predicted_seconds=attempt.dispatch.predicted_seconds if attempt else None,
+                tools_dropped=self.tools_dropped,
+            )
+        )
 
 
 class Relay:
-    def __init__(self, desk: Desk, config: Callable[[], Config]) -> None:
-        self._desk = desk
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        health: HealthMonitor,
+        events: EventBus,
+        config: Callable[[], Config],
+    ) -> None:
+        self._dispatcher, self._health, self._events = dispatcher, health, events
         self._config = config
+        self._quarantine = Quarantine()
 
     async def stream(
-        self, job: Job, request: Generation, recipient: Recipient, *, restartable: bool = False
+        self, job: Job, request: Generation, emit: Emit, *, restartable: bool = False
     ) -> Finish:
-        """After a failover the answer carries on, or if `restartable`, starts afresh."""
-        with Passage(self._desk, job, request, request.body.get("max_tokens")) as passage:
-            request = _without_tools(request) if passage.tools_dropped else request
+        """Emit a `Route` and then the deltas, and likewise for each engine after a failover.
+
+        The next engine continues the answer or, if `restartable`, begins it again.
+        """
+        with self._context(job, request, request.body.get("max_tokens")) as context:
+            request = _without_tools(request) if context.tools_dropped else request
             transcript = Transcript(request, job.prompt_tokens)
             try:
                 while True:
-                    turn = await passage.board(transcript.tokens)
+                    attempt = await context.acquire(transcript.tokens)
                     try:
-                        rest = await _rest_of(transcript, turn) if transcript.tokens else request
-                        delivery = Delivery(passage, turn, transcript, recipient)
-                        finish = await delivery.of(rest) if rest else Finish("length")
+                        finish = await _generate(context, attempt, transcript, emit)
                     except EngineError as error:
                         if restartable:
                             transcript = Transcript(request, job.prompt_tokens)
-                        await self._recover(passage, turn, error, transcript)
+                        begun = transcript.tokens > 0
+                        obstacle = self._obstacle(transcript) if begun else None
+                        await context.failed(attempt, error, begun, obstacle)
                     else:
-                        passage.succeeded(turn, finish.usage)
+                        context.succeeded(attempt, finish.usage)
                         return transcript.settle(finish)
             finally:
-                passage.usage = transcript.usage
+                context.usage = transcript.usage
 
     async def complete(self, job: Job, request: Generation) -> tuple[Route, list[Delta], Finish]:
-        finish = await self.stream(job, request, answer := Collector(), restartable=True)
-        return answer.route, answer.deltas, finish
+        answers: list[tuple[Route, list[Delta]]] = []
+
+        async def collect(event: Route | Delta) -> None:
+            if isinstance(event, Route):
+                answers.append((event, []))
+            else:
+                answers[-1][1].append(event)
+
+        finish = await self.stream(job, request, collect, restartable=True)
+        return *answers[-1], finish
 
     async def embed(self, job: Job, inputs: Sequence[str | list[int]]) -> tuple[Route, Embeddings]:
-        with Passage(self._desk, job, inputs, max_tokens=1) as passage:
-            return await _call(passage, lambda engine: engine.embed(inputs))
+        with self._context(job, inputs, max_tokens=1) as context:
+            return await _call(context, lambda engine: engine.embed(inputs))
 
     async def rerank(self, job: Job, query: str, documents: Sequence[str]) -> tuple[Route, Ranking]:
-        with Passage(self._desk, job, (query, documents), max_tokens=1) as passage:
-            return await _call(passage, lambda engine: engine.rerank(query, documents))
+        with self._context(job, (query, documents), max_tokens=1) as context:
+            return await _call(context, lambda engine: engine.rerank(query, documents))
 
     async def count_tokens(self, job: Job, request: Generation) -> tuple[Route, int | None]:
-        with Passage(self._desk, job, request, max_tokens=1) as passage:
-            counted = _without_tools(request) if passage.tools_dropped else request
-            return await _call(passage, lambda engine: engine.count_tokens(counted))
+        with self._context(job, request, max_tokens=1) as context:
+            counted = _without_tools(request) if context.tools_dropped else request
+            return await _call(context, lambda engine: engine.count_tokens(counted))
 
-    async def _recover(
-        self, passage: Passage, turn: Turn, error: EngineError, transcript: Transcript
-    ) -> None:
-        if not transcript.tokens:
-            await passage.recover(turn, error)
-            return
+    def _context(self, job: Job, content: object, max_tokens: int | None) -> RequestContext:
+        scheduler, events = self._dispatcher.scheduler, self._events
+        failover = Failover(job, content, scheduler, self._health, self._quarantine, events)
+        return RequestContext(job, max_tokens, failover, self._dispatcher, events)
+
+    def _obstacle(self, transcript: Transcript) -> str | None:
         allowed = self._config().server.continue_streams
-        obstacle = transcript.obstacle if allowed else "server.continue_streams is off"
-        await passage.recover(turn, error, begun=True, obstacle=obstacle)
+        return transcript.obstacle if allowed else "server.continue_streams is off"
 
 
-async def _call(passage: Passage, ask: Callable[[Instance], Awaitable[T]]) -> tuple[Route, T]:
+async def _generate(
+    context: RequestContext, attempt: Attempt, transcript: Transcript, emit: Emit
+) -> Finish:
+    """Relay what one engine writes of the answer. Every token passes through this loop."""
+    request = await _rest_of(transcript, attempt) if transcript.tokens else transcript.request
+    if request is None:
+        return Finish("length")
+    watch, replica = attempt.watch, attempt.replica
+    with watch:
+        async with aclosing(attempt.run.instance.generate(request)) as events:
+            async for event in events:
+                watch.heard()  # An engine that waits for the client has not stalled.
+                if attempt.first_event is None:
+                    await emit(context.answering(attempt))
+                if isinstance(event, Finish):
+                    return event
+                transcript.add(event)
+                replica.output_tokens += 1
+                await emit(event)
+                watch.listen()
+    raise Fault("The engine's stream ended before its answer did.")
+
+
+async def _call(
+    context: RequestContext, ask: Callable[[Instance], Awaitable[T]]
+) -> tuple[Route, T]:
     """Relay a request whose answer comes in one piece."""
     while True:
-        turn = await passage.board()
+        attempt = await context.acquire()
         try:
-            answer = await turn.watch.wait(ask(turn.run.instance))
+            answer = await attempt.watch.wait(ask(attempt.run.instance))
         except EngineError as error:
-            await passage.recover(turn, error)
+            await context.failed(attempt, error)
             continue
-        route = passage.answering(turn)
+        route = context.answering(attempt)
         if isinstance(answer, Embeddings | Ranking):
-            passage.usage = answer.usage
-        passage.succeeded(turn, None)
+            context.usage = answer.usage
+        context.succeeded(attempt, None)
         return route, answer
 
 
-async def _rest_of(transcript: Transcript, turn: Turn) -> Generation | None:
-    count = turn.run.instance.count_tokens
-    before = await turn.watch.wait(count(transcript.request))
-    after = await turn.watch.wait(count(transcript.with_prefix))
+async def _rest_of(transcript: Transcript, attempt: Attempt) -> Generation | None:
+    count = attempt.run.instance.count_tokens
+    before = await attempt.watch.wait(count(transcript.request))
+    after = await attempt.watch.wait(count(transcript.with_prefix))
     return transcript.remainder(after - before if before and after and after > before else None)
 
 
 def _without_tools(request: Generation) -> Generation:
     body = {key: value for key, value in request.body.items() if key not in _TOOL_FIELDS}
     return structs.replace(request, body=body)
+
+
+def _outcome(error: BaseException | None) -> str:
+    if error is None:
+        return "ok"
+    if isinstance(error, GatewayError):
+        return error.code
+    return Code.INTERNAL_ERROR if isinstance(error, Exception) else "cancelled"
+
+
+def _cause(error: BaseException | None) -> str:
+    """Empty for the client's own mistakes, whose messages may quote the prompt."""
+    mistakes = (Code.INVALID_REQUEST, Code.CONTEXT_LENGTH_EXCEEDED)
+    return error.message if isinstance(error, GatewayError) and error.code not in mistakes else ""

@@ -12,12 +12,10 @@ from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
 from gateway.runtime.backend import Backend
 from gateway.runtime.controls import Controls
-from gateway.runtime.desk import Desk
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus
 from gateway.runtime.health import HealthMonitor
 from gateway.runtime.memory_monitor import MemoryMonitor
-from gateway.runtime.quarantine import Quarantine
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.relay import Relay
 from gateway.runtime.status import Status, device_statuses, model_status
@@ -62,7 +60,7 @@ class Runtime:
         self._supervisor = Supervisor(dispatcher, backend, self._memory, health, events, current)
         self._reloading = asyncio.Lock()
 
-        relay = Relay(Desk(registry, dispatcher, health, events, Quarantine()), current)
+        relay = Relay(dispatcher, health, events, current)
         controls = Controls(registry, dispatcher, backend)
         self.model = registry.model
         self.save_profiles = registry.save_profiles

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.api.headers import as_value
-from gateway.runtime.job import Route
+from gateway.runtime.request import Route
 from gateway.scheduling.types import Reason, Why
 from tests.support.scripted_app import STOP
 

@@ -6,10 +6,9 @@ from msgspec.structs import replace
 
 from engines.messages import Delta
 from engines.spec import Feature
-from gateway.api import event_stream
-from gateway.api.line import LINE
+from gateway.api import responder
 from gateway.errors import Code, GatewayError
-from tests.support.scripted_app import HELLO, ROUTE, STOP, PlainLine, events
+from tests.support.scripted_app import HELLO, ROUTE, STOP, events
 
 DIED = GatewayError(Code.ENGINE_UNAVAILABLE, "It died.")
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -20,16 +19,16 @@ class Client:
 
     def __init__(self, api, **fields):
         self.sent = asyncio.Queue()
-        self._incoming, self._line = asyncio.Queue(), PlainLine()
+        self._incoming = asyncio.Queue()
         body = json.dumps({"model": "m", "messages": HELLO, **fields}).encode()
         self._incoming.put_nowait({"type": "http.request", "body": body})
         scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions"}
         scope |= {"headers": [(b"host", b"127.0.0.1")], "client": ("127.0.0.1", 1)}
-        scope |= {"query_string": b"", "scheme": "http", LINE: self._line}
+        scope |= {"query_string": b"", "scheme": "http"}
         self.task = asyncio.create_task(api.app(scope, self._incoming.get, self.sent.put))
 
     def hang_up(self):
-        self._line.on_hangup()
+        self._incoming.put_nowait({"type": "http.disconnect"})
 
     async def rest(self):
         await self.task
@@ -46,7 +45,7 @@ async def until_running(api, count):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(event_stream, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(responder, "KEEP_ALIVE_SECONDS", 0.01)
 
 
 @pytest.mark.parametrize("n", [1, 3])

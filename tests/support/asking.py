@@ -1,7 +1,5 @@
 """Requests for an `Instance`, and its answers checked against the contract."""
 
-import asyncio
-
 from engines.messages import Delta, Finish, Generation
 
 
@@ -37,24 +35,5 @@ class Reply:
         assert len({call["id"] for call in self.calls}) == len(self.calls)
 
 
-class Sink:
-    """While `flowing` is clear it asks for a pause, which lasts until that is set."""
-
-    def __init__(self):
-        self.deltas = []
-        self.flowing, self.paused = asyncio.Event(), asyncio.Event()
-        self.flowing.set()
-
-    def take(self, delta):
-        self.deltas.append(delta)
-        return self.flowing.is_set()
-
-    async def drain(self):
-        self.paused.set()
-        await self.flowing.wait()
-
-
 async def ask(instance, request):
-    """As the gateway asks."""
-    finish = await instance.deliver(request, sink := Sink())
-    return Reply([*sink.deltas, finish])
+    return Reply([event async for event in instance.generate(request)])

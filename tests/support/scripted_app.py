@@ -11,12 +11,11 @@ import openai
 from engines.messages import Delta, Embeddings, Finish, Ranking, Usage
 from engines.spec import Feature, Task
 from gateway.api.app import create_app
-from gateway.api.line import LINE
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
-from gateway.runtime.delivery import Collector
 from gateway.runtime.events import EventBus
-from gateway.runtime.job import Model, Route
+from gateway.runtime.relay import Relay
+from gateway.runtime.request import Model, Route
 from gateway.runtime.status import ModelStatus, Status
 from gateway.scheduling.types import Reason, Why
 
@@ -88,7 +87,7 @@ class ScriptedRuntime:
             version="1", uptime_seconds=1, ready=self.ready, problems=[], devices=[], models=models
         )
 
-    async def stream(self, job, generation, recipient):
+    async def stream(self, job, generation, emit, restartable=False):
         self.asked.append((job, generation))
         self.running += 1
         try:
@@ -98,18 +97,15 @@ class ScriptedRuntime:
                         raise step
                     case asyncio.Event():
                         await step.wait()
-                    case Route():
-                        recipient.routed(step)
                     case Finish():
                         return step
-                    case Delta() if not recipient.take(step):
-                        await recipient.drain()
+                    case _:
+                        await emit(step)
         finally:
             self.running -= 1
 
     async def complete(self, job, generation):
-        finish = await self.stream(job, generation, answer := Collector())
-        return answer.route, answer.deltas, finish
+        return await Relay.complete(self, job, generation)
 
     async def embed(self, job, inputs):
         self.asked.append((job, inputs))
@@ -124,34 +120,18 @@ class ScriptedRuntime:
         return ROUTE, self.token_count
 
 
-class PlainLine:
-    """Has no socket, so everything goes through ASGI."""
-
-    on_hangup = None
-    body_arrived = False
-
-    def hold_head(self):
-        pass
-
-    def push(self, data):
-        return False
-
-
 class Scripted:
     """The SDK clients check every reply against their own types."""
 
     def __init__(self):
         self.runtime = ScriptedRuntime()
-        self._app = create_app(self.runtime)
+        self.app = create_app(self.runtime)
         transport = httpx2.ASGITransport(self.app)
         self.http = httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1")
         strict = {"api_key": "-", "http_client": self.http, "max_retries": 0}
         strict["_strict_response_validation"] = True
         self.openai = openai.AsyncOpenAI(base_url="http://127.0.0.1/v1", **strict)
         self.anthropic = anthropic.AsyncAnthropic(base_url="http://127.0.0.1", **strict)
-
-    async def app(self, scope, receive, send):
-        await self._app({LINE: PlainLine(), **scope}, receive, send)
 
     async def post(self, path, headers=None, **fields):
         return await self.http.post(f"/v1/{path}", json={"model": "m", **fields}, headers=headers)

@@ -7,7 +7,6 @@ import gc
 import msgspec
 from starlette.types import Receive, Scope
 
-from gateway.api.line import LINE
 from gateway.config.schema import Limits
 from gateway.errors import Code, GatewayError
 
@@ -31,21 +30,16 @@ async def read_json(
             raise _too_large(limits)
         if name == b"content-encoding" and value.lower() not in (b"", b"identity"):
             raise _invalid("Compressed request bodies are not accepted. Send plain JSON.")
-    line = scope.get(LINE)
-    body = await (_read if line and line.body_arrived else _read_in_time)(receive, limits)
-    return _parse(body.removeprefix(codecs.BOM_UTF8)), len(body)
-
-
-async def _read_in_time(receive: Receive, limits: Limits) -> bytes:
     try:
         async with asyncio.timeout(limits.client_timeout):
-            return await _read(receive, limits)
+            body = await _read(receive, limits)
     except TimeoutError:
         raise GatewayError(
             Code.REQUEST_TIMEOUT,
             f"The request body did not arrive within {limits.client_timeout:g} s. "
             "Send it again, or raise limits.client_timeout.",
         ) from None
+    return _parse(body.removeprefix(codecs.BOM_UTF8)), len(body)
 
 
 async def _read(receive: Receive, limits: Limits) -> bytes:

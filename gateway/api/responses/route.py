@@ -7,8 +7,8 @@ from msgspec import Raw
 
 from gateway.api.call import Call
 from gateway.api.headers import new_id
-from gateway.api.outlet import Outlet
 from gateway.api.relay import relay
+from gateway.api.responder import Responder
 from gateway.api.responses.output import Response
 from gateway.api.responses.reply import ResponseReply
 from gateway.api.responses.request import ResponsesRequest, order_response, refuse_state
@@ -16,7 +16,7 @@ from gateway.api.validation import parse
 from gateway.runtime.runtime import Runtime
 
 
-def respond(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
+def respond(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None]:
     """Answer a chat, in the Responses dialect."""
     refuse_state(call)
     request = parse(ResponsesRequest, call.fields)
@@ -35,4 +35,4 @@ def respond(runtime: Runtime, call: Call, outlet: Outlet) -> Awaitable[None]:
         text=call.fields.get("text", Raw(b'{"format":{"type":"text"}}')),
         metadata=request.metadata,
     )
-    return relay(runtime, order, ResponseReply(response, toolbox), outlet)
+    return relay(runtime, order, ResponseReply(response, toolbox), responder)

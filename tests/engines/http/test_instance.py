@@ -12,6 +12,13 @@ from tests.support.wire_server import CUT, DONE, chunk, event
 CHAT = "/v1/chat/completions"
 
 
+@pytest.fixture(params=["127.0.0.1", "localhost"])
+def wire(wire, request):
+    """The address is reached by `LocalTransport`, and the name by `NetworkTransport`."""
+    wire.url = wire.url.replace("127.0.0.1", request.param)
+    return wire
+
+
 async def test_unknown_fields_pass_but_cannot_undo_the_gateways_choices(wire):
     wire.answers()
     meddling = {"model": "x", "stream": False, "stream_options": {}, "lora": [], "n_predict": 1}
@@ -47,6 +54,15 @@ async def test_each_token_is_passed_on_at_once_and_closing_hangs_up(wire):
         async with aclosing(instance.generate(chat("Hi"))) as events:
             assert await anext(events) == Delta("Hi")
         await wire.hung_up.wait()
+
+
+async def test_tokens_that_came_with_an_error_are_yielded_before_it(wire):
+    wire.answers(chunk("a") + chunk("b") + chunk(finish="abort"))
+    async with wire.client() as instance:
+        events = instance.generate(chat("Hi"))
+        assert [await anext(events), await anext(events)] == [Delta("a"), Delta("b")]
+        with pytest.raises(Fault, match="abort"):
+            await anext(events)
 
 
 @pytest.mark.parametrize("ending", [[], [DONE], [CUT], [b'data: {"choi'], [chunk(finish="abort")]])

@@ -40,6 +40,10 @@ class Socket(asyncio.Transport):
         lines += [f"content-length: {len(body)}", "", body[:upto]]
         self.connection.data_received("\r\n".join(lines).encode())
 
+    async def reply(self):
+        """The head, and the first write of the body."""
+        return await self.writes.get(), await self.writes.get()
+
 
 def connect(api, state):
     config = uvicorn.Config(api.app, interface="asgi3", ws="none", log_config=None)
@@ -58,10 +62,10 @@ async def pause():
         await asyncio.sleep(0)
 
 
-async def test_each_whole_reply_is_one_write(socket):
+async def test_each_whole_reply_has_its_length_and_leaves_the_connection_usable(socket):
     for _ in range(2):
         socket.ask()
-        head, body = (await socket.writes.get()).split(b"\r\n\r\n")
+        head, body = await socket.reply()
         assert b"content-length: %d\r\n" % len(body) in head
         assert json.loads(body)["choices"][0]["message"]["content"] == "Hi there"
 
@@ -70,8 +74,8 @@ async def test_each_token_is_one_write_made_before_the_next_exists(api, socket):
     second, last = asyncio.Event(), asyncio.Event()
     api.runtime.script = [ROUTE, Delta("one"), second, Delta("twö"), last, STOP]
     socket.ask(stream=True)
-    first = await socket.writes.get()
-    assert first.startswith(b"HTTP/1.1 200") and b'"one"' in first
+    head, first = await socket.reply()
+    assert head.startswith(b"HTTP/1.1 200") and b'"one"' in first
     second.set()
     size, event, rest = (await socket.writes.get()).split(b"\r\n")
     assert (int(size, 16), rest) == (len(event), b"") and "twö" in event.decode()
@@ -82,7 +86,7 @@ async def test_each_token_is_one_write_made_before_the_next_exists(api, socket):
 async def test_a_full_socket_holds_the_engine_back(api, socket):
     api.runtime.script = [ROUTE, Delta("a"), more := asyncio.Event(), Delta("b"), Delta("c"), STOP]
     socket.ask(stream=True)
-    await socket.writes.get()
+    await socket.reply()
     socket.connection.pause_writing()
     more.set()
     await pause()
@@ -95,7 +99,7 @@ async def test_a_full_socket_holds_the_engine_back(api, socket):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_hangup_cancels_the_work(api, socket, stream):
     socket.ask()
-    await socket.writes.get()
+    await socket.reply()
     api.runtime.script = [ROUTE, Delta("Hi"), asyncio.Event()]
     socket.ask(stream=stream)
     await pause()
@@ -131,7 +135,7 @@ async def test_an_unread_body_is_freed_with_its_connection(api):
 
 async def test_a_body_that_stops_arriving_times_out_on_a_used_connection(api, socket):
     socket.ask()
-    await socket.writes.get()
+    await socket.reply()
     limits = Limits(client_timeout="20ms")
     api.runtime.config = api.runtime.config.model_copy(update={"limits": limits})
     socket.ask(upto=5)
@@ -142,4 +146,4 @@ async def test_a_client_that_asks_first_is_told_to_continue(socket):
     socket.ask("expect: 100-continue", upto=0)
     assert await socket.writes.get() == b"HTTP/1.1 100 Continue\r\n\r\n"
     socket.connection.data_received(json.dumps(BODY).encode())
-    assert b"Hi there" in await socket.writes.get()
+    assert b"Hi there" in (await socket.reply())[1]

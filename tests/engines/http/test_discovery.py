@@ -1,6 +1,6 @@
 import pytest
 
-from engines.http.metrics import read_metrics
+from engines.http.discovery import read_metrics
 from engines.messages import EngineMetrics
 
 

@@ -1,16 +1,19 @@
-"""A client's request as the runtime takes it, and what the runtime says about its route."""
+"""A request as the runtime sees it: what it asks for, its attempts, and who answers it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
 
 from engines.spec import Feature, Task
-from gateway.scheduling.types import Priority, Reason
+from gateway.runtime.health import Watch
+from gateway.runtime.replica import EngineRun, Replica
+from gateway.scheduling.types import Dispatch, Priority, Reason
 
 
 class Model(Struct, frozen=True, kw_only=True):
-    """What a name that clients may ask for stands for."""
+    """What a model name in a request resolves to."""
 
     name: str
     """The configured model, to which an alias or an adapter's name leads."""
@@ -23,7 +26,7 @@ class Model(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """Who is asking and how to route it: all of a request but its content."""
+    """Everything about a request except its content: who sent it, and how to route it."""
 
     id: str
     model: Model
@@ -47,3 +50,16 @@ class Route(Struct, frozen=True):
     variant: str
     reason: Reason
     tools_dropped: bool = False
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One try at a request, holding a slot on one replica."""
+
+    replica: Replica
+    run: EngineRun
+    dispatch: Dispatch
+    watch: Watch
+    began: float
+    first_event: float | None = None
+    """When the engine first answered."""

@@ -1,0 +1,206 @@
+"""Decides whether a request that has failed may try another engine.
+
+It also keeps one poisonous request from killing every engine in turn. When an engine dies, all its
+requests are suspects. They are retried one at a time, each until its first token, so that a second
+death points at one of them. That is remembered for a while, because the client will send it again.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Hashable
+from contextlib import suppress
+from time import monotonic
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from engines.errors import ContextOverflow, EngineError, Refused
+from engines.spec import Feature
+from gateway.errors import Code, GatewayError
+from gateway.runtime.events import EventBus, FailedOver
+from gateway.runtime.health import HealthMonitor
+from gateway.runtime.request import Attempt, Job
+from gateway.scheduling.scheduler import Scheduler
+from gateway.scheduling.types import ReplicaId
+
+MAX_FAULTS = 3
+DEATH_NOTICE_SECONDS = 0.5  # a dying engine's socket closes a moment before its exit is seen
+QUARANTINE_SECONDS = 600.0
+
+
+class _Record(NamedTuple):
+    deaths: int
+    guilty: bool
+    until: float
+
+
+class Quarantine:
+    """The requests that engines have lately died on."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self._records: dict[bytes, _Record] = {}
+
+    async def lock(self, job: Job, timeout_seconds: float) -> asyncio.Lock | None:
+        """Wait behind the other suspects. Returns the lock to release, or `None` on a timeout."""
+        # Pinned requests have their own lock, since they may have to wait for a restart.
+        lock = self._locks.setdefault((job.model.name, job.pin), asyncio.Lock())
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                await lock.acquire()
+        except TimeoutError:
+            return None
+        return lock
+
+    def remember(self, job: Job, content: object, deaths: int, *, guilty: bool) -> None:
+        until = monotonic() + QUARANTINE_SECONDS
+        self._records[_fingerprint(job, content)] = _Record(deaths, guilty, until)
+
+    def check(self, job: Job, content: object) -> int:
+        """Refuse a guilty request. For any other, return how many engines have died on it."""
+        if not self._records:
+            return 0
+        now = monotonic()
+        self._records = {key: each for key, each in self._records.items() if each.until > now}
+        record = self._records.get(_fingerprint(job, content))
+        if record and record.guilty:
+            raise GatewayError(
+                Code.ENGINE_UNAVAILABLE,
+                f"Engines keep dying on this very request, so it is refused for another "
+                f"{record.until - now:.0f} s. The cause is in the engine's log.",
+            )
+        return record.deaths if record else 0
+
+
+class Failover:
+    """One request's failures. Its public attributes limit which replica may have it next."""
+
+    def __init__(
+        self,
+        job: Job,
+        content: object,
+        scheduler: Scheduler,
+        health: HealthMonitor,
+        quarantine: Quarantine,
+        events: EventBus,
+    ) -> None:
+        self.needs = job.needs
+        self.avoid: frozenset[ReplicaId] = frozenset()
+        self.min_context = 0
+        self._job, self._content = job, content
+        self._scheduler, self._health = scheduler, health
+        self._quarantine, self._events = quarantine, events
+        self._faults = self._deaths = 0
+        self._overflows: dict[ReplicaId, ContextOverflow] = {}
+        self._lock: asyncio.Lock | None = None
+
+    def eligible(self, needs: frozenset[Feature], min_context: int = 0) -> list[ReplicaId]:
+        model, pin = self._job.model, self._job.pin
+        return self._scheduler.eligible(
+            model.name, needs, adapter=model.adapter, pin=pin, min_context=min_context
+        )
+
+    async def enter_quarantine(self) -> None:
+        """Refuse a guilty request, and make a suspect wait for the others. The rest pass."""
+        self._deaths = max(self._deaths, self._quarantine.check(self._job, self._content))
+        if self._deaths:
+            timeout_seconds = self._scheduler.limits.max_wait_seconds
+            self._lock = await self._quarantine.lock(self._job, timeout_seconds)
+
+    def leave_quarantine(self) -> None:
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
+    def check_length(self, replica: ReplicaId) -> None:
+        """Being sent back to a replica that found it too long means that no other could take it."""
+        if overflow := self._overflows.get(replica):
+            raise _too_long(overflow)
+
+    async def failed(
+        self, attempt: Attempt, error: EngineError, begun: bool, obstacle: str | None
+    ) -> None:
+        """Return if the request may try again, else raise the error for the client.
+
+        `begun` is true if part of the answer has been sent. `obstacle` says why no engine could
+        continue from it.
+        """
+        self.avoid |= {attempt.replica.id}
+        if isinstance(error, ContextOverflow):
+            self._overflowed(attempt.replica.id, error)
+        elif isinstance(error, Refused):
+            raise GatewayError(Code.INVALID_REQUEST, str(error))
+        else:
+            await self._faulted(attempt, error, begun, obstacle)
+
+    def _overflowed(self, replica: ReplicaId, error: ContextOverflow) -> None:
+        error.context = error.context or self._scheduler.context(replica)
+        self._overflows[replica] = error
+        self.min_context = max(error.prompt_tokens or 0, error.context or 0) + 1
+        if all(other in self._overflows for other in self.eligible(self.needs, self.min_context)):
+            raise _too_long(error)
+
+    async def _faulted(
+        self, attempt: Attempt, error: EngineError, begun: bool, obstacle: str | None
+    ) -> None:
+        run, spec = attempt.run, attempt.replica.spec
+        # The slot is kept meanwhile, so that nothing more is sent to an engine that may be dead.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(run.lost.wait(), DEATH_NOTICE_SECONDS)
+        self._faults += 1
+        self._deaths += run.lost.is_set()
+        cause = run.cause or str(error)
+        if not run.lost.is_set():
+            self._health.note_fault(attempt.replica, run)
+        elif self._deaths >= MAX_FAULTS or (
+            self._deaths > 1 and (run.running_at_loss == 1 or not attempt.first_event)
+        ):
+            self._quarantine.remember(self._job, self._content, self._deaths, guilty=True)
+            raise _failed(attempt, cause, f"engines have died {self._deaths} times on it", None)
+
+        if begun:
+            self.needs |= {Feature.CONTINUATION}
+            if not (obstacle or self.eligible(self.needs)):
+                obstacle = "no variant can continue an answer"
+        if self._faults >= MAX_FAULTS:
+            obstacle = f"it has failed {self._faults} times"
+        if obstacle:
+            if self._deaths:
+                self._quarantine.remember(self._job, self._content, self._deaths, guilty=False)
+            raise _failed(attempt, cause, obstacle, retry_seconds=1.0)
+        self._events.publish(
+            FailedOver(
+                id=self._job.id,
+                model=spec.model,
+                variant=spec.variant,
+                engine=spec.engine,
+                continued=begun,
+                cause=cause,
+            )
+        )
+
+
+def _fingerprint(job: Job, content: object) -> bytes:
+    return hashlib.sha256(msgspec.json.encode([job.model.name, content])).digest()
+
+
+def _failed(
+    attempt: Attempt, cause: str, obstacle: str, retry_seconds: float | None
+) -> GatewayError:
+    message = (
+        f"The variant `{attempt.replica.spec.variant}` failed, and the request could not be moved "
+        f"to another because {obstacle}. {cause}"
+    )
+    return GatewayError(Code.ENGINE_UNAVAILABLE, message, retry_seconds=retry_seconds)
+
+
+def _too_long(error: ContextOverflow) -> GatewayError:
+    if error.context is None:
+        return GatewayError(Code.CONTEXT_LENGTH_EXCEEDED, str(error))
+    length = f"has {error.prompt_tokens}" if error.prompt_tokens else "has more"
+    return GatewayError(
+        Code.CONTEXT_LENGTH_EXCEEDED,
+        f"This model's maximum context length is {error.context} tokens, and the prompt {length}. "
+        "Shorten the prompt, or raise `context` for one of the model's variants.",
+    )
