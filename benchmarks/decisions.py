@@ -63,7 +63,7 @@ def unevenness(users: int) -> float:
     world.run(150)
     tokens: Counter[int | None] = Counter(dict.fromkeys(range(REPLICAS), 0))
     for answer in world.answers:
-        tokens[answer.variant] += answer.tokens
+        tokens[answer.replica] += answer.tokens
     even = mean(tokens.values())
     return max(abs(share / even - 1) for share in tokens.values())
 

@@ -65,7 +65,7 @@ def short_traces(engines: Sequence[Engine], seed: int, targets: Targets) -> None
     what = "together, no priors, worst phase after a minute"
     targets.at_most(what, behind_with_no_priors(engines, seed), WITHIN_WITH_NO_PRIORS, "+.1%")
 
-    for name, wanted in (("crowd", 1), ("bursts", 0)):
+    for name, wanted in (("high load", 1), ("bursts", 0)):
         world = scenarios.one_fits(engines, seed)
         play(world, SHORT_TRACES[name], seed)
         swaps = len(scenarios.starts(world)) - 1

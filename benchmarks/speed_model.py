@@ -6,8 +6,7 @@ from statistics import mean
 
 from benchmarks.simulator.published import LLAMACPP, VLLM, shipped_prior
 from benchmarks.targets import Targets
-from gateway.scheduling.formula import Work
-from gateway.scheduling.speed import Speed
+from gateway.scheduling.latency_model import LatencyModel, Work
 from gateway.scheduling.types import Sample
 
 TIMINGS = Path(__file__).with_name("data") / "runtime-4090.csv"
@@ -28,7 +27,7 @@ def errors(column: str, offset: int) -> list[float]:
             )
             for row in csv.DictReader(file)
         ]
-    speed = Speed(shipped_prior(COLUMNS[column]))
+    fitted = LatencyModel(shipped_prior(COLUMNS[column]))
     for parallel, prompt, output, seconds in rows[offset::3]:
         sample = Sample(
             prompt_tokens=prompt,
@@ -37,11 +36,11 @@ def errors(column: str, offset: int) -> list[float]:
             first_token_seconds=0,
             total_seconds=seconds,
         )
-        speed.learn(sample, parallel, weight=1.0)
-    speed.refresh()
+        fitted.learn(sample, parallel, weight=1.0)
+    fitted.refresh()
     del rows[offset::3]
     return [
-        abs(speed.seconds(Work(p, o), parallel) / seconds - 1) for parallel, p, o, seconds in rows
+        abs(fitted.seconds(Work(p, o), parallel) / seconds - 1) for parallel, p, o, seconds in rows
     ]
 
 

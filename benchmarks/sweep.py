@@ -16,7 +16,7 @@ CASES = {
     "no priors": (gears.behind_with_no_priors, gears.WITHIN_WITH_NO_PRIORS),
     **{
         name: (partial(gears.behind_together, trace=SHORT_TRACES[name]), gears.WITHIN)
-        for name in ("bursts", "long prompts, crowd")
+        for name in ("bursts", "long prompts, high load")
     },
 }
 

@@ -30,11 +30,11 @@ Phases = list[list[Answer]]
 
 
 class FixedRule(Scheduler):
-    """First come, first served, by the first engine in `limits_by_id` that is under its limit."""
+    """First come, first served, by the first engine in `use` that is under its limit."""
 
     def __init__(self) -> None:
         super().__init__(QueueLimits())
-        self._variants: Sequence[ReplicaSpec] = ()
+        self._specs: Sequence[ReplicaSpec] = ()
         self._most: Mapping[int, int] = {}
         self._up: set[int] = set()
         self._changing = False
@@ -47,8 +47,8 @@ class FixedRule(Scheduler):
         self._most = most
         return self._advance()
 
-    def add(self, variants: Sequence[ReplicaSpec], now: float) -> list[Effect]:
-        self._variants = variants
+    def add(self, specs: Sequence[ReplicaSpec], now: float) -> list[Effect]:
+        self._specs = specs
         return []
 
     def submit(self, request: Request, now: float) -> list[Effect]:
@@ -93,7 +93,7 @@ class FixedRule(Scheduler):
             self._up.remove(id)
             return [Stop(id, RULE)]
         for id in self._most.keys() - self._up:
-            fit = self._variants[id].fit(ROOM)
+            fit = self._specs[id].fit(ROOM)
             assert isinstance(fit, Fit)
             return [Start(id, fit, RULE)]
         return []
@@ -121,16 +121,16 @@ def alone(engine: Engine, trace: Trace, seed: int) -> Phases:
 
 
 def spill_over(engines: Sequence[Engine], at: int, trace: Trace, seed: int) -> Phases:
-    """The best engine for one user takes `at` requests, and the best for a crowd the rest."""
-    solo, crowd = (max(engines, key=lambda e, n=n: e.total_speed(n)) for n in (1, 16))
-    return follow([solo, crowd], [(0, {0: at, 1: crowd.slots})], trace, seed)
+    """The best engine for one user takes `at` requests, and the best for many the rest."""
+    solo, batching = (max(engines, key=lambda e, n=n: e.total_speed(n)) for n in (1, 16))
+    return follow([solo, batching], [(0, {0: at, 1: batching.slots})], trace, seed)
 
 
 def hindsight(engines: Sequence[Engine], runs: Sequence[Phases], trace: Trace, seed: int) -> Phases:
     """The best engine for each phase, knowing every phase and how each engine did in `runs`.
 
     It pays the same start times, but skips a swap that would not repay them, and makes each one
-    on the quiet side of a boundary: so its engine for a crowd is ready as the crowd arrives.
+    on the quiet side of a boundary: so its engine for a high load is ready as that load arrives.
     """
     phases = trace.phases
     tokens = [[sum(answer.tokens for answer in phase) for phase in run] for run in runs]

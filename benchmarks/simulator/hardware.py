@@ -31,7 +31,7 @@ class Engine:
     speculates: bool = False
 
     def speedup(self, alone: float, running: int) -> float:
-        """What speculation gains. A crowd leaves less idle compute to check drafts with."""
+        """What speculation gains. A larger batch leaves less idle compute to check drafts with."""
         return 1 + (alone - 1) / math.sqrt(running) if self.speculates else 1.0
 
     def total_speed(self, running: int) -> float:

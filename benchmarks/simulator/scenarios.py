@@ -17,8 +17,8 @@ def together(
 ) -> World:
     """All are preloaded, and it returns once they are up."""
     world = World({"gpu0": 24}, seed=seed)
-    world.add_variants(
-        [world.variant(e, prior=prior(e), preload=True, idle_seconds=None) for e in engines]
+    world.add_specs(
+        [world.spec(e, prior=prior(e), preload=True, idle_seconds=None) for e in engines]
     )
     world.run(sum(engine.start_seconds for engine in engines) + 1)
     return world
@@ -32,7 +32,7 @@ def one_fits(engines: Sequence[Engine], seed: int = 0) -> World:
 def replicas(engine: Engine, cards: Mapping[str, float], *, least: int, most: int) -> World:
     """It returns once the `least` that always run are up."""
     world = World(cards)
-    world.add_variants([world.variant(engine, index=n, resident=n < least) for n in range(most)])
+    world.add_specs([world.spec(engine, index=n, resident=n < least) for n in range(most)])
     world.run(engine.start_seconds + 1)
     return world
 

@@ -49,10 +49,10 @@ def steady(users: int, prompt_tokens: tuple[int, int] = SHORT_PROMPT_TOKENS) -> 
 
 SHORT_TRACES = {
     "solo": steady(1),
-    "crowd": steady(16),
+    "high load": steady(16),
     "bursts": Trace(steady(1).phases, bursts_until(10 * MINUTE, every=MINUTE)),
     "long prompts, solo": steady(1, LONG_PROMPT_TOKENS),
-    "long prompts, crowd": steady(8, LONG_PROMPT_TOKENS),
+    "long prompts, high load": steady(8, LONG_PROMPT_TOKENS),
 }
 # Their load keeps crossing the point where the best engine changes.
 PAUSING_TRACES = {
@@ -118,7 +118,7 @@ def play(world: World, trace: Trace, seed: int = 0) -> list[list[Answer]]:
     world.run(trace.end + 3 * MINUTE)
     answers = world.answers[earlier:]
     assert not any(answer.error for answer in answers), "a request was refused"
-    # Summed as `add_users` does, or rounding could put a crowd's arrival in the phase before.
+    # Summed as `add_users` does, or rounding could put the first requests in the phase before.
     spans = [(origin + phase.start, origin + phase.end) for phase in trace.phases]
     return [[answer for answer in answers if start <= answer.sent_at < end] for start, end in spans]
 

@@ -46,7 +46,7 @@ class Answer:
     speedup: float = 1.0
     """How many times as fast as prose an engine that speculates would write it, alone."""
     engine: str | None = None
-    variant: int | None = None
+    replica: int | None = None
     reason: Reason | None = None
     error: GatewayError | None = None
     dispatched_at: float = math.inf
@@ -68,7 +68,7 @@ class World:
         self.cards = {name: Card(gib) for name, gib in cards.items()}
         self.scheduler = scheduler or Scheduler(limits or QueueLimits())
         self.engines: list[Engine] = []
-        """By variant id."""
+        """By replica id."""
         self.answers: list[Answer] = []
         """By request id."""
         self.log: list[tuple[float, Effect]] = []
@@ -84,9 +84,9 @@ class World:
 
     def add(self, *engines: Engine, model: str = "m", **settings: Any) -> list[int]:
         """Unless `settings` has another `prior`, each is described truly."""
-        return self.add_variants([self.variant(engine, model, **settings) for engine in engines])
+        return self.add_specs([self.spec(engine, model, **settings) for engine in engines])
 
-    def variant(self, engine: Engine, model: str = "m", **settings: Any) -> ReplicaSpec:
+    def spec(self, engine: Engine, model: str = "m", **settings: Any) -> ReplicaSpec:
         self.engines.append(engine)
         prior = Prior(
             speed=engine.speed,
@@ -100,9 +100,9 @@ class World:
             **settings,
         )
 
-    def add_variants(self, variants: Sequence[ReplicaSpec]) -> list[int]:
-        self.apply(self.scheduler.add(variants, self.now))
-        return [variant.id for variant in variants]
+    def add_specs(self, specs: Sequence[ReplicaSpec]) -> list[int]:
+        self.apply(self.scheduler.add(specs, self.now))
+        return [spec.id for spec in specs]
 
     def send(
         self,
@@ -205,7 +205,7 @@ class World:
     def _dispatch(self, dispatch: Dispatch) -> None:
         answer, id = self.answers[dispatch.request], dispatch.replica
         request, (card, batch) = answer.request, self._running[id]
-        answer.engine, answer.variant, answer.reason = batch.engine.name, id, dispatch.reason
+        answer.engine, answer.replica, answer.reason = batch.engine.name, id, dispatch.reason
         answer.dispatched_at = self.now
         cached = min(request.prompt_tokens, self._cached[id].get(request.conversation, 0))
         if request.conversation is not None:

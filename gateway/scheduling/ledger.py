@@ -1,18 +1,18 @@
-"""How much memory is there to give? What is promised, checked against what the devices say."""
+"""The memory promised to replicas on each device, checked against what the device reports."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from engines.fit import Fit, NoFit
 from gateway.scheduling.lifecycle import CHANGING
-from gateway.scheduling.occupancy import Shared
-from gateway.scheduling.runner import Runner
+from gateway.scheduling.load import ShareClock
+from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.types import DeviceView, MemoryReading, ReplicaId
 
 # A driver can take a few seconds to hand back the memory of a process that has gone.
 RETURN_SECONDS = 5.0
-# A desktop's own use of a GPU moves by about this much, and a smaller squeeze is not acted on.
+# A desktop's own use of a GPU moves by about this much, so a smaller rise is not pressure.
 NOISE_BYTES = 256 * 2**20
 
 
@@ -27,8 +27,8 @@ class Account:
     returning_until: float = 0.0
     settled_limit_bytes: int = 0
     """`limit_bytes` when an engine last came or went."""
-    squeezed_since: float = math.inf
-    compute: Shared = field(default_factory=Shared)
+    pressure_since: float = math.inf
+    compute: ShareClock = field(default_factory=ShareClock)
 
     @property
     def total_bytes(self) -> int:
@@ -39,59 +39,52 @@ class Account:
         free = self.reading.free_bytes
         return 0 if free is None else self.total_bytes - free
 
-    def limit_bytes(self, *, hopeful: bool = False) -> int:
+    def limit_bytes(self, with_returning: bool = False) -> int:
         """The most that may be promised."""
-        others = self.others_bytes - (self.returning_bytes if hopeful else 0)
+        others = self.others_bytes - (self.returning_bytes if with_returning else 0)
         return min(self.reading.capacity_bytes, self.total_bytes - others)
 
 
 class Ledger:
-    def __init__(self, runners: Collection[Runner]) -> None:
+    def __init__(self, replicas: Collection[ReplicaState]) -> None:
         self.accounts: dict[str, Account] = {}
-        self._runners = runners
-        self._prospects: dict[ReplicaId, Fit | NoFit] = {}
+        self._replicas = replicas
+        self._best_fits: dict[ReplicaId, Fit | NoFit] = {}
 
     def capacities(self) -> dict[str, int]:
         return {name: account.reading.capacity_bytes for name, account in self.accounts.items()}
 
-    def limits(self, *, hopeful: bool) -> dict[str, int]:
-        return {name: a.limit_bytes(hopeful=hopeful) for name, a in self.accounts.items()}
+    def limits(self, *, with_returning: bool) -> dict[str, int]:
+        return {name: a.limit_bytes(with_returning) for name, a in self.accounts.items()}
 
     def promised(self) -> dict[str, int]:
-        promised = dict.fromkeys(self.accounts, 0)
-        for runner in self._runners:
-            for name, held in runner.held.items():
-                if name in promised:
-                    promised[name] += held
-        return promised
+        return plus_held(dict.fromkeys(self.accounts, 0), self._replicas)
 
-    def room(self, *, hopeful: bool = False) -> dict[str, int]:
+    def room(self, *, with_returning: bool = False) -> dict[str, int]:
         """Bytes not spoken for, by device; negative where more is held than should be."""
         promised = self.promised()
-        return {name: most - promised[name] for name, most in self.limits(hopeful=hopeful).items()}
+        limits = self.limits(with_returning=with_returning)
+        return {name: limit - promised[name] for name, limit in limits.items()}
 
-    def prospect(self, runner: Runner) -> Fit | NoFit:
-        """What it would get if all our engines left, and other programs stayed."""
-        if (fit := self._prospects.get(runner.id)) is None:
-            fit = runner.variant.fit(offer(runner, self.limits(hopeful=True)))
-            self._prospects[runner.id] = fit
+    def best_fit(self, replica: ReplicaState) -> Fit | NoFit:
+        """Its settings if all our engines stopped, and other programs kept their memory."""
+        if (fit := self._best_fits.get(replica.id)) is None:
+            fit = replica.fit_within(self.limits(with_returning=True))
+            self._best_fits[replica.id] = fit
         return fit
 
     def view(self, name: str) -> DeviceView:
-        account = self.accounts.get(name)
-        return DeviceView(
-            promised_bytes=self.promised().get(name, 0),
-            others_bytes=account.others_bytes if account else 0,
-        )
+        others = self.accounts[name].others_bytes if name in self.accounts else 0
+        return DeviceView(promised_bytes=self.promised().get(name, 0), others_bytes=others)
 
     def observe(self, readings: Mapping[str, MemoryReading], now: float) -> bool:
-        """Returns whether any limit has moved."""
-        before = self.limits(hopeful=True)
+        """True if any limit has changed."""
+        before = self.limits(with_returning=True)
         self.accounts = {
             name: self.accounts.get(name) or Account(reading) for name, reading in readings.items()
         }
         promised = self.promised()
-        in_flux = {name for r in self._runners if r.state in CHANGING for name in r.held}
+        in_flux = {name for r in self._replicas if r.state in CHANGING for name in r.held}
         for name, account in self.accounts.items():
             account.reading = readings[name]
             others = self._others(account, promised[name])
@@ -103,38 +96,37 @@ class Ledger:
             account.others_bytes, account.returning_bytes = others, max(0, still_out)
 
             limit = account.limit_bytes()
-            squeezed = promised[name] >= limit and limit < account.settled_limit_bytes - NOISE_BYTES
-            account.squeezed_since = min(account.squeezed_since, now) if squeezed else math.inf
-        moved = before != self.limits(hopeful=True)
-        if moved:
-            self._prospects.clear()
+            pressure = promised[name] >= limit and limit < account.settled_limit_bytes - NOISE_BYTES
+            account.pressure_since = min(account.pressure_since, now) if pressure else math.inf
+        if moved := before != self.limits(with_returning=True):
+            self._best_fits.clear()
         return moved
 
-    def settle(self, runner: Runner, before: Mapping[str, int], now: float) -> None:
-        """Its holding has changed. The reading may be stale, so others' share cannot fall here."""
+    def settle(self, replica: ReplicaState, before: Mapping[str, int], now: float) -> None:
+        """Record a change in `held`. The reading may be stale, so `others_bytes` can only rise."""
         promised = self.promised()
-        for name in (before.keys() | runner.held.keys()) & self.accounts.keys():
+        for name in (before.keys() | replica.held.keys()) & self.accounts.keys():
             account = self.accounts[name]
-            account.unseen.pop(runner.id, None)
+            account.unseen.pop(replica.id, None)
             rise = max(0, self._others(account, promised[name]) - account.others_bytes)
             account.others_bytes += rise
-            freed = before.get(name, 0) - runner.held.get(name, 0)
-            if freed > 0 and account.squeezed_since == math.inf:
+            freed = before.get(name, 0) - replica.held.get(name, 0)
+            if freed > 0 and account.pressure_since == math.inf:
                 account.returning_bytes += min(rise, freed)
                 account.returning_until = now + RETURN_SECONDS
-            account.settled_limit_bytes, account.squeezed_since = account.limit_bytes(), math.inf
-        self._prospects.clear()
+            account.settled_limit_bytes, account.pressure_since = account.limit_bytes(), math.inf
+        self._best_fits.clear()
 
-    def note_unseen(self, runner: Runner, measured: Collection[str]) -> None:
-        """After a start, what its readings fail to show must not be taken for others leaving."""
+    def note_unseen(self, replica: ReplicaState, measured: Collection[str]) -> None:
+        """Record what readings miss of a new engine, or other programs would seem to shrink."""
         promised = self.promised()
-        exact = runner.gpus.intersection(measured)
-        for name in (runner.held.keys() - exact) & self.accounts.keys():
+        exact = replica.gpus.intersection(measured)
+        for name in (replica.held.keys() - exact) & self.accounts.keys():
             account = self.accounts[name]
             if account.reading.free_bytes is not None:
                 shown = promised[name] - sum(account.unseen.values())
                 missing = account.others_bytes + shown - account.used_bytes
-                account.unseen[runner.id] = max(0, min(missing, runner.held[name]))
+                account.unseen[replica.id] = max(0, min(missing, replica.held[name]))
 
     @staticmethod
     def _others(account: Account, promised_bytes: int) -> int:
@@ -143,6 +135,11 @@ class Ledger:
         return max(0, account.used_bytes - promised_bytes + sum(account.unseen.values()))
 
 
-def offer(runner: Runner, room: Mapping[str, int]) -> dict[str, int]:
-    """The part of some room that this variant may use."""
-    return {name: max(0, min(free, runner.caps.get(name, free))) for name, free in room.items()}
+def plus_held(sizes: Mapping[str, int], replicas: Iterable[ReplicaState]) -> dict[str, int]:
+    """Add what the replicas hold on each of these devices."""
+    total = dict(sizes)
+    for replica in replicas:
+        for name, held in replica.held.items():
+            if name in total:
+                total[name] += held
+    return total

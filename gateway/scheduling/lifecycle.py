@@ -1,12 +1,19 @@
-"""The states of a variant's engine, and the only ways between them."""
+"""The rules of a replica's life: its transitions, requests to start or stop it, and back-off."""
 
-from enum import Enum
+from dataclasses import dataclass
+from enum import Enum, IntEnum
 
-from gateway.scheduling.types import State
+from gateway.scheduling.types import Reason, ReplicaId, State, Why
+
+# Doubling from a second, a broken engine costs about ten starts in its first ten minutes.
+FIRST_BACKOFF_SECONDS = 1.0
+MAX_BACKOFF_SECONDS = 120.0
+# Staying up this long resets the count of failures.
+STABLE_AFTER_SECONDS = 60.0
 
 
-class Move(Enum):
-    """Each is the state that it leads to, and those that it may come from."""
+class Transition(Enum):
+    """Each value is the state that it leads to, and the states that it may come from."""
 
     PREPARE = State.PREPARING, {State.STOPPED}
     FINISH_PREPARING = State.STOPPED, {State.PREPARING}
@@ -30,8 +37,91 @@ class Move(Enum):
 
 DOWN = frozenset({State.UNAVAILABLE, State.STOPPED, State.PREPARING, State.FAILED})
 """No process, and no memory."""
-COMING = frozenset({State.STARTING, State.WAKING})
-UP = COMING | {State.READY}
-GOING = frozenset({State.DRAINING, State.STOPPING, State.FALLING_ASLEEP})
-CHANGING = COMING | {State.STOPPING, State.FALLING_ASLEEP}
-"""Its memory is in flux. vLLM aborts a start if free memory moves, hence one of these a device."""
+STARTABLE = Transition.START.sources | Transition.WAKE.sources
+COMING_UP = frozenset({State.STARTING, State.WAKING})
+UP = COMING_UP | {State.READY}
+GOING_DOWN = frozenset({State.DRAINING, State.STOPPING, State.FALLING_ASLEEP})
+CHANGING = COMING_UP | {State.STOPPING, State.FALLING_ASLEEP}
+"""Its memory use is changing. One at a time on a device: vLLM aborts a start if memory moves."""
+
+
+class Trigger(Enum):
+    """What calls for a start. Decisions depend on the member; its value is only for display."""
+
+    DEMAND = Reason(Why.DEMAND, "requests are waiting for it")
+    SWITCH = Reason(Why.SWITCH, "faster for this load")
+    SCALE = Reason(Why.SCALE, "the load has risen")
+    ADMIN = Reason(Why.ADMIN, "loaded on request")
+    RELOAD = Reason(Why.RETIRED, "the configuration has changed")
+    PRELOAD = Reason(Why.PRELOAD, "preloaded")
+    RESIDENT = Reason(Why.SCALE, "one of the copies that always run")
+    RESTART = Reason(Why.FAULT, "restarting after a failure")
+
+
+class Preemption(IntEnum):
+    """Which replicas a start may evict. Each includes those before it."""
+
+    NONE = 0
+    IDLE = 1
+    """Other models' idle replicas."""
+    SAME_MODEL = 2
+    """Its own model's replicas, at once."""
+    AFTER_TURN = 3
+    """Any replica, its own model's included, once that replica has had its turn."""
+    ANY = 4
+    """Any replica, at once."""
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    trigger: Trigger
+    preemption: Preemption
+    since: float
+    load: int = 1
+    """The replica should have slots for this many requests, if any settings give them."""
+    min_context: int = 0
+    away_from: frozenset[str] = frozenset()
+    """Devices that it must not use."""
+    text: str = ""
+    """For display, in place of the trigger's own text."""
+
+    @property
+    def reason(self) -> Reason:
+        return Reason(self.trigger.value.why, self.text or self.trigger.value.text)
+
+
+@dataclass(frozen=True)
+class StopRequest:
+    reason: Reason
+    sleep: bool = False
+    room_for: ReplicaId | None = None
+    """The replica whose start needs the memory. Cancelling that start cancels this stop."""
+
+
+@dataclass
+class Backoff:
+    """A replica's recent failures, and when it may be started again."""
+
+    failures: int = 0
+    """In a row."""
+    cause: str = ""
+    retry_at: float = 0.0
+    cannot_start: bool = False
+    """The last failure was of a start, so waiting for the next one is unlikely to help."""
+    suspect: bool = False
+    """Out of service, where another can serve, until it has started and passed a probe."""
+
+    def failed_to_start(self, cause: str, now: float) -> None:
+        self.failures += 1
+        self.cause, self.cannot_start, self.suspect = cause, True, True
+        self.retry_at = now + _backoff_seconds(self.failures)
+
+    def crashed(self, cause: str, up_seconds: float, now: float) -> None:
+        """A single crash may be chance, so the restart is not delayed."""
+        self.failures = 1 if up_seconds >= STABLE_AFTER_SECONDS else self.failures + 1
+        self.cause, self.cannot_start, self.suspect = cause, False, self.failures > 1
+        self.retry_at = now + (_backoff_seconds(self.failures - 1) if self.suspect else 0.0)
+
+
+def _backoff_seconds(failures: int) -> float:
+    return min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(failures - 1, 16))

@@ -1,29 +1,42 @@
-"""Where can a variant go, and who must leave for it? Plans only: nothing here changes state."""
+"""Plans where a replica starts, and which others are evicted for it. Nothing here changes state."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engines.fit import Fit, NoFit
-from gateway.scheduling.forecast import pace_of
-from gateway.scheduling.ledger import Ledger, offer
-from gateway.scheduling.lifecycle import DOWN, GOING
-from gateway.scheduling.runner import Runner, devices_of
+from gateway.scheduling.latency_model import pace_of
+from gateway.scheduling.ledger import plus_held
+from gateway.scheduling.lifecycle import COMING_UP, DOWN, Preemption, StartRequest
+from gateway.scheduling.replica import ReplicaState, devices_of
+from gateway.scheduling.state import SchedulerState
 from gateway.scheduling.types import Fitter, Role, State
-from gateway.scheduling.wishes import Wish
 
 # A layer or so in RAM is not worth an eviction.
 SAME_PACE = 0.95
-# A sleeping vLLM keeps its CUDA context and graphs: up to about a tenth of what it held.
-SLEEPING_SHARE = 0.1
+
+# A turn of 2.7 starts keeps loading to 27% of the time. With 60 s starts a request then waits at
+# most 282 s, inside the default `max_wait`.
+TURN_IN_STARTS = 2.7
+MIN_TURN_SECONDS = 4.0
+# A turn is cut short to leave this share of `max_wait` for draining and for a slow start.
+SPARE_WAIT_SHARE = 0.05
+# An engine is idle once it has been unused for this many of its clients' pauses. The minimum covers
+# a client that sends its next request as soon as it has read the last.
+IDLE_IN_PAUSES = 3.0
+MIN_IDLE_SECONDS = 0.25
+# The cost of evicting a replica halves once it has been unused for this long.
+UNUSED_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class Plan:
     fit: Fit
-    victims: Sequence[Runner] = ()
-    sleepers: Sequence[Runner] = ()
+    victims: Sequence[ReplicaState]
+    sleepers: Sequence[ReplicaState]
     """The victims that need only sleep."""
+    due: bool
+    """False while a victim must still be left to finish its turn or its start."""
 
 
 def fit_beside(fit: Fitter, room: Mapping[str, int], siblings: Sequence[Fitter]) -> Fit | NoFit:
@@ -57,114 +70,144 @@ def _no_worse(fit: Fit, than: Fit) -> bool:
 
 
 class Placement:
-    """The ways to grant one wish."""
+    """Finds the settings and the evictions for one start."""
 
-    def __init__(self, runner: Runner, wish: Wish, siblings: Sequence[Runner], ledger: Ledger):
-        self._runner, self._wish, self._ledger = runner, wish, ledger
-        self._siblings = [r for r in siblings if r is not runner and not r.retired]
-        copies = (r.devices for r in self._siblings if r.name == runner.name)
-        self._barred = wish.away_from.union(*copies)
+    def __init__(self, state: SchedulerState, replica: ReplicaState, start: StartRequest) -> None:
+        self._state, self._replica, self._start = state, replica, start
+        siblings = state.models[replica.model].replicas
+        self._siblings = [r for r in siblings if r is not replica and not r.retired]
+        copies = (r.devices for r in self._siblings if r.name == replica.name)
+        self._excluded = start.away_from.union(*copies)
 
-    def plan(self, residents: Iterable[Runner], evictable: Sequence[Runner]) -> Plan | NoFit:
-        """The fewest evictions that give settings as useful as evicting all would.
-
-        `evictable` is in order of preference.
-        """
-        runner = self._runner
-        freed = [r for r in residents if r is runner or r.departure or r.state in GOING]
-        room = _plus(self._ledger.room(hopeful=True), freed)
-        best = self._fit(_plus(room, evictable))
+    def plan(self, now: float) -> Plan | NoFit:
+        """The fewest evictions that give settings as useful as evicting all would."""
+        state, evictable = self._state, _evictable(self._state, self._replica, self._start, now)
+        leaving = (r for r in state.replicas.values() if r is self._replica or r.leaving)
+        room = plus_held(state.ledger.room(with_returning=True), leaving)
+        best = self._fit(plus_held(room, evictable))
         if isinstance(best, NoFit):
             return best
 
-        victims: list[Runner] = []
+        victims: list[ReplicaState] = []
         remaining = iter(evictable)
-        while not self._serves(self._fit(_plus(room, victims)), best):
+        while not self._suffices(self._fit(plus_held(room, victims)), best):
             victims.append(next(remaining))
         for victim in victims[-2::-1]:
             others = [other for other in victims if other is not victim]
-            if self._serves(self._fit(_plus(room, others)), best):
+            if self._suffices(self._fit(plus_held(room, others)), best):
                 victims = others
 
-        room = _plus(room, victims)
+        room = plus_held(room, victims)
         fit = self._fit(room)
         assert isinstance(fit, Fit)
         sleepers = []
         for victim in victims:
-            if (asleep := _while_asleep(victim, room)) and self._serves(self._fit(asleep), best):
+            if (asleep := _while_asleep(victim, room)) and self._suffices(self._fit(asleep), best):
                 sleepers.append(victim)
                 room = asleep
-        return Plan(fit, victims, sleepers)
+        return Plan(fit, victims, sleepers, due=all(evictable[victim] for victim in victims))
 
     def fit_now(self, planned: Fit) -> Fit | None:
         """Settings within the memory that is free this instant, if they are as good as planned."""
-        room = _plus(self._ledger.room(), [self._runner])
-        if self._runner.state is State.ASLEEP:
+        room = plus_held(self._state.ledger.room(), [self._replica])
+        if self._replica.state is State.ASLEEP:
             fit = self._fit(room)
         else:
             others = {
-                r.name: r.variant.fit
+                r.name: r.spec.fit
                 for r in self._siblings
-                if r.name != self._runner.name
-                and r.variant.role is Role.AUTO
+                if r.name != self._replica.name
+                and r.spec.role is Role.AUTO
                 and r.state in DOWN - {State.UNAVAILABLE}
             }
             fit = fit_beside(self._fit, room, list(others.values()))
-        return fit if isinstance(fit, Fit) and self._serves(fit, planned) else None
+        return fit if isinstance(fit, Fit) and self._suffices(fit, planned) else None
 
     def _fit(self, room: Mapping[str, int]) -> Fit | NoFit:
-        runner = self._runner
-        if runner.state is State.ASLEEP and runner.fit:
-            fits = all(held <= room.get(name, 0) for name, held in runner.held_awake.items())
-            fit = runner.fit if fits else NoFit("There is no room to wake it.")
+        replica = self._replica
+        if replica.state is State.ASLEEP and replica.fit:
+            fits = all(held <= room.get(name, 0) for name, held in replica.held_awake.items())
+            fit = replica.fit if fits else NoFit("There is no room to wake it.")
         else:
-            allowed = {name: free for name, free in room.items() if name not in self._barred}
-            fit = runner.variant.fit(offer(runner, allowed))
+            allowed = {name: free for name, free in room.items() if name not in self._excluded}
+            fit = replica.fit_within(allowed)
         if isinstance(fit, NoFit):
             return fit
-        if devices_of(fit) & self._barred:
+        if devices_of(fit) & self._excluded:
             return NoFit("Each device that it can use has a copy already.")
-        if (fit.context or math.inf) < self._wish.context:
-            return NoFit(f"There is no room for a context of {self._wish.context} tokens.")
+        if (fit.context or math.inf) < self._start.min_context:
+            return NoFit(f"There is no room for a context of {self._start.min_context} tokens.")
         return fit
 
-    def _serves(self, fit: Fit | NoFit, best: Fit) -> bool:
-        """Fewer slots or a shorter context spare an eviction. Weights in RAM do not."""
+    def _suffices(self, fit: Fit | NoFit, best: Fit) -> bool:
+        """To avoid an eviction, accept fewer slots or a shorter context, but not weights in RAM."""
         return (
             isinstance(fit, Fit)
             and pace_of(fit) >= pace_of(best) * SAME_PACE
-            and fit.slots >= min(best.slots, self._wish.load)
+            and fit.slots >= min(best.slots, self._start.load)
         )
 
 
-def _plus(room: Mapping[str, int], leavers: Iterable[Runner]) -> dict[str, int]:
-    total = dict(room)
-    for runner in leavers:
-        for name, held in runner.held.items():
-            if name in total:
-                total[name] += held
-    return total
-
-
-def _while_asleep(runner: Runner, room: Mapping[str, int]) -> dict[str, int] | None:
+def _while_asleep(replica: ReplicaState, room: Mapping[str, int]) -> dict[str, int] | None:
     """What is left of the room if it sleeps instead of stopping; `None` if it cannot."""
-    if not (runner.gpus and runner.can_sleep and runner.state is State.READY) or runner.retired:
+    if not (replica.gpus and replica.can_sleep and replica.state is State.READY) or replica.retired:
         return None
-    left = dict(room)
-    for name, held in sleeping_footprint(runner).items():
-        if name in left:
-            left[name] -= held
-            if left[name] < 0:
-                return None
-    return left
+    asleep = replica.sleeping_footprint()
+    left = {name: free - asleep.get(name, 0) for name, free in room.items()}
+    return None if any(left.get(name, 0) < 0 for name in asleep) else left
 
 
-def sleeping_footprint(runner: Runner) -> dict[str, int]:
-    """Its weights move to the RAM of its node, and a little stays on each GPU."""
-    assert runner.fit
-    held = dict(runner.held_awake)
-    for device in runner.fit.devices:
-        held[device.name] = int(held.get(device.name, 0) * SLEEPING_SHARE)
-        host = f"{device.node}/host" if device.node else "host"
-        held[host] = held.get(host, 0) + runner.fit.weights_bytes // len(runner.fit.devices)
-    return held
+def _evictable(
+    state: SchedulerState, replica: ReplicaState, start: StartRequest, now: float
+) -> dict[ReplicaState, bool]:
+    """The replicas that the start may evict, cheapest first, and whether each may go now."""
+    max_wait, preemption = state.limits.max_wait_seconds, start.preemption
+    deadline = start.since + max_wait * (1 - SPARE_WAIT_SHARE) - replica.startup_seconds
+    found: dict[ReplicaState, bool] = {}
+    for other in state.replicas.values() if preemption > Preemption.NONE else ():
+        if other is replica or not other.held or other.leaving:
+            continue
+        idle, started = _is_idle(state, other, now), other.state not in COMING_UP
+        replaceable = preemption is Preemption.SAME_MODEL and started
+        if preemption is Preemption.ANY:
+            found[other] = started
+        elif preemption is Preemption.AFTER_TURN:
+            found[other] = idle or _has_had_its_turn(other, replica, deadline, now)
+        elif other.spec.resident and not other.retired:
+            continue
+        elif replaceable if other.model == replica.model else idle:
+            found[other] = True
+    order = sorted(found, key=lambda r: (r.spec.resident, not found[r], eviction_cost(r, now)))
+    return {other: found[other] for other in order}
+
+
+def eviction_cost(replica: ReplicaState, now: float) -> float:
+    """The time to bring it back, weighted by its present and recent use."""
+    if replica.retired:
+        return -math.inf
+    unused_seconds = 0.0 if replica.occupancy.running else now - replica.occupancy.used_at
+    use = (1 + replica.occupancy.running) / (1 + unused_seconds / UNUSED_SECONDS)
+    return replica.restart_seconds * use
+
+
+def _is_idle(state: SchedulerState, replica: ReplicaState, now: float) -> bool:
+    if replica.state is not State.READY:
+        return replica.state is State.ASLEEP
+    # Waiting longer for its next request than it takes to restart could not pay.
+    pause_seconds = state.models[replica.model].demand.pause_seconds
+    patience = min(IDLE_IN_PAUSES * pause_seconds, replica.start_time.seconds)
+    unused_seconds = now - replica.occupancy.used_at
+    return not replica.occupancy.running and unused_seconds >= max(patience, MIN_IDLE_SECONDS)
+
+
+def _has_had_its_turn(
+    victim: ReplicaState, newcomer: ReplicaState, deadline: float, now: float
+) -> bool:
+    if victim.state is not State.READY:
+        return False
+    back = victim.restart_seconds
+    # A start time that is only a prior is no reason to keep anyone waiting.
+    there = back if newcomer.start_time.measured_seconds is None else newcomer.startup_seconds
+    turn_seconds = TURN_IN_STARTS * (back + there) / 2
+    over_at = min(victim.ready_at + turn_seconds, deadline)
+    return now >= max(over_at, victim.ready_at + MIN_TURN_SECONDS)

@@ -1,4 +1,4 @@
-"""Who goes next? Clients take turns, priority is a head start, and waiting wears it down."""
+"""The order of waiting requests. Clients take turns, and priority is a limited head start."""
 
 from collections import Counter, OrderedDict
 from heapq import heapify, heappop, heappush
@@ -7,8 +7,8 @@ from itertools import count
 from msgspec import Struct
 
 from gateway.scheduling.eligibility import Need
-from gateway.scheduling.occupancy import Mark
-from gateway.scheduling.runner import Runner
+from gateway.scheduling.load import ClockMark
+from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.types import Priority, Request, RequestId
 
 # A request is overtaken by at most this many from each client of the next higher priority: about
@@ -23,10 +23,10 @@ class Ticket(Struct, eq=False):
     need: Need
     arrived_at: float
     turn: int = 0
-    slot: tuple[Runner, Mark] | None = None
+    slot: tuple[ReplicaState, ClockMark] | None = None
 
 
-class Line:
+class Subqueue:
     """The waiting requests that have one need."""
 
     def __init__(self) -> None:
@@ -45,10 +45,10 @@ class Line:
 
 
 class Queue:
-    """Start-time fair queueing for one model. A line that cannot move holds up no other."""
+    """Start-time fair queueing for one model. A blocked subqueue holds up no other."""
 
     def __init__(self) -> None:
-        self.lines: dict[Need, Line] = {}
+        self.by_need: dict[Need, Subqueue] = {}
         self.length = 0
         self.size_bytes = 0
         self._turn = 0
@@ -66,21 +66,21 @@ class Queue:
             ticket.turn = max(self._turn, self._last_turns.get(flow, 0)) + 1
             self._last_turns[flow] = ticket.turn
             place = ticket.turn + request.priority * HEAD_START_TURNS
-        if (line := self.lines.get(ticket.need)) is None:
-            line = self.lines[ticket.need] = Line()
-        line.tickets[request.id] = ticket
-        heappush(line.heap, (place, next(self._arrivals), ticket))
+        if (waiting := self.by_need.get(ticket.need)) is None:
+            waiting = self.by_need[ticket.need] = Subqueue()
+        waiting.tickets[request.id] = ticket
+        heappush(waiting.heap, (place, next(self._arrivals), ticket))
         self.length += 1
         self.size_bytes += request.size_bytes
 
     def remove(self, ticket: Ticket, *, served: bool = False) -> None:
-        request, line = ticket.request, self.lines[ticket.need]
-        del line.tickets[request.id]
-        if not line.tickets:
-            del self.lines[ticket.need]
-        elif len(line.heap) > 2 * len(line.tickets) + 64:
-            line.heap = [e for e in line.heap if line.tickets.get(e[2].request.id) is e[2]]
-            heapify(line.heap)
+        request, waiting = ticket.request, self.by_need[ticket.need]
+        del waiting.tickets[request.id]
+        if not waiting.tickets:
+            del self.by_need[ticket.need]
+        elif len(waiting.heap) > 2 * len(waiting.tickets) + 64:
+            waiting.heap = [e for e in waiting.heap if waiting.tickets.get(e[2].request.id) is e[2]]
+            heapify(waiting.heap)
         self.length -= 1
         self.size_bytes -= request.size_bytes
         if served:
@@ -94,9 +94,6 @@ class Queue:
         elif not served and self._last_turns.get(flow) == ticket.turn:
             self._last_turns[flow] -= 1
 
-    def in_order(self) -> list[tuple[Need, Line]]:
-        """The lines, by whose turn it is."""
-        lines = list(self.lines.items())
-        if len(lines) > 1:
-            lines.sort(key=lambda item: item[1].head()[:2])
-        return lines
+    def in_order(self) -> list[tuple[Need, Subqueue]]:
+        """The subqueues, by whose turn it is."""
+        return sorted(self.by_need.items(), key=lambda item: item[1].head()[:2])

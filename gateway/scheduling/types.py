@@ -42,7 +42,7 @@ class QueueLimits:
 
 @dataclass(frozen=True, kw_only=True)
 class Prior:
-    """What is believed of a variant before it is measured."""
+    """What is assumed of a variant before it is measured."""
 
     speed: Mapping[int, float] = field(default_factory=dict)
     """Total tokens a second by concurrency. Empty if nothing is known."""
@@ -54,7 +54,7 @@ class Prior:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaSpec:
-    """One engine process that could run. The replicas of a variant share `model` and `name`."""
+    """One engine process that could run. `name` is its variant's, which all its copies share."""
 
     id: ReplicaId
     model: str
@@ -87,7 +87,7 @@ class Request(Struct, frozen=True, kw_only=True):
     adapter: str | None = None
     pin: str | None = None
     avoid: frozenset[ReplicaId] = frozenset()
-    """Variants that have failed it. They are used again only if no other can serve."""
+    """Replicas that have failed it. They are used again only if no other can serve."""
     retry: bool = False
     """It was admitted before, so it goes to the front and no queue limit applies."""
     conversation: int | None = None
@@ -98,7 +98,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Sample(Struct, frozen=True, kw_only=True):
-    """How an answer went. Times count from its dispatch."""
+    """The size and timing of a finished answer. Times count from its dispatch."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -120,7 +120,7 @@ class MemoryReading:
 
 
 class Why(StrEnum):
-    """The kind of a reason. It labels metrics, so the set is small and fixed."""
+    """The kind of a reason. It labels metrics, so the set is small. It decides nothing."""
 
     # Why a request went where it did.
     PINNED = "pinned"
@@ -133,7 +133,7 @@ class Why(StrEnum):
     SIDE_TASK = "side_task"
     FALLBACK = "fallback"
     FAILOVER = "failover"
-    # Why a variant starts or stops.
+    # Why a replica starts or stops.
     PRELOAD = "preload"
     DEMAND = "demand"
     SWITCH = "switch"
@@ -153,7 +153,7 @@ class Reason(Struct, frozen=True):
 
 
 class Dispatch(Struct, frozen=True):
-    """The request holds a slot on this variant, until `release`."""
+    """The request holds a slot on this replica, until `release`."""
 
     request: RequestId
     replica: ReplicaId
@@ -162,21 +162,19 @@ class Dispatch(Struct, frozen=True):
 
 
 class Reject(Struct, frozen=True):
-    """The request is forgotten."""
+    """The request is refused, and needs no `release`."""
 
     request: RequestId
     error: GatewayError
 
 
-@dataclass(frozen=True)
-class Prepare:
-    """Fetch what the variant needs, holding no device. Answer `prepared` or `failed`."""
+class Prepare(Struct, frozen=True):
+    """Fetch what the replica needs, holding no device. Answer `prepared` or `failed`."""
 
     replica: ReplicaId
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Struct, frozen=True):
     """Answer `started` or `failed`."""
 
     replica: ReplicaId
@@ -186,42 +184,37 @@ class Start:
     """It has been failing: it counts as started only once it has answered a test request."""
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(Struct, frozen=True):
     """Answer `stopped`, once the process is gone and its memory has had time to return."""
 
     replica: ReplicaId
     reason: Reason
 
 
-@dataclass(frozen=True)
-class Sleep:
+class Sleep(Struct, frozen=True):
     """Answer `slept` or `failed`."""
 
     replica: ReplicaId
     reason: Reason
 
 
-@dataclass(frozen=True)
-class Wake:
+class Wake(Struct, frozen=True):
     """Answer `started` or `failed`."""
 
     replica: ReplicaId
     reason: Reason
 
 
-@dataclass(frozen=True)
-class Shift:
-    """News, with nothing to do: a model's requests now go to another variant."""
+class Shift(Struct, frozen=True):
+    """A notification only: a model's requests now go to another variant."""
 
     source: ReplicaId
     target: ReplicaId
     reason: Reason
 
 
-@dataclass(frozen=True)
-class Forget:
-    """A retired variant has drained and stopped, and its id will not be named again."""
+class Forget(Struct, frozen=True):
+    """A retired replica has drained and stopped, and its id will not be named again."""
 
     replica: ReplicaId
 

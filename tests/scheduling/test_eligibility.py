@@ -17,7 +17,7 @@ TOOLS = frozenset({Feature.TOOLS})
 
 def two(fast=None, slow=None):
     world = World({"gpu0": 24})
-    world.add_variants([world.variant(FAST, **fast or {}), world.variant(SLOW, **slow or {})])
+    world.add_specs([world.spec(FAST, **fast or {}), world.spec(SLOW, **slow or {})])
     return world
 
 

@@ -145,7 +145,7 @@ def test_a_reload_hands_over_without_losing_a_request(gib, longest):
     world.add(engine("v", gib, 10), preload=True)
     world.apply(world.scheduler.retire([0], world.now))
     world.run(60)
-    assert longest_wait(world) <= longest and world.answers[-1].variant == 1
+    assert longest_wait(world) <= longest and world.answers[-1].replica == 1
     assert Forget(0) in [effect for _, effect in world.log]
 
 
@@ -158,7 +158,7 @@ def test_a_reload_during_the_handover_of_another_is_carried_out():
         world.add(engine("v", 10))
         world.apply(world.scheduler.retire([old], world.now))
     world.run(60)
-    assert longest_wait(world) <= 1 and world.answers[-1].variant == 2
+    assert longest_wait(world) <= 1 and world.answers[-1].replica == 2
 
 
 def test_requests_for_a_model_that_a_reload_removed_are_rejected():

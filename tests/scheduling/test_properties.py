@@ -90,9 +90,9 @@ class Machine(RuleBasedStateMachine):
         self.answer_all()
 
     def add(self, kinds):
-        variants = [ReplicaSpec(id=next(self.ids), **kind) for kind in kinds]
-        self.kinds |= {variant.id: kind for variant, kind in zip(variants, kinds, strict=True)}
-        self.apply(self.scheduler.add(variants, self.now))
+        specs = [ReplicaSpec(id=next(self.ids), **kind) for kind in kinds]
+        self.kinds |= {spec.id: kind for spec, kind in zip(specs, kinds, strict=True)}
+        self.apply(self.scheduler.add(specs, self.now))
 
     def device(self, id):
         return self.fits[id].devices[0].name
@@ -113,9 +113,9 @@ class Machine(RuleBasedStateMachine):
     def apply(self, effects, crashed=None):
         for effect in effects:
             match effect:
-                case Dispatch(id, variant):
-                    self.check_dispatch(self.waiting.pop(id), variant)
-                    self.running[id] = variant
+                case Dispatch(id, replica):
+                    self.check_dispatch(self.waiting.pop(id), replica)
+                    self.running[id] = replica
                 case Reject(id, error):
                     del self.waiting[id]
                     self.rejected[id] = error
@@ -123,7 +123,7 @@ class Machine(RuleBasedStateMachine):
                     assert id in self.retired and id not in self.held and id not in self.orders
                     del self.kinds[id]
                 case Prepare(id) | Start(id) | Stop(id) | Sleep(id) | Wake(id):
-                    assert id not in self.orders, "two orders at once for one variant"
+                    assert id not in self.orders, "two orders at once for one replica"
                     if not isinstance(effect, Prepare):
                         self.check_order(effect, id, urgent=id == crashed)
                     self.orders[id] = effect

@@ -46,7 +46,7 @@ def test_clients_take_turns_however_much_one_has_sent():
     assert [answer.request.client for answer in after[:6]].count("late") == 3
 
 
-def test_a_line_that_cannot_move_holds_up_no_other():
+def test_a_subqueue_that_cannot_move_holds_up_no_other():
     world = occupied()
     world.add(Engine("late", {1: 10}, start_seconds=60))
     stuck, plain = world.send(pin="late"), world.send()

@@ -35,17 +35,17 @@ def share(answers, engine):
     return sum(answer.engine == engine.name for answer in answers) / len(answers)
 
 
-def test_a_lone_user_gets_the_single_stream_engine_and_a_crowd_the_batching_one():
+def test_one_user_gets_the_single_stream_engine_and_many_get_the_batching_one():
     world = loaded(BATCH, SOLO)
     assert share(serve(world, 1, 20), SOLO) == 1
-    crowd = serve(world, 16, 10)
-    assert share(crowd[2:], BATCH) == 1
-    assert crowd[-1].reason.text == "fastest for 16 requests at once"
-    shifts = [e for at, e in world.log if isinstance(e, Shift) and at <= crowd[-1].sent_at]
+    busy = serve(world, 16, 10)
+    assert share(busy[2:], BATCH) == 1
+    assert busy[-1].reason.text == "fastest for 16 requests at once"
+    shifts = [e for at, e in world.log if isinstance(e, Shift) and at <= busy[-1].sent_at]
     assert [(shift.source, shift.target) for shift in shifts] == [(1, 0)]
 
 
-def test_a_rush_skips_the_engines_between_and_a_small_one_waits_at_most_a_tick():
+def test_a_burst_skips_the_engines_between_and_a_small_one_waits_at_most_a_tick():
     world = loaded(SOLO, Engine("between", {1: 150, 4: 600}, start_seconds=1), BATCH)
     assert {world.send().engine for _ in range(16)} == {"solo", None, "batch"}
     assert {answer.engine for answer in world.answers} == {"solo", "batch"}
@@ -55,7 +55,7 @@ def test_a_rush_skips_the_engines_between_and_a_small_one_waits_at_most_a_tick()
     assert [answer.engine for answer in few] == ["solo", *["between"] * 3]
 
 
-def test_a_second_request_waits_a_tick_only_if_the_last_one_led_a_rush():
+def test_a_second_request_waits_a_tick_only_if_the_last_one_led_a_burst():
     world = loaded(SOLO, BATCH)
 
     def second_of(together):
@@ -76,15 +76,15 @@ def test_a_rise_is_followed_within_a_second_and_a_fall_within_four():
         world.run(0.25)
     assert world.send(10).engine == "batch"
     world.run(60)
-    crowd = [world.send(200) for _ in range(16)]
-    while any(answer.finished_at > world.now for answer in crowd):
+    busy = [world.send(200) for _ in range(16)]
+    while any(answer.finished_at > world.now for answer in busy):
         world.run(0.05)
     assert world.scheduler.view(1).chosen, "a dip is not yet a fall"
     world.run(3)
     assert world.send(10).engine == "solo"
 
 
-def test_a_load_that_keeps_coming_back_stays_on_the_crowds_engine_until_it_settles():
+def test_a_load_that_keeps_coming_back_stays_on_the_batching_engine_until_it_settles():
     world = loaded(SOLO, replace(BATCH, speed={1: 170, 16: 1600}))
     for pin in ("solo", "batch") * 16:
         world.send(pin=pin)
@@ -134,7 +134,7 @@ def test_a_limit_is_checked_now_and_then_and_goes_if_it_was_wrong():
     assert world.scheduler.view(0).running == 8
 
 
-def test_pinned_requests_teach_the_speed_model():
+def test_pinned_requests_teach_the_latency_model():
     world = together([replace(VLLM, speed={1: 30})])
     for _ in range(3):
         world.send(pin="vLLM")
@@ -210,7 +210,7 @@ def test_variants_with_no_prior_are_measured_and_then_ranked():
 
 
 @pytest.mark.parametrize("speed, tried", [({1: 200, 16: 200}, False), ({1: 105, 16: 1500}, True)])
-def test_a_rival_with_no_prior_is_measured_in_a_larger_crowd_unless_it_was_far_behind(speed, tried):
+def test_a_rival_with_no_prior_is_measured_in_a_larger_batch_unless_it_was_far_behind(speed, tried):
     rival = Engine("rival", speed, start_seconds=1)
     world = together([BATCH, rival], prior=no_prior)
     for pin in ("batch", "rival"):
@@ -220,18 +220,18 @@ def test_a_rival_with_no_prior_is_measured_in_a_larger_crowd_unless_it_was_far_b
     assert (share(serve(world, 16, 30)[16:], rival) > 0) == tried
 
 
-def test_a_request_sent_on_the_benefit_of_the_doubt_is_not_said_to_go_to_the_fastest():
+def test_a_request_sent_through_optimism_is_not_said_to_go_to_the_fastest():
     rival = Engine("rival", {1: 90, 16: 1300}, start_seconds=1)
     world = together([BATCH, rival], prior=no_prior)
     for pin, users in (("batch", 1), ("batch", 16), ("rival", 1)):
         add_users(world, Phase(0, 60, users), pin=pin)
         world.run(90)
-    crowd = serve(world, 16, 120)
-    assert (crowd[15].engine, crowd[15].reason.why) == ("rival", Why.EXPLORE)
-    assert (crowd[-1].engine, crowd[-1].reason.why) == ("batch", Why.FASTEST)
+    busy = serve(world, 16, 120)
+    assert (busy[15].engine, busy[15].reason.why) == ("rival", Why.EXPLORE)
+    assert (busy[-1].engine, busy[-1].reason.why) == ("batch", Why.FASTEST)
 
 
-def test_the_benefit_of_the_doubt_ends_even_if_the_engine_never_runs_at_that_load():
+def test_optimism_ends_even_if_the_engine_never_runs_at_that_load():
     world = World({"gpu0": 24, "gpu1": 24})
     known = Engine("known", {1: 150, 16: 450}, device="gpu0")
     world.add(known, preload=True)
@@ -243,7 +243,7 @@ def test_the_benefit_of_the_doubt_ends_even_if_the_engine_never_runs_at_that_loa
     assert share(routed[-100:], known) > 0.95
 
 
-def test_an_engine_with_no_prior_that_is_slow_alone_is_still_tried_in_a_crowd():
+def test_an_engine_with_no_prior_that_is_slow_alone_is_still_tried_in_a_high_load():
     middling = Engine("middling", {1: 100, 4: 330, 16: 400}, start_seconds=1)
     hauler = Engine("hauler", {1: 50, 16: 800}, start_seconds=1)
     world = together([middling, hauler], prior=no_prior)
@@ -251,7 +251,7 @@ def test_an_engine_with_no_prior_that_is_slow_alone_is_still_tried_in_a_crowd():
     assert share(serve(world, 16, 90)[-50:], hauler) == 1
 
 
-def test_a_crowd_leaves_an_engine_that_only_a_published_figure_put_ahead():
+def test_a_high_load_leaves_an_engine_that_only_a_published_figure_put_ahead():
     world = together([replace(VLLM, speed={1: 100, 8: 300}), replace(EXLLAMA, speed={8: 500})])
     assert share(serve(world, 8, 600)[-200:], EXLLAMA) == 1
 
@@ -266,16 +266,16 @@ def test_a_second_user_who_comes_and_goes_is_kept_long_enough_to_measure_the_pai
 def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
     world = World({"gpu0": 24})
     truth = {"solo": {1: 100}, "batch": {1: 200}}
-    variants = [world.variant(engine, preload=True) for engine in (SOLO, BATCH)]
+    specs = [world.spec(engine, preload=True) for engine in (SOLO, BATCH)]
     world.engines[:] = [replace(engine, speed=truth[engine.name]) for engine in world.engines]
-    world.add_variants(variants)
+    world.add_specs(specs)
     world.run(5)
     assert share(serve(world, 1, 600)[-100:], BATCH) > 0.95
     exploring = [a for a in world.answers if a.reason.why is Why.EXPLORE]
     assert sum(a.finished_at - a.sent_at for a in exploring) <= 0.03 * 600
 
 
-def test_a_crowd_is_explored_only_once_it_has_lasted_long_enough_to_afford_that():
+def test_a_high_load_is_explored_only_once_it_has_lasted_long_enough_to_afford_that():
     world = loaded(SOLO, BATCH)
     serve(world, 1, 1200)
     assert share(serve(world, 8, 120)[2:], BATCH) == 1
@@ -291,7 +291,7 @@ NATIVE = replace(GENERIC, speed={1: 52, 4: 88, 8: 119}, prompt_speed=400, slots=
 def on_a_cpu(*engines):
     world = World({"host": 24})
     settings = {"preload": True, "idle_seconds": None}
-    world.add_variants([world.variant(e, prior=shipped_prior(e), **settings) for e in engines])
+    world.add_specs([world.spec(e, prior=shipped_prior(e), **settings) for e in engines])
     world.run(60)
     return world
 
@@ -307,7 +307,7 @@ def test_on_a_cpu_the_priors_rank_the_engines_at_first(llamacpp):
 
 
 @pytest.mark.parametrize("llamacpp, best", [(GENERIC, CPU_VLLM), (NATIVE, NATIVE)])
-def test_on_a_cpu_a_crowd_settles_on_whichever_is_really_faster(llamacpp, best):
+def test_on_a_cpu_a_high_load_settles_on_whichever_is_really_faster(llamacpp, best):
     world = on_a_cpu(CPU_VLLM, llamacpp)
     serve(world, 1, 30)
     assert share(serve(world, 16, 900)[-100:], best) > 0.9

@@ -42,7 +42,7 @@ def test_copies_share_the_load_evenly():
     world = replicas(COPY, cards(8), most=8, least=8)
     add_users(world, Phase(0, 200, 20))
     world.run(220)
-    served = Counter(answer.variant for answer in world.answers).values()
+    served = Counter(answer.replica for answer in world.answers).values()
     assert len(served) == 8 and max(served) < 1.25 * min(served)
 
 
@@ -52,7 +52,7 @@ def test_a_conversation_returns_to_its_copy():
     for _ in range(4):
         turns.append(world.send(conversation=1, prompt_tokens=3000))
         world.run(5)
-    assert len({turn.variant for turn in turns}) == 1 and turns[-1].reason.why is Why.AFFINITY
+    assert len({turn.replica for turn in turns}) == 1 and turns[-1].reason.why is Why.AFFINITY
 
 
 def test_a_device_is_left_when_it_vanishes_and_used_again_when_it_returns():
@@ -65,7 +65,7 @@ def test_a_device_is_left_when_it_vanishes_and_used_again_when_it_returns():
     assert ready(world) == list(cards(2))
 
 
-def test_another_variant_lends_its_device_to_a_crowd_unless_it_is_far_slower():
+def test_another_variant_lends_its_device_to_a_high_load_unless_it_is_far_slower():
     world = World({"gpu0": 24, "gpu1": 24, "gpu2": 24})
     world.add(
         Engine("main", {1: 100}, slots=2, device="gpu0"),

@@ -43,7 +43,7 @@ def test_with_no_hints_it_learns_which_engine_suits_which_load(serve, tmp_path):
         settles_on(gateway, "sprinter")
 
 
-def test_when_only_one_fits_a_lasting_crowd_causes_exactly_one_swap(serve, tmp_path):
+def test_when_only_one_fits_a_lasting_high_load_causes_exactly_one_swap(serve, tmp_path):
     gateway = serve(two_engines(tmp_path, "20GiB", hints=True))
     gateway.wait_until_ready("sprinter")
     with users(gateway, 8, max_tokens=12):

@@ -15,7 +15,7 @@ def effects(world, *kinds):
     return [(at, effect) for at, effect in world.log if isinstance(effect, kinds)]
 
 
-def test_a_lasting_crowd_causes_one_swap_and_its_passing_one_more():
+def test_a_lasting_high_load_causes_one_swap_and_its_passing_one_more():
     world = one_fits(SETS["A"])
     play(world, Trace([Phase(0, 60, 1), Phase(60, 660, 8), Phase(660, 1260, 1)]))
     assert starts(world) == ["ExLlamaV2", "vLLM", "ExLlamaV2"]
@@ -87,7 +87,7 @@ def test_nothing_is_swapped_for_a_variant_of_unknown_speed():
     assert starts(world) == ["ExLlamaV2"]
 
 
-def test_an_engine_that_can_sleep_does_so_and_is_woken_for_the_next_crowd():
+def test_an_engine_that_can_sleep_does_so_and_is_woken_for_the_next_high_load():
     world = World({"gpu0": 24, "host": 64})
     world.add(BIG_EXLLAMA, preload=True)
     world.add(replace(BIG_VLLM, wake_seconds=2), idle_seconds=None)

@@ -1,4 +1,4 @@
-"""One model's variants and traffic: requests wait here, and are bound to a slot from here."""
+"""One model's replicas and traffic: its requests wait here, and are dispatched from here."""
 
 import math
 from bisect import bisect_left
@@ -6,21 +6,18 @@ from collections import deque
 
 from gateway.errors import GatewayError
 from gateway.scheduling import routing
-from gateway.scheduling.affinity import Affinity, worth_staying
-from gateway.scheduling.demand import Demand
-from gateway.scheduling.eligibility import Need, Prospect, candidates
+from gateway.scheduling.eligibility import BestFit, Need, candidates
 from gateway.scheduling.exploration import Explorer
-from gateway.scheduling.formula import Work
-from gateway.scheduling.gearbox import CALIBRATE, Gearbox
-from gateway.scheduling.occupancy import Company
+from gateway.scheduling.latency_model import Work
+from gateway.scheduling.load import BatchStats, Demand
 from gateway.scheduling.queue import Queue, Ticket
-from gateway.scheduling.routing import Options
-from gateway.scheduling.runner import Runner
-from gateway.scheduling.types import Dispatch, Effect, Reason, Request, Sample, Why
+from gateway.scheduling.replica import ReplicaState
+from gateway.scheduling.routing import Affinity, Gearbox, RouteOptions, worth_staying
+from gateway.scheduling.types import Dispatch, Effect, Reason, Request, Sample
 
 # Fitting is kept off the path of a request, and bounded: this many samples, this often.
 LEARN_EVERY_SECONDS = 0.5
-LEARN_AT_MOST = 64
+MAX_SAMPLES = 64
 # That engines on one device get equal slices of it is only a guess. It is taken to double a
 # sample's error, so one that shared its device throughout counts for a quarter.
 SHARED_WEIGHT = 0.25
@@ -30,10 +27,10 @@ ANSWER_TOKENS = 256
 RECENT_SECONDS = 30.0
 
 
-class Pool:
-    def __init__(self, model: str, prospect: Prospect, effects: list[Effect]) -> None:
-        self.model = model
-        self.runners: list[Runner] = []
+class ModelState:
+    def __init__(self, name: str, best_fit: BestFit, effects: list[Effect]) -> None:
+        self.name = name
+        self.replicas: list[ReplicaState] = []
         self.queue = Queue()
         self.demand = Demand()
         self.gearbox = Gearbox()
@@ -41,40 +38,47 @@ class Pool:
         """When each recent need was last seen."""
         self._explorer = Explorer()
         self._affinity = Affinity()
-        self._prospect, self._effects = prospect, effects
-        self._options: dict[Need, Options] = {}
+        self._best_fit, self._effects = best_fit, effects
+        self._options: dict[Need, RouteOptions] = {}
         self._contexts: list[float] = []
         self._stale = True
-        self._lessons: deque[tuple[Runner, Sample, Company, float]] = deque(maxlen=LEARN_AT_MOST)
+        self._samples = deque[tuple[ReplicaState, Sample, BatchStats, float]](maxlen=MAX_SAMPLES)
         self._learned_at = -math.inf
 
+    def set_replicas(self, replicas: list[ReplicaState]) -> None:
+        self.replicas = replicas
+        peers = [replica.latency_model for replica in replicas]
+        for peer in peers:
+            peer.peers = peers
+        self.changed()
+
     def changed(self) -> None:
-        """A variant has come, gone or changed state."""
+        """A replica has been added or removed, or has changed state."""
         self._stale = True
 
     def forget_options(self) -> None:
         self._options.clear()
 
     def count_foreign(self) -> None:
-        self.demand.foreign = sum(runner.occupancy.foreign for runner in self.runners)
+        self.demand.foreign = sum(replica.occupancy.foreign for replica in self.replicas)
 
     def refresh(self) -> None:
-        """Bring the gears up to date with the engines' states and with the load."""
+        """Bring the gears up to date with the replicas' states and with the load."""
         if self._stale:
             self._stale = False
-            self._contexts = sorted({runner.context for runner in self.runners})
+            self._contexts = sorted({replica.context for replica in self.replicas})
             self._explorer.trial = None
             self.count_foreign()
-            self.gearbox.regroup(self.runners)
+            self.gearbox.regroup(self.replicas)
             self._rank()
-        elif self.gearbox.level != (level := self.demand.level or 1):
+        elif self.gearbox.load != (load := self.demand.load or 1):
             if self.gearbox.has_choice:
                 self._rank()
             else:
-                self.gearbox.level = level
+                self.gearbox.load = load
 
     def need_of(self, request: Request) -> Need:
-        """Its length is rounded up to a variant's, so that there are few distinct needs."""
+        """Its length is rounded up to a replica's context, so that there are few distinct needs."""
         self.refresh()
         tokens = request.prompt_tokens + min(request.max_tokens or 0, ANSWER_TOKENS)
         contexts = self._contexts
@@ -83,33 +87,33 @@ class Pool:
             request.needs, request.adapter, request.pin, request.min_context, context, request.avoid
         )
 
-    def options(self, need: Need, now: float) -> Options | GatewayError:
+    def options(self, need: Need, now: float) -> RouteOptions | GatewayError:
         self.refresh()
         if (options := self._options.get(need)) is None:
-            found = candidates(self.model, self.runners, need, self._prospect, now)
+            found = candidates(self.name, self.replicas, need, self._best_fit, now)
             if isinstance(found, GatewayError):
                 return found
             options = self._options[need] = routing.options_for(need, found, self.gearbox)
         return options
 
-    def dispatch(self, ticket: Ticket, options: Options, now: float) -> bool:
+    def dispatch(self, ticket: Ticket, options: RouteOptions, now: float) -> bool:
         """Bind it to a slot, unless it should wait."""
         request = ticket.request
         if not options.gears or (choice := self._choose(request, options)) is None:
             return False
-        (runner, reason), work = choice, self._work(request)
-        runner.occupancy.prompts.tokens_per_second = runner.forecast.reading_speed
-        ticket.slot = runner, runner.occupancy.enter(request.prompt_tokens, now)
-        seconds = runner.forecast.seconds(work, runner.occupancy.running + runner.occupancy.foreign)
-        self._effects.append(Dispatch(request.id, runner.id, reason, seconds))
+        (replica, reason), work = choice, self._work(request)
+        replica.occupancy.prefill.tokens_per_second = replica.forecast.prefill_speed
+        ticket.slot = replica, replica.occupancy.enter(request.prompt_tokens, now)
+        seconds = replica.forecast.seconds(work, replica.occupancy.in_flight)
+        self._effects.append(Dispatch(request.id, replica.id, reason, seconds))
         return True
 
     def serve(self, now: float) -> None:
         """Dispatch every waiting request that can go."""
         while self.queue.length:
-            for need, line in self.queue.in_order():
-                options, ticket = self.options(need, now), line.head()[2]
-                if isinstance(options, Options) and self.dispatch(ticket, options, now):
+            for need, waiting in self.queue.in_order():
+                options, ticket = self.options(need, now), waiting.head()[2]
+                if isinstance(options, RouteOptions) and self.dispatch(ticket, options, now):
                     self.queue.remove(ticket, served=True)
                     break
             else:
@@ -121,21 +125,21 @@ class Pool:
         if ticket.slot is None:
             self.queue.remove(ticket)
             return
-        runner, mark = ticket.slot
-        company = runner.occupancy.leave(mark, now, answered=sample is not None)
+        replica, mark = ticket.slot
+        batch = replica.occupancy.leave(mark, now, answered=sample is not None)
         if sample is None or sample.total_seconds <= 0:
             return
-        self._lessons.append((runner, sample, company, runner.forecast.pace))
+        self._samples.append((replica, sample, batch, replica.forecast.pace))
         if not request.side_task:
             self.demand.learn(sample)
             self.gearbox.answered()
             if request.conversation is not None:
                 tokens = sample.prompt_tokens + sample.output_tokens
-                self._affinity.remember(request.conversation, runner, tokens)
+                self._affinity.remember(request.conversation, replica, tokens)
 
     @property
     def active(self) -> bool:
-        return bool(self.demand.level or self.demand.foreign or self.queue.length or self._lessons)
+        return bool(self.demand.load or self.demand.foreign or self.queue.length or self._samples)
 
     def tick(self, seconds: float, now: float) -> None:
         self.demand.tick(now)
@@ -150,61 +154,61 @@ class Pool:
         self.serve(now)
 
     def learn(self) -> None:
-        if not self._lessons:
+        if not self._samples:
             return
-        while self._lessons:
-            runner, sample, company, pace = self._lessons.popleft()
-            share = company.device_share
+        while self._samples:
+            replica, sample, batch, pace = self._samples.popleft()
+            share = batch.device_share
             weight = max(SHARED_WEIGHT, max(0.0, 2 * share - 1) ** 2)
-            runner.speed.learn(sample, company.concurrency, weight, pace * share, company.prompts)
-        for runner in self.runners:
-            runner.speed.typical = self.demand.typical
-            runner.speed.refresh()
-            if settings := runner.settings:
-                runner.forecast = runner.forecast_with(settings, self.demand.typical)
+            fitted = replica.latency_model
+            fitted.learn(sample, batch.concurrency, weight, pace * share, batch.prefill_ratio)
+        for replica in self.replicas:
+            replica.refresh_forecast(self.demand.typical)
         if not self._stale:
             self._rank()
 
     def _rank(self) -> None:
-        self._effects.extend(self.gearbox.rank(self.demand.level))
+        self._effects.extend(self.gearbox.rank(self.demand.load))
         self._options.clear()
 
     def _work(self, request: Request) -> Work:
         output = self.demand.typical.output
         return Work(request.prompt_tokens, min(request.max_tokens or output, output))
 
-    def _choose(self, request: Request, options: Options) -> tuple[Runner, Reason] | None:
+    def _choose(
+        self, request: Request, options: RouteOptions
+    ) -> tuple[ReplicaState, Reason] | None:
         pinned, trial = request.pin is not None, self._explorer.trial
-        if trial and not pinned and trial.runner in options.ready and not request.retry:
-            if not routing.has_slot(trial.runner, pinned=False):
+        if trial and not pinned and trial.replica in options.ready and not request.retry:
+            if not routing.has_slot(trial.replica, pinned=False):
                 return None
             if request.side_task:
-                return trial.runner, routing.SIDE_TASK
+                return trial.replica, routing.SIDE_TASK
             self._explorer.dispatched()
-            return trial.runner, CALIBRATE if trial.calibrating else routing.EXPLORE
+            return trial.replica, routing.CALIBRATE if trial.calibrating else routing.EXPLORE
 
         gear = routing.soonest(options.gears, self.queue.length, pinned=pinned)
         if gear is None:
             return None
-        rush = self.demand.expects_rush or (self.demand.rushing and not gear.occupancy.running)
-        if rush and not pinned and self.gearbox.is_passing(gear):
-            # Each engine that a rush passes through keeps a share of the device until its last
-            # answer ends. By the next tick it is known how large the rush is.
+        burst = self.demand.expects_burst or (self.demand.in_burst and not gear.occupancy.running)
+        if burst and not pinned and self.gearbox.would_shift_from(gear):
+            # Each engine that a burst passes through keeps a share of the device until its last
+            # answer ends. So wait for the next tick, when the burst's size is known.
             return None
         if request.side_task and not pinned:
             return gear, routing.SIDE_TASK
-        home = None if request.conversation is None else self._affinity.home(request.conversation)
-        if home and home.runner is gear:
-            home.lost_seconds = 0.0
+        cached = self._affinity.get(request.conversation)
+        if cached and cached.replica is gear:
+            cached.lost_seconds = 0.0
         elif (
-            home
-            and home.runner in options.ready
-            and routing.has_slot(home.runner, pinned=pinned)
-            and worth_staying(home, gear, self._work(request), self.gearbox.level)
+            cached
+            and cached.replica in options.ready
+            and routing.has_slot(cached.replica, pinned=pinned)
+            and worth_staying(cached, gear, self._work(request), self.gearbox.load)
         ):
-            return home.runner, routing.PINNED if pinned else routing.AFFINITY
+            return cached.replica, routing.PINNED if pinned else routing.AFFINITY
         if len(options.gears) > 1 and routing.is_overflow(gear, options.gears):
             return gear, routing.OVERFLOW
-        if gear in self.gearbox.on_hope and options.reason.why is Why.FASTEST:
-            return gear, CALIBRATE
+        if gear in self.gearbox.optimistic and options.by_speed:
+            return gear, routing.CALIBRATE
         return gear, options.reason

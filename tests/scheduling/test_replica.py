@@ -1,11 +1,14 @@
+import ast
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 from benchmarks.simulator.hardware import GIB, Engine
 from benchmarks.simulator.traces import Phase, add_users
 from benchmarks.simulator.world import World
 from engines.fit import Fit
 from engines.messages import EngineMetrics
+from gateway import scheduling
 from gateway.errors import Code
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import (
@@ -133,3 +136,16 @@ def test_out_of_memory_is_retried_smaller_until_nothing_smaller_is_left():
         (effect,) = scheduler.failed(0, "CUDA out of memory", 1, out_of_memory=True)
     assert sizes == [20, 16, 12]
     assert isinstance(effect, Reject) and "CUDA out of memory" in effect.error.message
+
+
+def test_no_other_module_assigns_to_a_replicas_state():
+    owned = {"state", "detail", "pending_start", "pending_stop", "last_start", "keep_warm"}
+    owned |= {"prepared", "can_sleep", "retired", "held", "held_awake", "caps", "fit", "context"}
+    writers = {
+        path.name
+        for path in Path(scheduling.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if node.attr in owned
+    }
+    assert writers == {"replica.py"}

@@ -1,0 +1,251 @@
+"""Measures load: the demand on a model, and how busy each replica and its device are."""
+
+import math
+from collections import deque
+
+from msgspec import Struct
+
+from engines.messages import EngineMetrics
+from gateway.scheduling.latency_model import FIRST_GUESS, Work
+from gateway.scheduling.types import Request, Sample
+
+# Longer than the gaps between users' requests, and well inside the 4 s in which a fall is followed.
+HOLD_SECONDS = 0.75
+# Requests this close together were sent together, and more of them may be on their way.
+BURST_GAP_SECONDS = 0.05
+# This many make a burst worth expecting again: more than a client that asks two or three things.
+MIN_BURST = 4
+# The typical request is an average over about this many.
+TYPICAL_OF = 16
+# The longest pause is remembered for about 50 requests.
+PAUSE_FADING = 0.98
+
+# Above this, one more request makes an engine preempt and recompute those that it has.
+FULL_KV_USAGE = 0.95
+
+
+class Demand:
+    """A model's load, smoothed, and the size of its typical request."""
+
+    def __init__(self) -> None:
+        self.routable = 0
+        """Requests running or waiting that could go to any variant. Side tasks are not load."""
+        self.pinned = 0
+        self.foreign = 0
+        self.load = 0
+        """The load to plan for. It rises at once with `in_flight`, and falls with a delay."""
+        self.in_burst = False
+        """Requests sent together have raised the load since the last tick."""
+        self.typical = FIRST_GUESS
+        self.pause_seconds = 0.0
+        """How long its clients have lately been known to pause before their next request."""
+        self.quiet_since = self._arrived_at = -math.inf
+        self._samples = 0
+        self._paired = self._pair_led_burst = False
+        self._previous = self._held = 0
+        self._peaks: deque[tuple[float, int]] = deque()
+
+    @property
+    def in_flight(self) -> int:
+        return self.routable + self.pinned + self.foreign
+
+    @property
+    def expects_burst(self) -> bool:
+        """True if a second request has come since the last tick, and last time a burst followed."""
+        return self._paired and self._pair_led_burst
+
+    def arrive(self, request: Request, now: float, last_start_at: float) -> None:
+        if request.side_task:
+            return
+        if self.routable or self.pinned:
+            paused = now - self._arrived_at
+        else:
+            # If an engine came up meanwhile, the client was probably waiting on that one.
+            paused = now - self.quiet_since if last_start_at < self.quiet_since else 0.0
+        self.pause_seconds = max(paused, self.pause_seconds * PAUSE_FADING)
+        self.in_burst |= now - self._arrived_at < BURST_GAP_SECONDS and self.in_flight >= self.load
+        self._paired |= self.in_flight == self.load == 1
+        self._arrived_at = now
+        if request.pin is None:
+            self.routable += 1
+        else:
+            self.pinned += 1
+        # One more than before may be a client whose last request is about to be released, so
+        # that counts only while it lasts.
+        if (in_flight := self.in_flight) > self._held + 1 or not self._held:
+            self._hold(in_flight, now)
+        self.load = max(self._held, in_flight)
+
+    def leave(self, request: Request, now: float) -> None:
+        if request.side_task:
+            return
+        if request.pin is None:
+            self.routable -= 1
+        else:
+            self.pinned -= 1
+        self.quiet_since = now
+        self.load = max(self._held, min(self.load, self.in_flight))
+
+    def learn(self, sample: Sample) -> None:
+        self._samples += 1
+        step = 1 / min(self._samples, TYPICAL_OF)
+        prompt, output, cached = self.typical.prompt, self.typical.output, self.typical.cached
+        self.typical = Work(
+            prompt + (sample.prompt_tokens - prompt) * step,
+            output + (sample.output_tokens - output) * step,
+            cached + (min(sample.cached_tokens, sample.prompt_tokens) - cached) * step,
+        )
+
+    def tick(self, now: float) -> None:
+        in_flight = self.in_flight
+        if self._paired:
+            self._pair_led_burst = self.in_burst and in_flight >= MIN_BURST
+        self.in_burst = self._paired = False
+        while self._peaks and self._peaks[0][0] <= now - HOLD_SECONDS:
+            self._peaks.popleft()
+        self._hold(min(in_flight, max(self._previous, 1)), now)
+        self._previous, self.load = in_flight, max(self._held, in_flight)
+
+    def _hold(self, in_flight: int, now: float) -> None:
+        """`_peaks` falls from left to right, so its first is the window's highest."""
+        while self._peaks and self._peaks[-1][1] <= in_flight:
+            self._peaks.pop()
+        self._peaks.append((now, in_flight))
+        self._held = self._peaks[0][1]
+
+
+class ShareClock:
+    """The virtual time of processor sharing: an engine among requests, or a device among engines.
+
+    The clock runs at 1/n of real time while it has n users. So two readings give a user's share
+    over any period, at a cost that does not depend on how many came and went.
+    """
+
+    __slots__ = ("_clock", "_read_at", "users")
+
+    def __init__(self) -> None:
+        self.users = 0
+        self._clock = self._read_at = 0.0
+
+    def change(self, by: int, now: float) -> float:
+        """Returns the clock."""
+        if self.users:
+            self._clock += (now - self._read_at) / self.users
+        self._read_at = now
+        self.users += by
+        return self._clock
+
+
+class PrefillClock:
+    """An engine reads prompts in turn, and each prompt delays all of its running requests.
+
+    The clock advances by the tokens read, divided among those requests. So one that arrives behind
+    a backlog is charged its part of that, and does not make the engine look slow.
+    """
+
+    __slots__ = ("_clock", "_read", "_read_at", "sent", "tokens_per_second")
+
+    def __init__(self) -> None:
+        self.tokens_per_second = math.inf
+        """A prediction, since the scheduler does not hear when a prompt has been read."""
+        self.sent = 0
+        self._read = self._clock = self._read_at = 0.0
+
+    def advance(self, running: int, now: float, surely_read: int = 0) -> float:
+        """Returns the clock."""
+        if self._read < self.sent:
+            lately = (now - self._read_at) * self.tokens_per_second if now > self._read_at else 0
+            read = min(self.sent, max(surely_read, self._read + lately))
+            self._clock += (read - self._read) / max(1, running)
+            self._read = read
+        self._read_at = now
+        return self._clock
+
+    def withdraw(self, tokens: int, up_to: int) -> None:
+        """Skip the unread part of a refused or abandoned prompt, since it delays nobody."""
+        self._read = max(self._read, min(up_to, self._read + tokens))
+
+
+class ClockMark(Struct, frozen=True):
+    """The clocks' values when a request was dispatched."""
+
+    now: float
+    engine_clock: float
+    device_clock: float
+    prefill_clock: float
+    prompt_tokens: int
+    sent_tokens: int
+    """The tokens of its prompt and of all earlier prompts."""
+
+
+class BatchStats(Struct, frozen=True):
+    """The conditions that a request ran under, averaged over its time."""
+
+    concurrency: float
+    device_share: float
+    prefill_ratio: float
+    """Its share of all the prompt tokens read meanwhile, as a multiple of its own prompt."""
+
+
+class Occupancy:
+    def __init__(self) -> None:
+        self.running = 0
+        self.foreign = 0
+        """Requests from the engine's other clients."""
+        self.cache_full = False
+        self.used_at = 0.0
+        self._device = ShareClock()
+        self._device_offset = 0.0
+        """Keeps the device's clock from jumping when the engine is moved to another."""
+        self._engine, self.prefill = ShareClock(), PrefillClock()
+        """They run on the device's clock, since the engine has only that time to divide."""
+        self._peak = 0
+        self._surplus = 0
+
+    @property
+    def in_flight(self) -> int:
+        return self.running + self.foreign
+
+    def move_to(self, device: ShareClock, now: float) -> None:
+        busy = self.running > 0
+        self._device_offset += self._device.change(-busy, now) - device.change(busy, now)
+        self._device = device
+        self.observe(None, now)
+
+    def enter(self, prompt_tokens: int, now: float) -> ClockMark:
+        self.running += 1
+        self._peak = max(self._peak, self.running)
+        self.used_at = now
+        device_clock = self._device.change(self.running == 1, now) + self._device_offset
+        engine_clock = self._engine.change(1, device_clock)
+        prefill_clock = self.prefill.advance(self.running - 1, device_clock)
+        self.prefill.sent += prompt_tokens
+        return ClockMark(
+            now, engine_clock, device_clock, prefill_clock, prompt_tokens, self.prefill.sent
+        )
+
+    def leave(self, mark: ClockMark, now: float, *, answered: bool = True) -> BatchStats:
+        self.running -= 1
+        self.used_at = now
+        device_clock = self._device.change(-(self.running == 0), now) + self._device_offset
+        device_seconds = device_clock - mark.device_clock
+        engine_seconds = self._engine.change(-1, device_clock) - mark.engine_clock
+        surely_read = mark.sent_tokens if answered else 0
+        prefill_clock = self.prefill.advance(self.running + 1, device_clock, surely_read)
+        if not answered:
+            self.prefill.withdraw(mark.prompt_tokens, up_to=mark.sent_tokens)
+        read_tokens = prefill_clock - mark.prefill_clock
+        prefill_ratio = read_tokens / mark.prompt_tokens if mark.prompt_tokens else 1.0
+        if engine_seconds <= 0 or now <= mark.now:
+            return BatchStats(self._engine.users + 1, 1.0, prefill_ratio)
+        share = min(1.0, device_seconds / (now - mark.now))
+        return BatchStats(max(1.0, device_seconds / engine_seconds), share, prefill_ratio)
+
+    def observe(self, metrics: EngineMetrics | None, now: float) -> None:
+        """An engine's figures lag ours, so only a surplus seen twice running is someone else's."""
+        surplus = max(0, metrics.running + metrics.waiting - self._peak) if metrics else 0
+        foreign = min(surplus, self._surplus)
+        device_clock = self._device.change(0, now) + self._device_offset
+        self._engine.change(foreign - self.foreign, device_clock)
+        self.foreign, self._surplus, self._peak = foreign, surplus, self.running
+        self.cache_full = metrics is not None and (metrics.kv_usage or 0) >= FULL_KV_USAGE

@@ -1,0 +1,393 @@
+"""The state of one replica. Other modules read it, and change it only through its methods."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from engines.fit import DeviceKind, Fit, NoFit
+from gateway.scheduling.latency_model import Forecast, LatencyModel, Work, pace_of
+from gateway.scheduling.lifecycle import (
+    DOWN,
+    GOING_DOWN,
+    Backoff,
+    StartRequest,
+    StopRequest,
+    Transition,
+    Trigger,
+)
+from gateway.scheduling.load import Occupancy
+from gateway.scheduling.types import (
+    Prepare,
+    Reason,
+    ReplicaSpec,
+    ReplicaView,
+    Sleep,
+    Start,
+    State,
+    Stop,
+    Wake,
+    Why,
+)
+
+PROFILE_VERSION = 1
+# vLLM's sleep mode moves the weights from RAM instead of reading and compiling them again.
+WAKE_SHARE_OF_START = 0.1
+# A sleeping vLLM keeps its CUDA context and graphs: up to about a tenth of what it held.
+SLEEPING_SHARE = 0.1
+# After running out of memory, an engine is offered this share of what it asked for, a few times:
+# estimates are meant to be within 10%.
+SHRINK = 0.85
+MAX_SHRINKS = 3
+
+
+@dataclass
+class DurationEstimate:
+    prior_seconds: float
+    measured_seconds: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.prior_seconds if self.measured_seconds is None else self.measured_seconds
+
+    def observe(self, seconds: float) -> None:
+        """The latest counts for half, since a first start is often far slower than the rest."""
+        known = self.measured_seconds
+        self.measured_seconds = seconds if known is None else (known + seconds) / 2
+
+
+class ReplicaState:
+    def __init__(self, spec: ReplicaSpec, typical: Work, on_change: Callable[[], None]) -> None:
+        self.spec = spec
+        self.id, self.name, self.model = spec.id, spec.name, spec.model
+        self.state = State.UNAVAILABLE if spec.unavailable else State.STOPPED
+        self.detail = spec.unavailable or "not needed yet"
+        self.since = 0.0
+        """When it entered its state."""
+        self.ready_at = -math.inf
+        self.prepared = self.can_sleep = self.retired = False
+
+        self.pending_start: StartRequest | None = None
+        self.pending_stop: StopRequest | None = None
+        self.last_start: StartRequest | None = None
+        resident = Trigger.RESIDENT if spec.resident else None
+        self.keep_warm = Trigger.PRELOAD if spec.preload else resident
+        """If set, it is started whenever there is memory to spare."""
+
+        self.ideal: Fit | NoFit = NoFit("No device has been read yet.")
+        """Its settings with the devices to itself."""
+        self.fit: Fit | None = None
+        """Its settings while it has a process."""
+        self.context: float = math.inf
+        """Tokens per request: what it runs with, else the most that it could."""
+        self.held: Mapping[str, int] = {}
+        self.held_awake: Mapping[str, int] = {}
+        self.caps: Mapping[str, int] = {}
+        """The most bytes to offer it, by device, after a start ran out of memory."""
+        self._shrinks = 0
+
+        self.backoff = Backoff()
+        self.occupancy = Occupancy()
+        self.latency_model = LatencyModel(spec.prior)
+        self.start_time = DurationEstimate(spec.prior.start_seconds)
+        self.wake_time = DurationEstimate(spec.prior.start_seconds * WAKE_SHARE_OF_START)
+        self.forecast = Forecast(self.latency_model, typical, 1, 1.0)
+        self._on_change = on_change
+        # An invalid profile is ignored, and the replica is measured again.
+        with suppress(AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
+            self._restore(spec.profile or {})
+
+    # What is asked of it. `reconcile` carries these requests out when the devices allow.
+
+    def request_start(self, start: StartRequest) -> None:
+        self.pending_start = start
+
+    def cancel_start(self) -> None:
+        self.pending_start = None
+
+    def stay_down(self) -> None:
+        self.pending_start = self.keep_warm = None
+
+    def request_stop(self, stop: StopRequest, now: float) -> None:
+        """It takes no more requests, and goes down once it has none."""
+        self.pending_stop = stop
+        if self.state is State.READY:
+            self._move(Transition.DRAIN, now, stop.reason.text)
+
+    def cancel_stop(self, now: float) -> None:
+        self.pending_stop = None
+        if self.state is State.DRAINING:
+            self._move(Transition.RESUME, now, "its memory was not needed after all")
+
+    def load(self, start: StartRequest, now: float) -> None:
+        """Request a start, and end any back-off."""
+        if self.state is State.FAILED:
+            self._move(Transition.RECOVER, now, start.reason.text)
+        self.pending_start, self.backoff.retry_at = start, now
+
+    def unload(self, reason: Reason, now: float) -> None:
+        self.stay_down()
+        if self.state not in DOWN and self.state is not State.STOPPING:
+            self.request_stop(StopRequest(reason), now)
+
+    def retire(self) -> None:
+        self.retired = True
+        self._on_change()
+
+    def note_no_room(self, misfit: NoFit) -> None:
+        self.detail = misfit.reason
+
+    # Transitions that give the runtime an effect to carry out.
+
+    def prepare(self, now: float) -> Prepare:
+        self._move(Transition.PREPARE, now, "fetching what it needs")
+        return Prepare(self.id)
+
+    def start(self, fit: Fit, start: StartRequest, now: float) -> Start | Wake:
+        self.pending_start, self.last_start, reason = None, start, start.reason
+        if self.state is State.ASLEEP:
+            self.held = _larger({**self.held_awake, **self.held}, self.held_awake)
+            self._move(Transition.WAKE, now, reason.text)
+            return Wake(self.id, reason)
+        self._use(fit)
+        self.held = self.held_awake = fit.footprint
+        self._move(Transition.START, now, reason.text)
+        return Start(self.id, fit, reason, probe=self.backoff.suspect)
+
+    def stop(self, stop: StopRequest, now: float) -> Stop | Sleep:
+        self.pending_stop = None
+        if stop.sleep and self.state is State.DRAINING:
+            self.held = _larger(self.sleeping_footprint(), self.held)
+            self._move(Transition.SLEEP, now, stop.reason.text)
+            return Sleep(self.id, stop.reason)
+        self._move(Transition.STOP, now, stop.reason.text)
+        return Stop(self.id, stop.reason)
+
+    def crash(self, cause: str, now: float) -> Stop:
+        """A dead engine is freeing its memory already, so this stop does not wait its turn."""
+        self.backoff.crashed(cause, now - self.ready_at, now)
+        if self.state is State.READY:
+            self.keep_warm = self.keep_warm or Trigger.RESTART
+        self._move(Transition.CRASH, now, cause)
+        return Stop(self.id, Reason(Why.FAULT, cause))
+
+    # Transitions for the outcome of an effect.
+
+    def finish_preparing(self, now: float) -> None:
+        self.prepared = True
+        self._move(Transition.FINISH_PREPARING, now, "waiting for memory, or for a need")
+        if self.pending_start and self.pending_start.trigger is Trigger.SWITCH:
+            # A download can outlast the load that called for it, so the switch is decided again.
+            self.cancel_start()
+
+    def allow_sleep(self) -> None:
+        self.can_sleep = True
+
+    def finish_starting(self, measured: Mapping[str, int], context: int | None, now: float) -> None:
+        duration = self.wake_time if self.state is State.WAKING else self.start_time
+        duration.observe(now - self.since)
+        # RAM is taken as it is touched, so a new engine shows less than it will use.
+        in_ram = {name: held for name, held in self.held_awake.items() if name not in self.gpus}
+        self.held = self.held_awake = _larger({**self.held_awake, **measured}, in_ram)
+        self.context = context or self.context
+        self.ready_at = self.occupancy.used_at = now
+        self.backoff.cannot_start = self.backoff.suspect = False
+        self._shrinks = 0
+        self._cancel_restart()
+        self._move(Transition.FINISH_STARTING, now)
+        if self.pending_stop:
+            self.request_stop(self.pending_stop, now)
+
+    def finish_sleeping(self, measured: Mapping[str, int], now: float) -> None:
+        self.held = {**self.sleeping_footprint(), **measured}
+        self._move(Transition.FINISH_SLEEPING, now)
+        self.occupancy.observe(None, now)
+
+    def finish_stopping(self, now: float) -> None:
+        self._go_down(Transition.FINISH_STOPPING, now)
+        self.caps = {}
+        self._back_off(now)
+
+    def fail(self, cause: str, now: float) -> bool:
+        """True if a start or its preparation failed. Then `shrink` or `give_up` must follow."""
+        crashed = self.state in (State.WAKING, State.FALLING_ASLEEP)
+        self._go_down(Transition.FAIL, now, cause)
+        if crashed:
+            self.backoff.crashed(cause, now - self.ready_at, now)
+            self._back_off(now)
+        return not crashed
+
+    def shrink(self, fit: Fit, room: Mapping[str, int]) -> bool:
+        """Start again with less memory than `fit`. False if there are no smaller settings."""
+        self._shrinks += 1
+        self.caps = {d.name: int(fit.footprint.get(d.name, 0) * SHRINK) for d in fit.devices}
+        smaller = self.fit_within(room)
+        if self._shrinks <= MAX_SHRINKS and isinstance(smaller, Fit) and smaller != fit:
+            self.keep_warm = self.keep_warm or Trigger.RESTART
+            return True
+        self.caps, self._shrinks = {}, 0
+        return False
+
+    def give_up(self, cause: str, now: float) -> None:
+        self.backoff.failed_to_start(cause, now)
+        self._back_off(now)
+
+    def end_backoff(self, now: float, *, restart: bool) -> None:
+        if not restart:
+            self._cancel_restart()
+        self._move(Transition.RECOVER, now)
+
+    def _move(self, transition: Transition, now: float, detail: str | None = None) -> None:
+        assert self.state in transition.sources, f"{self.label} is {self.state}: {transition.name}"
+        self.state, self.since = transition.target, now
+        self.detail = self.detail if detail is None else detail
+        if self.state in DOWN:
+            self.held, self.can_sleep = {}, False
+            self._use(None)
+        self._on_change()
+
+    def _go_down(self, transition: Transition, now: float, detail: str | None = None) -> None:
+        self.pending_stop = None
+        self._move(transition, now, detail)
+        self.occupancy.observe(None, now)
+
+    def _back_off(self, now: float) -> None:
+        if self.backoff.retry_at > now:
+            self.pending_start, self.keep_warm = None, self.keep_warm or Trigger.RESTART
+            self._move(Transition.BACK_OFF, now, self.backoff.cause)
+
+    def _cancel_restart(self) -> None:
+        if self.keep_warm is Trigger.RESTART:
+            self.keep_warm = None
+
+    # Its settings and its speed.
+
+    def refit(self, capacities: Mapping[str, int]) -> None:
+        """Call this when the devices, or what is known of its footprint, have changed."""
+        if self.state is not State.UNAVAILABLE:
+            self.ideal = self.spec.fit(capacities)
+            if isinstance(self.ideal, Fit):
+                self.latency_model.scale_prior(pace_of(self.ideal))
+            if self.fit is None:
+                self._use(None)
+        self._on_change()
+
+    def refresh_forecast(self, typical: Work) -> None:
+        self.latency_model.typical = typical
+        self.latency_model.refresh()
+        if settings := self.settings:
+            self.forecast = self.forecast_with(settings, typical)
+
+    def _use(self, fit: Fit | None) -> None:
+        """Predict for these settings from now on; for its ideal ones, if `None`."""
+        self.fit = fit
+        if settings := self.settings:
+            self.context = settings.context or math.inf
+            self.forecast = self.forecast_with(settings, self.forecast.typical)
+
+    def forecast_with(self, fit: Fit, typical: Work) -> Forecast:
+        """The latency model describes its ideal settings, so others are scaled from those."""
+        pace = pace_of(fit) / pace_of(self.ideal) if isinstance(self.ideal, Fit) else 1.0
+        return Forecast(self.latency_model, typical, fit.slots, pace)
+
+    def fit_within(self, room: Mapping[str, int]) -> Fit | NoFit:
+        capped = {name: max(0, min(free, self.caps.get(name, free))) for name, free in room.items()}
+        return self.spec.fit(capped)
+
+    def sleeping_footprint(self) -> dict[str, int]:
+        """Its weights move to the RAM of its node, and a little stays on each GPU."""
+        assert self.fit
+        held = dict(self.held_awake)
+        for device in self.fit.devices:
+            held[device.name] = int(held.get(device.name, 0) * SLEEPING_SHARE)
+            host = f"{device.node}/host" if device.node else "host"
+            held[host] = held.get(host, 0) + self.fit.weights_bytes // len(self.fit.devices)
+        return held
+
+    @property
+    def label(self) -> str:
+        return f"{self.model}/{self.name}"
+
+    @property
+    def leaving(self) -> bool:
+        return self.pending_stop is not None or self.state in GOING_DOWN
+
+    @property
+    def unavailable(self) -> str | None:
+        """Why it cannot run, whatever memory is freed. A device that it lacks may yet appear."""
+        if self.state is State.STOPPED and isinstance(self.ideal, NoFit) and self.ideal.no_device:
+            return self.ideal.reason
+        return self.spec.unavailable
+
+    @property
+    def settings(self) -> Fit | None:
+        return self.fit or (self.ideal if isinstance(self.ideal, Fit) else None)
+
+    @property
+    def devices(self) -> frozenset[str]:
+        """Where its process computes."""
+        return devices_of(self.fit) if self.fit else frozenset()
+
+    @property
+    def gpus(self) -> frozenset[str]:
+        devices = self.fit.devices if self.fit else ()
+        return frozenset(device.name for device in devices if device.kind is not DeviceKind.CPU)
+
+    @property
+    def max_context(self) -> float:
+        """The longest context that it could have, if need be after a restart."""
+        if self.fit and self.fit.context and isinstance(self.ideal, Fit):
+            longest = self.ideal.context or 0
+            return longest if longest > self.fit.context else self.context
+        return self.context
+
+    @property
+    def startup_seconds(self) -> float:
+        """How long it takes to become ready from its present state."""
+        return (self.wake_time if self.state is State.ASLEEP else self.start_time).seconds
+
+    @property
+    def restart_seconds(self) -> float:
+        """How long it would take to become ready again after an eviction."""
+        return (self.wake_time if self.can_sleep else self.start_time).seconds
+
+    def view(self, *, chosen: bool) -> ReplicaView:
+        fitted, slots, pace = self.latency_model, self.forecast.slots, self.forecast.pace
+        steps = [] if fitted.unknown else [*(2**i for i in range(9) if 2**i < slots), slots]
+        misfit = self.state is State.STOPPED and isinstance(self.ideal, NoFit)
+        return ReplicaView(
+            state=State.UNAVAILABLE if self.unavailable else self.state,
+            detail=self.ideal.reason if misfit else self.detail,
+            fit=self.settings,
+            held=self.held,
+            running=self.occupancy.running,
+            chosen=chosen,
+            speed={n: fitted.tokens_per_second(n) * pace for n in steps},
+            samples=fitted.samples,
+            start_seconds=self.start_time.seconds,
+        )
+
+    def profile(self) -> dict[str, Any]:
+        return {
+            "version": PROFILE_VERSION,
+            "start_seconds": self.start_time.measured_seconds,
+            "wake_seconds": self.wake_time.measured_seconds,
+            **self.latency_model.store(),
+        }
+
+    def _restore(self, profile: Mapping[str, Any]) -> None:
+        if profile["version"] != PROFILE_VERSION:
+            return
+        self.latency_model.restore(profile)
+        for duration, key in ((self.start_time, "start_seconds"), (self.wake_time, "wake_seconds")):
+            if profile[key] is not None and 0 <= profile[key] < math.inf:
+                duration.observe(profile[key])
+
+
+def devices_of(fit: Fit) -> frozenset[str]:
+    return frozenset(device.name for device in fit.devices)
+
+
+def _larger(held: Mapping[str, int], floor: Mapping[str, int]) -> dict[str, int]:
+    return {name: max(size, floor.get(name, 0)) for name, size in held.items()}

@@ -1,0 +1,74 @@
+"""All of the scheduler's state: the models, their replicas, and the ledger kept in step."""
+
+import math
+from collections.abc import Mapping
+
+from gateway.scheduling.ledger import Ledger
+from gateway.scheduling.lifecycle import CHANGING
+from gateway.scheduling.load import ShareClock
+from gateway.scheduling.model import ModelState
+from gateway.scheduling.replica import ReplicaState
+from gateway.scheduling.types import Effect, Forget, QueueLimits, ReplicaId, ReplicaSpec
+
+
+class SchedulerState:
+    def __init__(self, limits: QueueLimits) -> None:
+        self.limits = limits
+        self.replicas: dict[ReplicaId, ReplicaState] = {}
+        self.models: dict[str, ModelState] = {}
+        self.ledger = Ledger(self.replicas.values())
+        self.effects: list[Effect] = []
+        self.last_start_at = -math.inf
+
+    def add(self, spec: ReplicaSpec) -> None:
+        if (model := self.models.get(spec.model)) is None:
+            model = ModelState(spec.model, self.ledger.best_fit, self.effects)
+            self.models[spec.model] = model
+        replica = self.replicas[spec.id] = ReplicaState(spec, model.demand.typical, model.changed)
+        model.set_replicas([*model.replicas, replica])
+        self.refit(replica)
+
+    def remove(self, replica: ReplicaState) -> None:
+        del self.replicas[replica.id]
+        model = self.models[replica.model]
+        model.set_replicas([other for other in model.replicas if other is not replica])
+        if not model.replicas:
+            del self.models[replica.model]
+        self.effects.append(Forget(replica.id))
+
+    def refit(self, replica: ReplicaState) -> None:
+        replica.refit(self.ledger.capacities())
+
+    def busy_devices(self) -> set[str]:
+        return {name for r in self.replicas.values() if r.state in CHANGING for name in r.devices}
+
+    def started(
+        self, replica: ReplicaState, measured: Mapping[str, int], context: int | None, now: float
+    ) -> None:
+        replica.finish_starting(measured, context, now)
+        self.last_start_at = now
+        account = self.ledger.accounts.get(min(replica.devices, default=""))
+        replica.occupancy.move_to(account.compute if account else ShareClock(), now)
+        self.ledger.settle(replica, replica.held, now)
+        self.ledger.note_unseen(replica, measured)
+        self.refit(replica)
+
+    def slept(self, replica: ReplicaState, measured: Mapping[str, int], now: float) -> None:
+        before = replica.held
+        replica.finish_sleeping(measured, now)
+        self.ledger.settle(replica, before, now)
+
+    def stopped(self, replica: ReplicaState, now: float) -> None:
+        before = replica.held
+        replica.finish_stopping(now)
+        self.ledger.settle(replica, before, now)
+        self.refit(replica)
+
+    def failed(self, replica: ReplicaState, cause: str, now: float, out_of_memory: bool) -> None:
+        before, fit = replica.held, replica.fit
+        was_starting = replica.fail(cause, now)
+        self.ledger.settle(replica, before, now)
+        self.refit(replica)
+        room = self.ledger.limits(with_returning=True)
+        if was_starting and not (out_of_memory and fit and replica.shrink(fit, room)):
+            replica.give_up(cause, now)
