@@ -6,22 +6,20 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import ClassVar
 
-import msgspec
-
 from engines import cards, headers, worker
-from engines.base import Engine, Files, Instance, Launch, Loaded, Traits
+from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.cards import cuda_version, nvidia
 from engines.errors import BadWeights, Unavailable
 from engines.exllama import install, sizing
-from engines.exllama.options import user_flags
+from engines.exllama.options import INSTANCE_KEY, user_flags
 from engines.fit import Budget, Device, Fit, NoFit
-from engines.http import ServerInstance, launched
+from engines.http import EngineServer, launched
 from engines.installs import environment
 from engines.installs.environment import start_or_roll_back
-from engines.messages import Generation
 from engines.model_info import Format, ModelInfo
 from engines.process import inherited_variables
 from engines.progress import Progress
+from engines.rpc.client import RpcInstance
 from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec
 from engines.weights import fetch_files
@@ -132,9 +130,8 @@ class ExLlama(Engine):
                 template.write(info.chat_template.encode())
                 argv.append(f"--chat-template={template.name}")
             async with launched(launch, argv, env=_ISOLATED, ready_path="/health") as server:
-                instance = WorkerInstance(server, spec.model)
-                health = await server.client.look_up("/health")
-                instance.loaded = msgspec.convert(health, Loaded)
+                instance = WorkerInstance(server)
+                instance.loaded = await instance.read_loaded()
                 return instance
 
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:
@@ -154,15 +151,16 @@ class ExLlamaV3(ExLlama):
     traits = replace(_TRAITS, formats=frozenset({Format.EXL3}))
 
 
-class _Count(msgspec.Struct):
-    input_tokens: int
+class WorkerInstance(RpcInstance):
+    def __init__(self, server: EngineServer) -> None:
+        super().__init__(server.client, INSTANCE_KEY)
+        self._server, self.pid = server, server.pid
 
+    async def wait(self) -> str:
+        return await self._server.wait()
 
-class WorkerInstance(ServerInstance):
-    async def count_tokens(self, request: Generation) -> int:
-        route = "chat/completions" if request.kind == "chat" else "completions"
-        reply = await self.client.call(f"{route}/input_tokens", self.payload(request), _Count)
-        return reply.input_tokens
+    async def stop(self) -> None:
+        await self._server.stop()
 
 
 def _flags(launch: Launch) -> Iterator[str]:

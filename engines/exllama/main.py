@@ -10,9 +10,9 @@ from aiohttp import web
 
 from engines.base import Instance
 from engines.errors import EngineError
-from engines.exllama.options import WorkerOptions, read_options
+from engines.exllama.options import INSTANCE_KEY, WorkerOptions, read_options
+from engines.rpc.server import RpcServer
 from engines.worker.instance import DriverInstance
-from engines.worker.server import application
 
 _DRIVERS = {
     "exllamav2": "engines.exllama.driver_v2:ExLlamaV2Driver",
@@ -22,14 +22,13 @@ _DRIVERS = {
 
 async def serve(instance: Instance, socket: Path) -> str:
     """Return when the instance ends, with the cause."""
-    # Cancelling a handler is how a closed connection stops its job, even during the prompt.
-    runner = web.AppRunner(application(instance), access_log=None, handler_cancellation=True)
-    await runner.setup()
+    server = RpcServer({INSTANCE_KEY: instance})
+    await server.runner.setup()
     try:
-        await web.UnixSite(runner, str(socket)).start()
+        await web.UnixSite(server.runner, str(socket)).start()
         return await instance.wait()
     finally:
-        await runner.cleanup()
+        await server.close()
 
 
 async def _load_and_serve(options: WorkerOptions) -> str:

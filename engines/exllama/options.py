@@ -9,6 +9,8 @@ from typing import NoReturn
 from engines.errors import BadSpec
 from engines.worker.ngrams import DRAFT_TOKENS
 
+INSTANCE_KEY = "worker"  # The name of the one instance on its `RpcServer`.
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:

@@ -66,9 +66,8 @@ class DriverInstance(Instance):
             with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        submission = Submission(
-            await self._on_tokenizer_thread(self._inputs.prepare, request), emit
-        )
+        output = await self._on_tokenizer_thread(self._inputs.prepare, request)
+        submission = Submission(output, emit)
         self._batch.submit(submission)
         try:
             while isinstance(event := await events.get(), Delta):

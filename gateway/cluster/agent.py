@@ -10,13 +10,11 @@ from engines.base import Files, Instance, Launch
 from engines.errors import EngineError, Fault
 from engines.fit import Device
 from engines.folders import state_dir
-from engines.messages import EngineMetrics
 from engines.progress import Progress
 from engines.registry import engine_named
 from engines.spec import Spec
 from gateway.cluster import ray_api
-from gateway.cluster.node_server import NodeServer
-from gateway.cluster.remote import InstanceInfo
+from gateway.cluster.remote import InstanceInfo, NodeServer
 from gateway.runtime.backend import Backend, last_lines
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.types import MemoryReading
@@ -78,9 +76,6 @@ class Agent:
 
     async def usage(self, key: str) -> Mapping[str, int]:
         return await self._machine.usage(self._instance(key))
-
-    async def metrics(self, key: str) -> EngineMetrics | None:
-        return await self._instance(key).metrics()
 
     async def sleep(self, key: str) -> None:
         await self._instance(key).sleep()

@@ -33,7 +33,7 @@ class Node:
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to the cause."""
         self._agent = agent
-        self._connection: HttpClient | None = None
+        self._client: HttpClient | None = None
         self._tasks = Tasks()
         self._reading: asyncio.Task[None] | None = None
         self._read_since = 0.0
@@ -41,10 +41,10 @@ class Node:
     async def connect(self, port: int) -> None:
         secret = secrets.token_urlsafe()
         url = await self.call("listen", self.member.address, port, secret)
-        self._connection = HttpClient(Endpoint(url, api_key=secret))
+        self._client = HttpClient(Endpoint(url, api_key=secret))
         try:
             async with asyncio.timeout(CONTROL_SECONDS):
-                session = await self._connection.open("GET", "/session")
+                session = await self._client.open("GET", "/session")
         except (Fault, TimeoutError):
             raise Fault(
                 f"{url} cannot be reached. Open that port, or set `cluster.node_port` to one "
@@ -80,7 +80,7 @@ class Node:
         )
 
     async def start(self, launch: Launch, ray_address: str) -> RemoteInstance:
-        assert self._connection is not None
+        assert self._client is not None
         key = secrets.token_hex(8)
         try:
             started = await self.call("start", key, launch, ray_address)
@@ -88,7 +88,7 @@ class Node:
             with suppress(Fault, TimeoutError):
                 await asyncio.wait_for(self.call("stop", key), SILENT_SECONDS)
             raise
-        return RemoteInstance(key, started, self._connection, self.call)
+        return RemoteInstance(key, started, self._client, self.call)
 
     def mark_lost(self, cause: str) -> None:
         if not self.lost.done():
@@ -98,8 +98,8 @@ class Node:
         """The node stops its engines when it sees the connection close."""
         self.mark_lost("it has left the cluster")
         await self._tasks.cancel()
-        if self._connection:
-            await self._connection.close()
+        if self._client:
+            await self._client.close()
         await self.reservations.close()
 
     async def _watch(self, session: HttpResponse) -> None:

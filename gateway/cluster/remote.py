@@ -1,21 +1,21 @@
-"""An engine on another node, as the gateway holds it."""
+"""An engine on another node: the instance that the gateway holds, and the server on the node."""
 
-from collections.abc import AsyncGenerator, Sequence
+import asyncio
+import hmac
+import socket
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol
 
-import msgspec
+from aiohttp import web
 
 from engines.base import Instance, Loaded
 from engines.errors import Fault
 from engines.http import HttpClient
-from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
-from gateway.cluster.wire import Documents, Failure, Line, Reply
-
-T = TypeVar("T")
-
-_LINES = msgspec.json.Decoder(Line)
+from engines.rpc.client import RpcInstance
+from engines.rpc.server import RpcServer
+from gateway.listener import BACKLOG, allow_many_connections, url_of
 
 
 @dataclass(frozen=True)
@@ -31,57 +31,18 @@ class AgentCall(Protocol):
     async def __call__(self, method: str, *args: object) -> Any: ...
 
 
-class RemoteInstance(Instance):
-    """Requests go over HTTP. What concerns its life goes through Ray."""
+class RemoteInstance(RpcInstance):
+    """Requests go to the node's server. Sleeping, waking and stopping go through Ray."""
 
     def __init__(
-        self, key: str, started: InstanceInfo, connection: HttpClient, call_agent: AgentCall
+        self, key: str, started: InstanceInfo, client: HttpClient, call_agent: AgentCall
     ) -> None:
+        super().__init__(client, key)
         self.loaded, self.pid, self.can_sleep = started.loaded, started.pid, started.can_sleep
-        self._key = key
-        self._connection = connection
         self._call_agent = call_agent
-
-    async def generate(self, request: Generation) -> AsyncGenerator[Delta | Finish, None]:
-        response = await self._connection.post(f"/{self._key}/generate", request)
-        unread, last = b"", None
-        try:
-            # To the end of the body, so that the connection can be used again.
-            while data := await response.readany():
-                lines, _, unread = (unread + data).rpartition(b"\n")
-                for event in _LINES.decode_lines(lines):
-                    if isinstance(event, Delta):
-                        yield event
-                    else:
-                        last = event
-        except (OSError, msgspec.DecodeError) as error:
-            raise self._connection.lost(error) from None
-        finally:
-            response.close()
-        if isinstance(last, Failure):
-            raise last.as_error()
-        if last is None:
-            raise Fault("The node ended the answer early.")
-        yield last
-
-    async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
-        return await self._call("embed", inputs, Reply[Embeddings])
-
-    async def rerank(self, query: str, documents: Sequence[str]) -> Ranking:
-        return await self._call("rerank", Documents(query, list(documents)), Reply[Ranking])
-
-    async def count_tokens(self, request: Generation) -> int | None:
-        return await self._call("count", request, Reply[int | None])
 
     async def usage(self) -> dict[str, int]:
         return dict(await self._call_agent("usage", self._key))
-
-    async def metrics(self) -> EngineMetrics | None:
-        try:
-            metrics: EngineMetrics | None = await self._call_agent("metrics", self._key)
-        except Fault:
-            return None
-        return metrics
 
     async def sleep(self) -> None:
         await self._call_agent("sleep", self._key)
@@ -99,8 +60,47 @@ class RemoteInstance(Instance):
         with suppress(Fault):  # a node that is lost stops its engines by itself
             await self._call_agent("stop", self._key)
 
-    async def _call(self, question: str, body: object, kind: type[Reply[T]]) -> T:
-        reply = await self._connection.call(f"/{self._key}/{question}", body, kind)
-        if reply.failure:
-            raise reply.failure.as_error()
-        return cast(T, reply.value)
+
+class NodeServer(RpcServer):
+    """All that Gearshift listens with on a node's network address.
+
+    Engines stay on their private sockets, so none of their own routes can be reached through it.
+    """
+
+    def __init__(
+        self, instances: Mapping[str, Instance], secret: str, on_disconnect: Callable[[], object]
+    ) -> None:
+        super().__init__(instances, self._require_secret)
+        self.runner.app.router.add_get("/session", self._session)
+        self._authorization = f"Bearer {secret}".encode()
+        self._on_disconnect = on_disconnect
+
+    async def open(self, host: str, port: int) -> str:
+        allow_many_connections()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            listener = socket.create_server((host, port), family=family)
+        except OSError as error:
+            raise Fault(f"It cannot listen: {error.strerror}. See `cluster.node_port`.") from None
+        await self.runner.setup()
+        await web.SockSite(self.runner, listener, backlog=BACKLOG).start()
+        return url_of(listener)
+
+    @web.middleware
+    async def _require_secret(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, self._authorization):
+            raise web.HTTPUnauthorized
+        return await handler(request)
+
+    async def _session(self, request: web.Request) -> web.StreamResponse:
+        """A reply that never ends. When the connection does, each side knows the other is gone."""
+        response = web.StreamResponse()
+        try:
+            await response.prepare(request)
+            await asyncio.Event().wait()
+        finally:
+            self._on_disconnect()
+        return response

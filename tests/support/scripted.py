@@ -1,4 +1,4 @@
-"""A driver for the worker core that writes what it is told to, a byte a token."""
+"""A driver for the worker that writes what it is told to, a byte a token."""
 
 import re
 import threading

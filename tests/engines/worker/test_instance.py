@@ -22,20 +22,20 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 @pytest.fixture(params=["in process", "over a socket"])
 async def start(request, tmp_path_factory):
-    """Every behaviour must hold for the core itself, and through the worker's server."""
+    """Every behaviour must hold in process, and through the worker's server."""
     cleanups = []
 
     async def start(driver, template=TEMPLATE):
-        core = await DriverInstance.start(lambda _: driver, template)
-        cleanups.extend([core.stop, lambda: asyncio.to_thread(driver.gate.set)])
+        local = await DriverInstance.start(lambda _: driver, template)
+        cleanups.extend([local.stop, lambda: asyncio.to_thread(driver.gate.set)])
         if request.param == "in process":
-            return core
+            return local
         socket = tmp_path_factory.mktemp("w") / "s"
-        serving = asyncio.create_task(serve(core, socket))
+        serving = asyncio.create_task(serve(local, socket))
         await until(socket.exists)
-        core.client = HttpClient(Endpoint("http://localhost/v1", socket, None))
-        cleanups[:0] = [lambda: serving, core.client.close]
-        return WorkerInstance(core, "model")
+        local.client = HttpClient(Endpoint("http://localhost/v1", socket, None))
+        cleanups[:0] = [lambda: serving, local.client.close]
+        return WorkerInstance(local)
 
     yield start
     for cleanup in reversed(cleanups):
@@ -231,26 +231,26 @@ async def test_a_failed_step_fails_its_batch_and_the_queue_moves_on(start):
 async def test_a_driver_past_recovery_ends_the_engine():
     driver = ScriptedDriver(raises)
     driver.reset = lambda: 1 / 0
-    core = await DriverInstance.start(lambda _: driver, TEMPLATE)
+    local = await DriverInstance.start(lambda _: driver, TEMPLATE)
     with pytest.raises(Fault):
-        await answer(core, chat())
-    assert "could not recover" in await core.wait()
+        await answer(local, chat())
+    assert "could not recover" in await local.wait()
     assert driver.closed
 
 
 async def test_stopping_fails_open_requests_and_frees_the_model_on_its_own_thread():
     driver = ScriptedDriver(slowly_forever, context=10**6)
-    core = await DriverInstance.start(lambda _: driver, None)
-    running = asyncio.create_task(answer(core, chat()))
+    local = await DriverInstance.start(lambda _: driver, None)
+    running = asyncio.create_task(answer(local, chat()))
     await until(lambda: driver.threads)
-    await core.stop()
-    await core.stop()
-    for request in (running, answer(core, chat())):
+    await local.stop()
+    await local.stop()
+    for request in (running, answer(local, chat())):
         with pytest.raises(Fault, match="stopped"):
             await request
     assert driver.closed
     assert [thread.name for thread in driver.threads] == ["generation"]
-    assert "ChatML" in core.loaded.warnings[0]
+    assert "ChatML" in local.loaded.warnings[0]
 
 
 async def test_a_failed_load_raises_and_a_cancelled_one_leaves_nothing():

@@ -1,11 +1,11 @@
-"""A `RemoteInstance` and a node's server, over real HTTP and without Ray."""
+"""An `RpcInstance` and its server, over a real socket."""
 
 import asyncio
 from contextlib import aclosing
 
-import aiohttp
 import msgspec
 import pytest
+from aiohttp import web
 
 from engines.base import Instance, Loaded
 from engines.errors import ContextOverflow, Fault, Refused
@@ -13,6 +13,7 @@ from engines.http import Endpoint, HttpClient
 from engines.messages import (
     Delta,
     Embeddings,
+    EngineMetrics,
     Finish,
     Generation,
     Logprob,
@@ -20,10 +21,9 @@ from engines.messages import (
     ToolCallDelta,
     Usage,
 )
-from gateway.cluster.node_server import NodeServer
-from gateway.cluster.remote import InstanceInfo, RemoteInstance
+from engines.rpc.client import RpcInstance
+from engines.rpc.server import RpcServer
 
-SECRET = "only-ours"
 CHAT = Generation("chat", {"messages": msgspec.Raw(b'[\n{"content": "\\u00e9"}]')}, "So", "lora")
 ANSWER = [
     Delta(text="line\nbreak \u2028", reasoning="hm"),
@@ -55,6 +55,9 @@ class Scripted(Instance):
             raise Refused("No documents.")
         return Ranking([float(query in each) for each in documents], Usage(4))
 
+    async def metrics(self):
+        return EngineMetrics(2, 1, 0.5, withheld=3)
+
     async def count_tokens(self, request):
         return len(request.prefix) or None
 
@@ -62,25 +65,45 @@ class Scripted(Instance):
     async def stop(self): ...
 
 
+class Client(RpcInstance):
+    async def wait(self): ...
+    async def stop(self): ...
+
+
 class Pair:
-    def __init__(self):
-        self.engine, self.disconnected = Scripted(), asyncio.Event()
+    def __init__(self, socket):
+        self.engine = Scripted()
         self.instances = {"key": self.engine}
-        self.server = NodeServer(self.instances, SECRET, self.disconnected.set)
+        self.server = RpcServer(self.instances)
+        self.client = HttpClient(Endpoint("http://localhost", socket))
+        self.remote = Client(self.client, "key")
 
     async def answer(self):
         return [event async for event in self.remote.generate(CHAT)]
 
 
 @pytest.fixture
-async def pair():
-    pair = Pair()
-    pair.url = await pair.server.open("127.0.0.1", 0)
-    pair.connection = HttpClient(Endpoint(pair.url, api_key=SECRET))
-    pair.remote = RemoteInstance("key", InstanceInfo(Loaded(), 1, False), pair.connection, None)
+async def pair(tmp_path_factory):
+    socket = tmp_path_factory.mktemp("rpc") / "s"
+    pair = Pair(socket)
+    await pair.server.runner.setup()
+    await web.UnixSite(pair.server.runner, str(socket)).start()
     yield pair
-    await pair.connection.close()
+    await pair.client.close()
     await pair.server.close()
+
+
+async def test_what_was_loaded_crosses(pair):
+    pair.engine.loaded = Loaded(buffers={"gpu0": 5}, context=8, warnings=("slow",))
+    assert await pair.remote.read_loaded() == pair.engine.loaded
+
+
+async def test_metrics_cross_and_are_none_once_the_engine_or_its_server_has_gone(pair):
+    assert await pair.remote.metrics() == EngineMetrics(2, 1, 0.5, withheld=3)
+    pair.instances.clear()
+    assert await pair.remote.metrics() is None
+    await pair.server.close()
+    assert await pair.remote.metrics() is None
 
 
 async def test_a_request_and_its_answer_cross_unchanged(pair):
@@ -125,23 +148,3 @@ async def test_closing_the_answer_cancels_the_work(pair):
     async with aclosing(pair.remote.generate(CHAT)) as events:
         assert await anext(events) == ANSWER[0]
     await asyncio.wait_for(pair.engine.closed.wait(), 30)
-
-
-async def test_the_node_learns_when_the_gateway_is_gone(pair):
-    session = await pair.connection.open("GET", "/session")
-    assert not pair.disconnected.is_set()
-    session.close()
-    await asyncio.wait_for(pair.disconnected.wait(), 30)
-
-
-@pytest.mark.parametrize("given", [None, "Bearer ", "Bearer only-our", "Bearer é", SECRET])
-async def test_every_route_demands_the_secret(pair, given):
-    paths = ["/session", "/", "/health", "/metrics"]
-    paths += [f"/key/{route}" for route in ("generate", "embed", "rerank", "count")]
-    async with aiohttp.ClientSession(pair.url, headers=given and {"Authorization": given}) as http:
-        for path in paths:
-            for method in ("GET", "POST"):
-                async with http.request(method, path) as reply:
-                    assert reply.status == 401
-    assert not pair.engine.asked
-    assert not pair.disconnected.is_set()

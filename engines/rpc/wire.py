@@ -1,9 +1,6 @@
-"""What passes between the gateway and a node's server: the `Instance` contract, as JSON.
+"""The messages that are not already part of the `Instance` contract."""
 
-An answer is one JSON object a line. Any other request gets one `Reply`.
-"""
-
-from typing import Generic, Literal, Self, TypeAlias, TypeVar
+from typing import Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 from msgspec import Struct
 
@@ -12,10 +9,10 @@ from engines.messages import Delta, Finish
 
 T = TypeVar("T")
 
-Inputs: TypeAlias = list[str | list[int]]
+EmbedInputs: TypeAlias = list[str | list[int]]
 
 
-class Documents(Struct, frozen=True):
+class RerankInputs(Struct, frozen=True):
     query: str
     documents: list[str]
 
@@ -38,9 +35,14 @@ class Failure(Struct, frozen=True, tag=True):
         return Refused(self.message) if self.kind == "refused" else Fault(self.message)
 
 
-class Reply(Struct, Generic[T], frozen=True):
+class Result(Struct, Generic[T], frozen=True):
     value: T | None = None
     failure: Failure | None = None
 
+    def unwrap(self) -> T:
+        if self.failure:
+            raise self.failure.as_error()
+        return cast(T, self.value)
 
-Line: TypeAlias = Delta | Finish | Failure
+
+Event: TypeAlias = Delta | Finish | Failure
