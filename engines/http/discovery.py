@@ -17,9 +17,6 @@ _MEANINGS = {
     b"llamacpp:requests_processing": "running",
     b"llamacpp:requests_deferred": "waiting",
     b"llamacpp:kv_cache_usage_ratio": "kv",  # Until mid-2025.
-    b"worker:requests_running": "running",
-    b"worker:requests_waiting": "waiting",
-    b"worker:kv_cache_usage_ratio": "kv",
 }
 # vLLM's page is 60 kB of histograms, which a full parser would take milliseconds to read.
 _SAMPLE = re.compile(

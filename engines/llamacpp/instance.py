@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec import Raw, Struct, structs
 
 from engines.base import Loaded
@@ -17,8 +18,8 @@ from engines.http import (
     plain,
 )
 from engines.llamacpp.shared_cache import SharedCache
-from engines.llamacpp.stopping import StoppingParser
-from engines.messages import EngineMetrics, Generation
+from engines.messages import Delta, EngineMetrics, Finish, Generation, Usage
+from engines.worker.scanner import Stops
 
 # Left alone, it keeps the top 40 tokens, applies a min_p, and applies the temperature last.
 NEUTRAL_SAMPLING = {
@@ -150,3 +151,40 @@ class LlamaCppInstance(ServerInstance):
         if request.kind == "completion":
             return plain(body["prompt"])
         return (await self.client.call("/apply-template", body, _Prompt)).prompt
+
+
+class _Timings(msgspec.Struct):
+    cache_n: int = 0
+    prompt_n: int = 0
+    predicted_n: int = 0
+
+
+class _Timed(msgspec.Struct):
+    timings: _Timings | None = None
+
+
+class StoppingParser(StreamParser):
+    """Matches stop strings, because llama-server does not say that one ended the answer.
+
+    A stream that is left early brings no usage, so the request must have `timings_per_token`.
+    """
+
+    def __init__(self, alternatives: int | None, stops: Sequence[str]) -> None:
+        super().__init__(alternatives)
+        self._stops = Stops(stops)
+
+    def take(self, data: bytes) -> Delta | None:
+        delta = super().take(data)
+        if delta is None or not delta.text:
+            return delta
+        delta = msgspec.structs.replace(delta, text=self._stops.feed(delta.text))
+        if self._stops.found is not None:
+            self.cut_short, self.reason, self.stop = True, "stop", self._stops.found
+            if counts := msgspec.json.decode(data, type=_Timed).timings:
+                prompt_tokens = counts.cache_n + counts.prompt_n
+                self.usage = Usage(prompt_tokens, counts.predicted_n, counts.cache_n)
+        return None if delta == Delta() else delta
+
+    def ending(self) -> tuple[Delta | Finish, ...]:
+        ending = super().ending()
+        return (Delta(held), *ending) if (held := self._stops.feed("", last=True)) else ending

@@ -1,6 +1,6 @@
 import json
 
-from engines.llamacpp.stopping import StoppingParser
+from engines.llamacpp.instance import StoppingParser
 from engines.messages import Finish, Usage
 from tests.support.asking import Reply
 
