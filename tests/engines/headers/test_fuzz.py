@@ -128,7 +128,7 @@ def test_metadata_survives_the_round_trip(tmp_path_factory, metadata):
 def test_any_gguf_metadata_is_refused_or_usable(changes):
     metadata = {"general.architecture": "x", "x.block_count": 3, "x.attention.head_count": 2}
     metadata |= {key if "general" in key else f"x.{key}": value for key, value in changes.items()}
-    header = gguf.Header(metadata, [gguf.Tensor("blk.1.ffn_up_exps.weight", "F16", 30 * GIB)])
+    header = gguf.Header(metadata, [gguf.GgufTensor("blk.1.ffn_up_exps.weight", "F16", 30 * GIB)])
     with suppress(Damaged):
         assert_can_be_sized(gguf_info.info_of("", [header]))
 
