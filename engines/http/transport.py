@@ -8,7 +8,7 @@ import asyncio
 import io
 import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -46,7 +46,7 @@ class HttpResponse(ABC):
     """True once nothing more will arrive."""
 
     @abstractmethod
-    async def readany(self) -> bytes:
+    def readany(self) -> Awaitable[bytes]:
         """What has arrived of the body, as soon as anything has. Empty at its end."""
 
     @abstractmethod
@@ -174,8 +174,9 @@ class LocalTransport:
         connection = self._idle_until.popitem()[0] if self._idle_until else await self._connect(url)
         response = connection.send(head.encode() + body)
         try:
-            while not response.status:
-                await response.changed()
+            await response.head
+            if not response.status:
+                await response.readany()  # Raises the error that ended it.
         except BaseException as error:
             response.close()
             if isinstance(error, ConnectionError):  # The older ones are likely to be closed too.
@@ -233,44 +234,44 @@ class LocalTransport:
 
 class _LocalResponse(HttpResponse):
     def __init__(self, socket: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self.head: asyncio.Future[None] = loop.create_future()
         self._socket, self._loop = socket, loop
         self._unread = b""
         self._error: type[OSError] | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._reader: asyncio.Future[bytes] | None = None
 
-    async def readany(self) -> bytes:
-        while not self._unread and (self._error or not self.ended):
-            await self.changed()
-        data, self._unread = self._unread, b""
-        if len(data) > MAX_UNREAD_BYTES and not self.ended:
-            self._socket.resume_reading()
-        return data
+    def readany(self) -> Awaitable[bytes]:
+        self._reader = reader = self._loop.create_future()
+        if self._unread or self.ended:
+            if len(self._unread) > MAX_UNREAD_BYTES and not self.ended:
+                self._socket.resume_reading()
+            self.feed(b"")
+        return reader
 
     def close(self) -> None:
         if not self.ended:
             self.end(ConnectionAbortedError)
             self._socket.abort()
 
-    def changed(self) -> asyncio.Future[None]:
-        """Done when more has arrived. Raises if the connection has failed."""
-        if self._error:
-            raise self._error
-        self._waiter = waiter = self._loop.create_future()
-        return waiter
-
     def feed(self, data: bytes) -> None:
+        """Give the reader all that has arrived. With no reader, keep it, up to a limit."""
+        reader, self._reader = self._reader, None
         self._unread += data
-        if len(self._unread) > MAX_UNREAD_BYTES and not self.ended:
-            self._socket.pause_reading()
-        if waiter := self._waiter:
-            self._waiter = None
-            if not waiter.cancelled():
-                waiter.set_result(None)
+        if reader is None or reader.cancelled():
+            if len(self._unread) > MAX_UNREAD_BYTES and not self.ended:
+                self._socket.pause_reading()
+        elif self._error and not self._unread:
+            reader.set_exception(self._error)
+        else:
+            reader.set_result(self._unread)
+            self._unread = b""
 
     def end(self, error: type[OSError] | None = None) -> None:
         """From here on the socket may carry another request, so this object leaves it alone."""
         if not self.ended:
             self.ended, self._error = True, error
+            if not self.head.done():
+                self.head.set_result(None)
             self.feed(b"")
 
 
@@ -344,7 +345,8 @@ class _Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:  # The real response follows a 1xx.
             self._response.status = status
-            self._response.feed(b"")
+            if not self._response.head.done():
+                self._response.head.set_result(None)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0

@@ -54,13 +54,13 @@ async def _send_stream(runtime: Runtime, order: Order, reply: Reply, responder: 
                 variant = event.variant
                 return begin(event)
             reply.variant = variant
-            return stream.send(reply.delta(index, event))
+            return send(reply.delta(index, event))
 
         finish = await runtime.stream(job, generation, emit)
         reply.variant = variant
         stream.buffer(reply.finish(index, finish))
         if several:  # A lone answer's end shares a write with the end of the reply.
-            await stream.send()
+            await stream.flush()
 
     async def begin(route: Route) -> None:
         if not reply.variant:
@@ -70,6 +70,7 @@ async def _send_stream(runtime: Runtime, order: Order, reply: Reply, responder: 
     several = len(order.work) > 1
     responder.headers = _headers(order, None)
     with EventStream(responder) as stream:
+        send = stream.flush if several else stream.send
         try:
             if several:
                 await _together([answer(i, *each) for i, each in enumerate(_numbered(order.work))])
@@ -80,7 +81,7 @@ async def _send_stream(runtime: Runtime, order: Order, reply: Reply, responder: 
             if not responder.started:
                 raise
             ending = reply.fail(for_client(error, order.work[0][0].id))
-        await stream.send(ending, last=True)
+        await stream.flush(ending, last=True)
 
 
 def _numbered(work: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Generation]]:

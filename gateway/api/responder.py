@@ -80,11 +80,20 @@ class EventStream:
         self._keep_alive.cancel()
 
     def buffer(self, events: bytes) -> None:
-        """Keep these for the next `send`, to save a system call."""
+        """Keep these for the next write, to save a system call."""
         self._unsent += events
 
-    async def send(self, events: bytes = b"", *, last: bool = False) -> None:
-        """Waits while the client is behind. If it is cancelled, the next call sends its events."""
+    def send(self, events: bytes) -> Awaitable[None]:
+        """A cheaper `flush` for a stream with only one writer, which needs no lock."""
+        if self._unsent or not (events and self._responder.started):
+            return self.flush(events)
+        self._silent = False
+        return self._responder.send(
+            {"type": "http.response.body", "body": events, "more_body": True}
+        )
+
+    async def flush(self, events: bytes = b"", *, last: bool = False) -> None:
+        """Send, and wait while the client is behind. If cancelled, the next call sends it."""
         self._unsent += events
         async with self._sending:
             if last:
@@ -105,6 +114,6 @@ class EventStream:
     async def _fill_silences(self) -> None:
         while True:
             if self._silent:
-                await self.send(b": keep-alive\n\n")
+                await self.flush(b": keep-alive\n\n")
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)

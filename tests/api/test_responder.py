@@ -29,24 +29,24 @@ def socket():
 async def test_nothing_overtakes_a_write_that_waits_for_room(socket):
     with EventStream(Responder(None, socket.send)) as stream:
         socket.room.clear()
-        waiting = asyncio.create_task(stream.send(b"1"))
+        waiting = asyncio.create_task(stream.flush(b"1"))
         await socket.blocked.wait()
         socket.room.set()
-        await stream.send(b"2")
+        await stream.flush(b"2")
         await waiting
-        await stream.send(b"3")
+        await stream.flush(b"3")
     assert socket.written == b"123"
 
 
 async def test_a_write_that_is_cancelled_goes_with_the_last(socket):
     with EventStream(Responder(None, socket.send)) as stream:
-        await stream.send(b"1")
+        await stream.flush(b"1")
         socket.room.clear()
-        waiting = asyncio.create_task(stream.send(b"2"))
+        waiting = asyncio.create_task(stream.flush(b"2"))
         await socket.blocked.wait()
         waiting.cancel()
         socket.room.set()
-        await stream.send(b"3", last=True)
+        await stream.flush(b"3", last=True)
     assert socket.written == b"123"
 
 
@@ -58,3 +58,12 @@ async def test_tokens_that_a_dialect_leaves_out_do_not_stop_the_comments(socket,
                 await stream.send(b"")
                 await asyncio.sleep(0)
     assert socket.written == b": keep-alive\n\n"
+
+
+async def test_a_lone_writers_events_follow_those_that_were_buffered(socket):
+    with EventStream(Responder(None, socket.send)) as stream:
+        await stream.send(b"1")
+        stream.buffer(b"2")
+        await stream.send(b"3")
+        await stream.send(b"4")
+    assert socket.written == b"1234"
