@@ -1,6 +1,7 @@
 """The gateway as a process: it listens, reloads on SIGHUP, and drains on SIGTERM."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Callable
@@ -11,10 +12,9 @@ from sse_starlette.sse import AppStatus
 
 from engines.progress import Progress
 from gateway import systemd
-from gateway.api import collector
 from gateway.api.app import create_app
-from gateway.api.connection import protocol
 from gateway.api.guards import check_bind
+from gateway.api.protocol import protocol
 from gateway.api.sampling import check_defaults
 from gateway.cluster import backend_for
 from gateway.config.schema import Config
@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # longer than nginx and the SDKs keep a connection, so they close first
 ABORT_GRACE_SECONDS = 2.0  # for the errors of aborted requests to reach their clients
+# The default of 700 new objects is a handful of requests in flight, which the collector would
+# search again and again. Older generations are collected about as often as by default.
+GC_THRESHOLDS = (10_000, 2, 2)
 
 
 class _Uvicorn(uvicorn.Server):
@@ -81,7 +84,8 @@ class GatewayServer:
         settings = self._initial_config.server
         with closing(listen(settings.host, settings.port)) as listener:
             async with self._runtime:
-                collector.settle()
+                gc.freeze()  # what start-up made is never searched again
+                gc.set_threshold(*GC_THRESHOLDS)
                 log.info("Listening on %s", url_of(listener))
                 systemd.notify("READY=1")
                 if seconds := systemd.watchdog_seconds():

@@ -1,25 +1,73 @@
-"""The operator's routes: watch the gateway, and tell it what to load. The guards say who may."""
+"""The operator's routes: metrics, the status page and /admin/*. The guards say who may use them."""
 
 import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
+from importlib.resources import files
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from sse_starlette import EventSourceResponse
 
-from gateway.api.guards.body import read_json
-from gateway.api.validation import parse
+from gateway.api.validation import parse, read_json
+from gateway.errors import Code, GatewayError
 from gateway.runtime.runtime import Runtime
 from gateway.telemetry.logs import History
+from gateway.telemetry.metrics import CONTENT_TYPE, Metrics
+
+# `mimetypes` trusts the host's tables, and browsers refuse a module of the wrong type.
+_MEDIA_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    # With no Trusted Types policy allowed, the browser refuses to parse any string as HTML.
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-cache",
+}
 
 UPDATE_SECONDS = 1.0
 MAX_LOG_LINES = 5000
 
 _UNCACHED = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+def monitoring_router(runtime: Runtime) -> APIRouter:
+    routes = APIRouter(tags=["monitoring"])
+    figures = Metrics(runtime.status)
+    runtime.events.subscribe(figures.count)
+    assets = {file.name: file for file in (files("gateway.telemetry") / "static").iterdir()}
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Metrics, in Prometheus's text format."""
+        return Response(figures.scrape(), media_type=CONTENT_TYPE)
+
+    @routes.head("/", include_in_schema=False)
+    @routes.get("/", response_class=HTMLResponse)
+    async def page() -> Response:
+        """The status page."""
+        return await asset("index.html")
+
+    @routes.get("/static/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        media_type = _MEDIA_TYPES.get(name.rpartition(".")[2])
+        if name not in assets or not media_type:
+            raise GatewayError(Code.NOT_FOUND, "The status page has no such file.")
+        return Response(assets[name].read_bytes(), media_type=media_type, headers=_PAGE_HEADERS)
+
+    return routes
 
 
 class Target(msgspec.Struct, forbid_unknown_fields=True):
@@ -37,7 +85,7 @@ _TARGET_BODY = {
 }
 
 
-def router(runtime: Runtime) -> APIRouter:
+def admin_router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(prefix="/admin", tags=["admin"])
     history = History()
     runtime.events.subscribe(history.record)
@@ -88,7 +136,7 @@ def router(runtime: Runtime) -> APIRouter:
 
 
 async def _updates(runtime: Runtime, history: History) -> AsyncIterator[bytes]:
-    """Ends when the keys change, so that a viewer whose key was withdrawn has to knock again."""
+    """Ends when the keys change, so that every viewer has to authenticate again."""
     cursor, keys = 0, runtime.config.server.api_keys
     while runtime.config.server.api_keys == keys:
         entries, cursor = history.since(cursor), history.cursor

@@ -1,4 +1,4 @@
-"""The whole HTTP surface, put together."""
+"""The ASGI application: every route, behind the guards."""
 
 from collections.abc import Awaitable, Mapping
 from functools import cache
@@ -14,10 +14,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engines.spec import Task
-from gateway.api import admin, monitoring
+from gateway.api.admin import admin_router, monitoring_router
 from gateway.api.endpoint import InferenceEndpoint
 from gateway.api.errors import error_response, internal_error
-from gateway.api.guards import guard
+from gateway.api.guards import Guard
 from gateway.api.headers import with_request_id
 from gateway.api.models import find_model, list_models
 from gateway.api.openapi import complete_document, with_examples
@@ -34,20 +34,20 @@ def create_app(runtime: Runtime) -> ASGIApp:
     app = _framework(runtime, endpoints)
 
     def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        """Endpoints answer for their own errors, so they skip the framework's middleware."""
+        """Inference endpoints handle their own errors, so they skip the framework's middleware."""
         direct = scope.get("method") == "POST" and endpoints.get(scope["path"])
         return (direct or app)(scope, receive, send)
 
-    return with_request_id(guard(dispatch, lambda: runtime.config, runtime.events))
+    return with_request_id(Guard(dispatch, lambda: runtime.config, runtime.events))
 
 
 def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> FastAPI:
     app = FastAPI(title="Gearshift", redoc_url=None, redirect_slashes=False)
     app.router.routes += [Route(*route, methods=["POST"]) for route in endpoints.items()]
-    for router in (_discovery, monitoring.router, admin.router):
+    for router in (_discovery, monitoring_router, admin_router):
         app.include_router(router(runtime))
     for kind in (GatewayError, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _handle_error)
 
     @cache
     def document() -> dict[str, Any]:
@@ -99,7 +99,7 @@ def _json(body: msgspec.Struct) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     """Every error has the API's shape, those of the framework too."""
     response = error_response(_explain(error, request), request.scope)
     if isinstance(error, HTTPException):

@@ -8,16 +8,12 @@ from msgspec.structs import replace
 
 from engines.messages import Delta, Finish, Generation
 from engines.spec import Feature
-from gateway.api.call import Call, estimate_tokens
-from gateway.api.chat.reply import token_logprobs
-from gateway.api.choices import ChoicesReply, CompletionUsage, Envelope
+from gateway.api.chat.reply import ChoicesReply, CompletionUsage, Envelope, token_logprobs
+from gateway.api.endpoint import RawRequest, estimate_tokens
 from gateway.api.headers import new_id
-from gateway.api.prompts import Prompts, listed
-from gateway.api.relay import Order, relay
-from gateway.api.reply import data
-from gateway.api.responder import Responder
-from gateway.api.sampling import MAX_ANSWERS, Alternatives, Sampling, settle
-from gateway.api.validation import invalid
+from gateway.api.reply import Responder, Translation, data, send_reply
+from gateway.api.sampling import MAX_ANSWERS, Alternatives, Sampling, read_sampling
+from gateway.api.validation import Prompts, invalid, list_prompts
 from gateway.runtime.runtime import Runtime
 
 _DEFAULT_TOKENS = 16  # OpenAI's, on this route alone.
@@ -95,10 +91,10 @@ class CompletionReply(ChoicesReply):
         return columns
 
 
-def complete(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None]:
+def complete(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
     """Continue a text."""
-    request, body = settle(CompletionRequest, call, call.fields)
-    prompts = listed(request.prompt, "prompt", MAX_ANSWERS // request.n)
+    request, body = read_sampling(CompletionRequest, raw, raw.fields)
+    prompts = list_prompts(request.prompt, "prompt", MAX_ANSWERS // request.n)
     _refuse_what_engines_differ_on(request, prompts)
     body.setdefault("max_tokens", _DEFAULT_TOKENS)
     needs = frozenset({Feature.COMPLETIONS})
@@ -106,15 +102,15 @@ def complete(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[No
         needs |= {Feature.LOGPROBS}
         body["logprobs"] = request.logprobs
 
-    work, echoes = [], []
+    answers, echoes = [], []
     for prompt in prompts:
-        job = call.job(estimate_tokens(prompt), needs=needs, opening=str(prompt[:_OPENING_LENGTH]))
+        job = raw.job(estimate_tokens(prompt), needs=needs, opening=str(prompt[:_OPENING_LENGTH]))
         for seed in request.seeds():
             fields = body | seed | {"prompt": prompt}
-            work.append((job, Generation("completion", fields, adapter=call.model.adapter)))
+            answers.append((job, Generation("completion", fields, adapter=raw.model.adapter)))
             echoes.append(prompt if request.echo and isinstance(prompt, str) else "")
-    reply = CompletionReply(call.name, request, echoes)
-    return relay(runtime, Order(work, request.stream), reply, responder)
+    reply = CompletionReply(raw.name, request, echoes)
+    return send_reply(runtime, Translation(answers, request.stream), reply, responder)
 
 
 def _refuse_what_engines_differ_on(

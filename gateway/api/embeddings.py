@@ -8,12 +8,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gateway.api.call import Call, ModelRequest, estimate_tokens
+from gateway.api.endpoint import ModelRequest, RawRequest, estimate_tokens
 from gateway.api.headers import of_route
-from gateway.api.prompts import Prompts, listed
-from gateway.api.responder import Responder
+from gateway.api.reply import Responder
 from gateway.api.sampling import Count
-from gateway.api.validation import invalid, parse
+from gateway.api.validation import Prompts, invalid, list_prompts, parse
 from gateway.runtime.runtime import Runtime
 
 MAX_INPUTS = 2048  # OpenAI's limit.
@@ -41,11 +40,11 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
     usage: InputUsage
 
 
-def embed(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None]:
+def embed(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
     """Turn texts into vectors."""
-    request = parse(EmbeddingRequest, {**call.model.defaults, **call.fields})
-    inputs = listed(request.input, "input", MAX_INPUTS)
-    job = call.job(max(map(estimate_tokens, inputs)))
+    request = parse(EmbeddingRequest, {**raw.model.defaults, **raw.fields})
+    inputs = list_prompts(request.input, "input", MAX_INPUTS)
+    job = raw.job(max(map(estimate_tokens, inputs)))
 
     async def answer() -> None:
         route, result = await runtime.embed(job, inputs)
@@ -54,8 +53,8 @@ def embed(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None]
             for index, vector in enumerate(result.vectors)
         ]
         tokens = result.usage.prompt_tokens
-        responder.headers = of_route(route)
-        await responder.json(EmbeddingList(call.name, data, InputUsage(tokens, tokens)))
+        reply = EmbeddingList(raw.name, data, InputUsage(tokens, tokens))
+        await responder.json(reply, of_route(route))
 
     return answer()
 

@@ -8,7 +8,9 @@ from msgspec import Struct
 from starlette.responses import Response
 from starlette.types import Scope
 
+from gateway.api.headers import request_id
 from gateway.errors import Code, GatewayError, drop_tracebacks
+from gateway.runtime.events import EventBus, Served
 
 log = logging.getLogger(__name__)
 
@@ -113,3 +115,12 @@ def _advice(error: GatewayError) -> dict[str, str]:
     if error.code is not Code.RATE_LIMIT_EXCEEDED:  # That wait is exact; the others are guesses.
         seconds = min(seconds, _MAX_RETRY_SECONDS)
     return {"retry-after": str(math.ceil(seconds))}
+
+
+def record_refusal(events: EventBus, scope: Scope, error: GatewayError, model: str = "") -> None:
+    """Publish a request that never reached the runtime, which publishes all the others.
+
+    `model` labels a metric, so it is a configured name, never the client's text.
+    """
+    client = scope.get("gearshift.client") or ""
+    events.publish(Served(id=request_id(scope), model=model, outcome=error.code, client=client))

@@ -7,19 +7,22 @@ from msgspec import Struct
 
 from engines.spec import Task
 from gateway.api.chat.reply import ChatCompletion, ChatCompletionChunk
-from gateway.api.chat.request import ChatRequest
-from gateway.api.chat.route import chat
+from gateway.api.chat.request import ChatRequest, chat
 from gateway.api.completions import Completion, CompletionRequest, complete
 from gateway.api.embeddings import EmbeddingList, EmbeddingRequest, embed
 from gateway.api.endpoint import Handler
 from gateway.api.errors import AnthropicError, OpenAIError
 from gateway.api.messages.reply import AnthropicMessage, MessageEvent
-from gateway.api.messages.request import CountRequest, MessagesRequest
-from gateway.api.messages.route import TokenCount, count_tokens, create_message
+from gateway.api.messages.request import (
+    CountRequest,
+    MessagesRequest,
+    TokenCount,
+    count_tokens,
+    create_message,
+)
 from gateway.api.rerank import RankedList, RerankRequest, rerank
 from gateway.api.responses.output import Response, ResponseEvent
-from gateway.api.responses.request import ResponsesRequest
-from gateway.api.responses.route import respond
+from gateway.api.responses.request import ResponsesRequest, respond
 
 _HELLO = [{"role": "user", "content": "Say hello."}]
 

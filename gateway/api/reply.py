@@ -1,12 +1,132 @@
-"""What a dialect must provide to put answers into its own words."""
+"""Runs a request's generations, and sends what comes back over ASGI in the client's dialect."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Coroutine, Iterable, Sequence
+from typing import Any, Self, TypeVar
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+from starlette.types import Receive, Send
 
-from engines.messages import Delta, Finish, Logprob, ToolCallDelta
+from engines.messages import Delta, Finish, Generation, Logprob, ToolCallDelta
+from engines.spec import Feature
+from gateway.api import headers
+from gateway.api.errors import for_client
+from gateway.api.headers import Header
 from gateway.errors import GatewayError
+from gateway.runtime.request import Job, Route
+from gateway.runtime.runtime import Runtime
+
+KEEP_ALIVE_SECONDS = 10.0  # Well under the 60 s after which nginx and most proxies hang up.
+
+_JSON_HEADER = (b"content-type", b"application/json")
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold the tokens back.
+]
+
+T = TypeVar("T")
+
+
+class Responder:
+    """Inside `with`, a disconnect cancels the block and ends it quietly. Read the body first."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self.started = False
+        self.send = send
+        self._receive = receive
+        self._disconnected = False
+
+    def __enter__(self) -> Self:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        self._watcher = asyncio.create_task(self._cancel_on_disconnect())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> bool:
+        self._watcher.cancel()
+        # Only a disconnect is swallowed, not the cancellation of a server that is shutting down.
+        return self._disconnected and self._task.uncancel() == 0 and kind is asyncio.CancelledError
+
+    def start(self, headers: list[Header]) -> Awaitable[None]:
+        self.started = True
+        return self.send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def json(self, reply: Struct, headers: list[Header]) -> None:
+        body = msgspec.json.encode(reply)
+        await self.start([_JSON_HEADER, (b"content-length", b"%d" % len(body)), *headers])
+        await self.send({"type": "http.response.body", "body": body})
+
+    async def _cancel_on_disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._disconnected = True
+        self._task.cancel()
+
+
+class EventStream:
+    """Sends events in order, whichever task writes them. Inside `with`, comments fill a silence."""
+
+    _keep_alive: asyncio.TimerHandle | asyncio.Task[None]
+
+    def __init__(self, responder: Responder) -> None:
+        self.headers: list[Header] = []
+        """Changing these does nothing once the response has started."""
+        self._responder = responder
+        self._unsent = b""
+        self._sending = asyncio.Lock()
+        self._silent = True
+
+    def __enter__(self) -> Self:
+        # Most streams end before the first comment is due, and a timer is cheaper than a task.
+        self._keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._wake)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._keep_alive.cancel()
+
+    def buffer(self, events: bytes) -> None:
+        """Keep these for the next write, to save a system call."""
+        self._unsent += events
+
+    def send(self, events: bytes) -> Awaitable[None]:
+        """A cheaper `flush` for a stream with only one writer, which needs no lock."""
+        if self._unsent or not (events and self._responder.started):
+            return self.flush(events)
+        self._silent = False
+        return self._responder.send(
+            {"type": "http.response.body", "body": events, "more_body": True}
+        )
+
+    async def flush(self, events: bytes = b"", *, last: bool = False) -> None:
+        """Send, and wait while the client is behind. If cancelled, the next call sends it."""
+        self._unsent += events
+        async with self._sending:
+            if last:
+                self._keep_alive.cancel()
+            elif not self._unsent:
+                return
+            responder, body, self._silent = self._responder, self._unsent, False
+            if not responder.started:
+                await responder.start(_STREAM_HEADERS + self.headers)
+            await responder.send(
+                {"type": "http.response.body", "body": body, "more_body": not last}
+            )
+            self._unsent = self._unsent[len(body) :]
+
+    def _wake(self) -> None:
+        self._keep_alive = asyncio.create_task(self._fill_silences())
+
+    async def _fill_silences(self) -> None:
+        while True:
+            if self._silent:
+                await self.flush(b": keep-alive\n\n")
+            self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
 
 
 class Reply(ABC):
@@ -19,7 +139,7 @@ class Reply(ABC):
     """The variant that gave the event being written. Empty until the reply has begun."""
 
     @abstractmethod
-    def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> msgspec.Struct: ...
+    def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> Struct: ...
 
     @abstractmethod
     def begin(self) -> bytes: ...
@@ -37,15 +157,15 @@ class Reply(ABC):
     def fail(self, error: GatewayError) -> bytes: ...
 
 
-def data(payload: msgspec.Struct) -> bytes:
+def data(payload: Struct) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
 
 
-def event(name: str, payload: msgspec.Struct) -> bytes:
+def event(name: str, payload: Struct) -> bytes:
     return b"event: %b\n%b" % (name.encode(), data(payload))
 
 
-def joined(deltas: Sequence[Delta]) -> Delta:
+def _joined(deltas: Sequence[Delta]) -> Delta:
     """A whole answer as one delta."""
     texts, thoughts = [], []
     pieces: list[ToolCallDelta] = []
@@ -64,6 +184,116 @@ def _joined_calls(pieces: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:
     for piece in pieces:
         calls.setdefault(piece.index, []).append(piece)
     return tuple(
-        msgspec.structs.replace(call[0], arguments="".join(piece.arguments for piece in call))
+        replace(call[0], arguments="".join(piece.arguments for piece in call))
         for call in calls.values()
     )
+
+
+class Translation(Struct, frozen=True):
+    """A request of any dialect, in the runtime's terms."""
+
+    answers: Sequence[tuple[Job, Generation]]
+    stream: bool
+    skipped_tools: Sequence[str] = ()
+    """The types of the tools that were offered and that no engine could call."""
+
+
+def send_reply(
+    runtime: Runtime, translation: Translation, reply: Reply, responder: Responder
+) -> Awaitable[None]:
+    return (_send_stream if translation.stream else _send_whole)(
+        runtime, translation, reply, responder
+    )
+
+
+async def _send_whole(
+    runtime: Runtime, translation: Translation, reply: Reply, responder: Responder
+) -> None:
+    if len(translation.answers) == 1:
+        results = [await runtime.complete(*translation.answers[0])]
+    else:
+        results = await _together(
+            [runtime.complete(*each) for each in _numbered(translation.answers)]
+        )
+    route = results[0][0]
+    reply.variant = route.variant
+    whole = reply.whole([(_joined(deltas), finish) for _, deltas, finish in results])
+    await responder.json(whole, _headers(translation, route))
+
+
+async def _send_stream(
+    runtime: Runtime, translation: Translation, reply: Reply, responder: Responder
+) -> None:
+    async def answer(index: int, job: Job, generation: Generation) -> None:
+        variant = ""  # Each of a reply's answers may come from a different one.
+
+        def emit(event: Route | Delta) -> Awaitable[None]:
+            nonlocal variant
+            if isinstance(event, Route):
+                variant = event.variant
+                return begin(event)
+            reply.variant = variant
+            return send(reply.delta(index, event))
+
+        finish = await runtime.stream(job, generation, emit)
+        reply.variant = variant
+        stream.buffer(reply.finish(index, finish))
+        if several:  # A lone answer's end shares a write with the end of the reply.
+            await stream.flush()
+
+    async def begin(route: Route) -> None:
+        if not reply.variant:
+            reply.variant, stream.headers = route.variant, _headers(translation, route)
+            stream.buffer(reply.begin())
+
+    several = len(translation.answers) > 1
+    with EventStream(responder) as stream:
+        stream.headers = _headers(translation, None)
+        send = stream.flush if several else stream.send
+        try:
+            if several:
+                await _together(
+                    [answer(i, *each) for i, each in enumerate(_numbered(translation.answers))]
+                )
+            else:
+                await answer(0, *translation.answers[0])
+            ending = reply.end()
+        except Exception as error:
+            if not responder.started:
+                raise
+            ending = reply.fail(for_client(error, translation.answers[0][0].id))
+        await stream.flush(ending, last=True)
+
+
+def _numbered(answers: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Generation]]:
+    """Several answers share one request's id and its bytes."""
+    return [
+        (
+            replace(job, id=f"{job.id}.{index}", size_bytes=job.size_bytes // len(answers)),
+            generation,
+        )
+        for index, (job, generation) in enumerate(answers)
+    ]
+
+
+async def _together(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run all at once. The first to fail cancels the others, and its error is the result."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(call) for call in calls]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def _headers(translation: Translation, route: Route | None) -> list[Header]:
+    """`route` is `None` for a stream that has to start while it is still queued."""
+    job = translation.answers[0][0]
+    if route is None:
+        found, dropped = [], job.tools_optional and Feature.TOOLS not in job.model.features
+    else:
+        found, dropped = headers.of_route(route), route.tools_dropped
+    if dropped or translation.skipped_tools:
+        which = "all" if dropped else ", ".join(translation.skipped_tools)
+        found.append((headers.TOOLS_DROPPED, headers.as_value(which)))
+    return found

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from gateway.api.call import Call, ModelRequest, estimate_tokens
 from gateway.api.embeddings import MAX_INPUTS, InputUsage
+from gateway.api.endpoint import ModelRequest, RawRequest, estimate_tokens
 from gateway.api.headers import new_id, of_route
-from gateway.api.responder import Responder
+from gateway.api.reply import Responder
 from gateway.api.sampling import Count
 from gateway.api.validation import parse
 from gateway.runtime.runtime import Runtime
@@ -38,11 +38,11 @@ class RankedList(Struct):
     usage: InputUsage
 
 
-def rerank(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None]:
+def rerank(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
     """Sort documents by how well they answer a query."""
-    request = parse(RerankRequest, {**call.model.defaults, **call.fields})
+    request = parse(RerankRequest, {**raw.model.defaults, **raw.fields})
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
-    job = call.job(estimate_tokens(request.query) + max(map(estimate_tokens, texts)))
+    job = raw.job(estimate_tokens(request.query) + max(map(estimate_tokens, texts)))
 
     async def answer() -> None:
         route, ranking = await runtime.rerank(job, request.query, texts)
@@ -52,9 +52,7 @@ def rerank(runtime: Runtime, call: Call, responder: Responder) -> Awaitable[None
             for index, score in best
         ]
         tokens = ranking.usage.prompt_tokens
-        responder.headers = of_route(route)
-        await responder.json(
-            RankedList(new_id("rerank-"), call.name, results, InputUsage(tokens, tokens))
-        )
+        reply = RankedList(new_id("rerank-"), raw.name, results, InputUsage(tokens, tokens))
+        await responder.json(reply, of_route(route))
 
     return answer()

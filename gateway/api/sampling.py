@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
-from gateway.api.call import Call, ModelRequest
+from gateway.api.endpoint import ModelRequest, RawRequest
 from gateway.api.validation import parse
 from gateway.config.errors import ConfigError
 from gateway.config.schema import Config
@@ -70,26 +70,28 @@ class Sampling(ModelRequest, kw_only=True):
 S = TypeVar("S", bound=Sampling)
 
 
-def settle(kind: type[S], call: Call, fields: Mapping[str, Any]) -> tuple[S, dict[str, Any]]:
+def read_sampling(
+    kind: type[S], raw: RawRequest, fields: Mapping[str, Any]
+) -> tuple[S, dict[str, Any]]:
     """Validate a request over its model's defaults, and begin the body that an engine gets.
 
     The body has the sampling settings and the unknown fields. The rest of `kind` is the caller's.
     """
-    defaults = {name: value for name, value in call.model.defaults.items() if value is not None}
+    defaults = {name: value for name, value in raw.model.defaults.items() if value is not None}
     chose_length = any(name in fields for name in _LENGTHS)
     if chose_length:
         defaults.pop("max_completion_tokens", None)
-    merged = {**defaults, **fields, "model": call.name}
+    merged = {**defaults, **fields, "model": raw.name}
     try:
         request = parse(kind, merged)
     except GatewayError as error:
         if error.param in defaults and error.param not in fields:
-            mend = f"{error.message} It comes from the `defaults` of `{call.model.name}`."
-            raise GatewayError(Code.INVALID_REQUEST, mend, param=error.param) from None
+            message = f"{error.message} It comes from the `defaults` of `{raw.model.name}`."
+            raise GatewayError(Code.INVALID_REQUEST, message, param=error.param) from None
         raise
 
     length = request.max_completion_tokens or request.max_tokens
-    if call.side_task and not chose_length:
+    if raw.side_task and not chose_length:
         length = min(length or SIDE_TASK_TOKENS, SIDE_TASK_TOKENS)
     stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
     body = {name: value for name, value in merged.items() if name not in kind.__struct_fields__}

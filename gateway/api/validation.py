@@ -1,13 +1,29 @@
-"""Turns a request's JSON into typed values, or into a 400 that names the field."""
+"""Reads a request's JSON within limits, into typed values or a 400 that names the field."""
 
+import asyncio
+import codecs
+import gc
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
+from msgspec import Meta
+from starlette.types import Receive, Scope
 
+from gateway.config.schema import Limits
 from gateway.errors import Code, GatewayError
+
+# Twice what a JSON schema of 15 nested objects needs, and far below any parser's recursion limit.
+MAX_DEPTH = 64
+# A decoded value costs about 100 bytes, so 32 MiB of "[]," would otherwise take most of a gigabyte.
+MAX_VALUES = 1_000_000
+
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_VALUES = msgspec.json.Decoder()
+
+_arriving_bytes = 0  # held by all the unfinished uploads of this process
 
 T = TypeVar("T")
 
@@ -16,6 +32,100 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _MAX_QUOTED_CHARACTERS = 200  # A complaint may quote the value, which may be megabytes long.
 
 _decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
+
+Token = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Prompts: TypeAlias = str | list[str | Token | list[Token]]
+
+
+async def read_json(
+    scope: Scope, receive: Receive, limits: Limits
+) -> tuple[dict[str, msgspec.Raw], int]:
+    """The body's top-level fields, each still encoded and known to decode, and its size."""
+    for name, value in scope["headers"]:
+        if name == b"content-length" and value.isdigit() and float(value) > limits.max_body:
+            raise _too_large(limits)
+        if name == b"content-encoding" and value.lower() not in (b"", b"identity"):
+            raise _bad_body("Compressed request bodies are not accepted. Send plain JSON.")
+    try:
+        async with asyncio.timeout(limits.client_timeout):
+            body = await _read(receive, limits)
+    except TimeoutError:
+        raise GatewayError(
+            Code.REQUEST_TIMEOUT,
+            f"The request body did not arrive within {limits.client_timeout:g} s. "
+            "Send it again, or raise limits.client_timeout.",
+        ) from None
+    return _fields_of(body.removeprefix(codecs.BOM_UTF8)), len(body)
+
+
+async def _read(receive: Receive, limits: Limits) -> bytes:
+    global _arriving_bytes
+    body = bytearray()
+    try:
+        while (message := await receive())["type"] == "http.request":
+            chunk: bytes = message.get("body", b"")
+            if len(body) + len(chunk) > limits.max_body:
+                raise _too_large(limits)
+            if not message.get("more_body"):
+                return b"".join((body, chunk)) if body else chunk
+            if _arriving_bytes + len(chunk) > max(limits.max_queued_bytes, limits.max_body):
+                raise GatewayError(
+                    Code.QUEUE_FULL,
+                    "Too many large requests are arriving at once. "
+                    "Try again shortly, or raise limits.max_queued_bytes.",
+                    retry_seconds=1,
+                )
+            body += chunk
+            _arriving_bytes += len(chunk)
+        raise _bad_body("The connection closed before the request body was complete.")
+    finally:
+        _arriving_bytes -= len(body)
+
+
+def _fields_of(body: bytes) -> dict[str, msgspec.Raw]:
+    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+        raise GatewayError(
+            Code.REQUEST_TOO_LARGE,
+            f"The request body has over {MAX_VALUES:,} commas and opening brackets. "
+            "Split it into smaller requests.",
+        )
+    try:
+        # Raw fields are only skimmed. Decoding them once finds bad UTF-8 and numbers out of range.
+        document = _VALUES.decode(body)
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _bad_body(f"The request body is not valid JSON in UTF-8: {error}.") from None
+    if not isinstance(document, dict):
+        raise _bad_body('The request body must be a JSON object, such as {"model": ...}.')
+    if _is_too_deep(document):
+        raise _too_deep()
+    return _FIELDS.decode(body)
+
+
+def _is_too_deep(document: object) -> bool:
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        # The members of every list and dict on this level, gathered in C. Scalars have none.
+        level = gc.get_referents(*level)
+        if not level:
+            return False
+    return True
+
+
+def _bad_body(message: str) -> GatewayError:
+    return GatewayError(Code.INVALID_REQUEST, message)
+
+
+def _too_deep() -> GatewayError:
+    return _bad_body(f"The request body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def _too_large(limits: Limits) -> GatewayError:
+    return GatewayError(
+        Code.REQUEST_TOO_LARGE,
+        f"The request body is over {limits.max_body:,} bytes. Send less, or raise limits.max_body.",
+    )
 
 
 def invalid(param: str, problem: str) -> GatewayError:
@@ -42,3 +152,19 @@ def _explain(complaint: str, param: str) -> GatewayError:
     if missing := _MISSING.fullmatch(complaint):
         complaint, param = "This field is required", f"{param}.{missing[1]}"
     return invalid(param.lstrip(".") or "body", f"{complaint[:_MAX_QUOTED_CHARACTERS]}.")
+
+
+def list_prompts(prompts: Prompts, param: str, limit: int) -> list[str | list[int]]:
+    """OpenAI has four forms of plain input: a text, its tokens, or a list of either."""
+    if isinstance(prompts, str):
+        prompts = [prompts]
+    whole = [prompt for prompt in prompts if not isinstance(prompt, int)]
+    if not whole:
+        whole = [[token for token in prompts if isinstance(token, int)]]
+    elif len(whole) < len(prompts):
+        raise invalid(param, "Token ids cannot be mixed with texts or lists.")
+    if not all(whole):
+        raise invalid(param, "It cannot be empty, nor hold anything empty.")
+    if len(whole) > limit:
+        raise invalid(param, f"It has {len(whole)} entries; the limit is {limit}.")
+    return whole

@@ -4,7 +4,7 @@ import anthropic.types
 import openai
 import pytest
 
-from gateway.api.call import Call
+from gateway.api.endpoint import RawRequest
 from gateway.api.errors import STATUS
 from gateway.errors import Code, GatewayError
 from tests.support.scripted_app import HELLO, ROUTE, STOP
@@ -93,7 +93,7 @@ async def test_a_bug_is_a_500_that_gives_nothing_away(api, caplog):
 
 
 def calls_alive():
-    return sum(type(each) is Call for each in gc.get_objects())
+    return sum(type(each) is RawRequest for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 9}, {}, {"stream": True}, {"n": 2}])

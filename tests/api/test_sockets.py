@@ -10,7 +10,7 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from engines.messages import Delta
-from gateway.api.connection import protocol
+from gateway.api.protocol import protocol
 from gateway.config.schema import Limits
 from tests.support.scripted_app import HELLO, ROUTE, STOP
 

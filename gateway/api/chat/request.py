@@ -1,19 +1,26 @@
-"""From a chat, in whichever dialect it came, to the work that answers it."""
+"""From a chat, in whichever dialect it came, to the generations that answer it."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Awaitable, Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from engines.messages import Generation
 from engines.spec import Feature
-from gateway.api.call import CHARACTERS_PER_TOKEN, Call
-from gateway.api.chat.history import History, Messages
-from gateway.api.chat.tools import Offer, Tool, ToolChoice
-from gateway.api.relay import Order
-from gateway.api.sampling import Alternatives, Sampling, present, settle
+from gateway.api.chat.prompt import ChatPrompt, Messages
+from gateway.api.chat.reply import ChatReply
+from gateway.api.endpoint import CHARACTERS_PER_TOKEN, RawRequest
+from gateway.api.headers import new_id
+from gateway.api.reply import Responder, Translation, send_reply
+from gateway.api.sampling import Alternatives, Sampling, present, read_sampling
 from gateway.api.validation import decode, invalid
+from gateway.runtime.runtime import Runtime
+
+Name = Annotated[str, Meta(min_length=1)]
+Schema = Annotated[dict[str, Raw], Meta(description="A JSON Schema.")]
+
+_NO_PARAMETERS = {"type": Raw(b'"object"'), "properties": Raw(b"{}")}
 
 MAX_TOOLS = 1024  # Eight times OpenAI's limit: agents with many MCP servers pass theirs.
 
@@ -24,6 +31,80 @@ _UNSUPPORTED = {
     "function_call": "This form is deprecated. Use `tool_choice`.",
     "audio": "Only text is generated.",
 }
+
+
+class Function(Struct, omit_defaults=True):
+    name: Name
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, omit_defaults=True):
+    type: Annotated[str, Meta(description="Any type but `function` is skipped.")]
+    function: Function | None = None
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class NamedChoice(Struct, tag="function"):
+    function: Function
+
+
+class AllowedChoice(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+Mode: TypeAlias = Literal["auto", "none", "required"]
+ToolChoice: TypeAlias = Mode | NamedChoice | AllowedChoice
+
+
+class ToolSelection(Struct, frozen=True):
+    """The functions that the model is shown, and whether it must call one."""
+
+    tools: list[Tool]
+    choice: Mode | dict[str, Any]
+    skipped: list[str]
+
+    @property
+    def required(self) -> bool:
+        return self.choice not in ("auto", "none")
+
+    @classmethod
+    def of(cls, tools: list[Tool], choice: ToolChoice) -> Self:
+        if not tools and choice == "auto":
+            return cls([], "auto", [])
+        functions = [
+            _complete(tool.function, f"tools[{index}].function")
+            for index, tool in enumerate(tools)
+            if tool.type == "function"
+        ]
+        if isinstance(choice, AllowedChoice):
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools if tool.function}
+            functions = [function for function in functions if function.name in allowed]
+            choice = choice.allowed_tools.mode
+        if choice == "required" and not functions:
+            raise invalid("tool_choice", "A call is required, but `tools` has no function.")
+        offered = [Tool("function", function) for function in functions]
+        skipped = sorted({tool.type for tool in tools} - {"function"})
+        if isinstance(choice, str):
+            return cls(offered, choice, skipped)
+        name = choice.function.name
+        if all(function.name != name for function in functions):
+            raise invalid("tool_choice", "It names a function that is not in `tools`.")
+        return cls(offered, {"type": "function", "function": {"name": name}}, skipped)
+
+
+def _complete(function: Function | None, param: str) -> Function:
+    """Templates and grammars fail on a function that lacks either of its optional fields."""
+    if function is None:
+        raise invalid(param, "This field is required.")
+    function.description = function.description or ""
+    function.parameters = function.parameters or _NO_PARAMETERS
+    return function
 
 
 class JsonSchema(Struct, omit_defaults=True, kw_only=True):
@@ -58,8 +139,9 @@ class ChatRequest(ChatSettings, kw_only=True):
     ] = False
 
 
-def read_chat(call: Call) -> tuple[ChatSettings, Order]:
-    fields = dict(call.fields)
+def chat(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
+    """Answer a chat."""
+    fields = dict(raw.fields)
     for name in _UNSUPPORTED.keys() & fields:
         raise invalid(name, _UNSUPPORTED[name])
     if "messages" not in fields:
@@ -67,21 +149,23 @@ def read_chat(call: Call) -> tuple[ChatSettings, Order]:
     flag = fields.pop("continue_final_message", None)
     continued = flag is not None and decode(bool, flag, "continue_final_message")
     fields.pop("add_generation_prompt", None)  # It follows from the flag.
-    history = History.read(fields.pop("messages"), may_fetch=call.may_fetch, continued=continued)
-    return order_chat(call, history, fields)
+    prompt = ChatPrompt.read(fields.pop("messages"), may_fetch=raw.may_fetch, continued=continued)
+    settings, translation = translate_chat(raw, prompt, fields)
+    reply = ChatReply(new_id("chatcmpl-"), raw.name, settings)
+    return send_reply(runtime, translation, reply, responder)
 
 
-def order_chat(
-    call: Call, history: History, fields: Mapping[str, Any], *, thinking: bool | None = None
-) -> tuple[ChatSettings, Order]:
+def translate_chat(
+    raw: RawRequest, prompt: ChatPrompt, fields: Mapping[str, Any], *, thinking: bool | None = None
+) -> tuple[ChatSettings, Translation]:
     """`fields` are those of a chat completion, less its messages."""
-    settings, body = settle(ChatSettings, call, fields)
-    body["messages"] = history.json
-    body |= _reasoning(call, settings, fields, thinking)
-    needs, tokens = set(), history.tokens
-    if history.has_media:
+    settings, body = read_sampling(ChatSettings, raw, fields)
+    body["messages"] = prompt.json
+    body |= _reasoning(raw, settings, fields, thinking)
+    needs, tokens = set(), prompt.tokens
+    if prompt.has_media:
         needs.add(Feature.VISION)
-    if history.prefix:
+    if prompt.prefix:
         needs.add(Feature.CONTINUATION)
     if settings.logprobs:
         needs.add(Feature.LOGPROBS)
@@ -91,26 +175,26 @@ def order_chat(
     if settings.response_format and settings.response_format.type != "text":
         needs.add(Feature.JSON_SCHEMA)
         body["response_format"] = _constraint(settings.response_format)
-    offer = Offer.of(settings.tools, settings.tool_choice)
-    if offer.tools:
+    selection = ToolSelection.of(settings.tools, settings.tool_choice)
+    if selection.tools:
         needs.add(Feature.TOOLS)
-        body["tools"] = Raw(msgspec.json.encode(offer.tools))
-        body["tool_choice"] = offer.choice
+        body["tools"] = Raw(msgspec.json.encode(selection.tools))
+        body["tool_choice"] = selection.choice
         body["parallel_tool_calls"] = settings.parallel_tool_calls
-        if Feature.TOOLS in call.model.features:
+        if Feature.TOOLS in raw.model.features:
             tokens += len(body["tools"]) // CHARACTERS_PER_TOKEN
 
-    job = call.job(
+    job = raw.job(
         tokens,
         needs=frozenset(needs),
-        tools_optional=bool(offer.tools) and not offer.required,
-        opening=history.opening,
+        tools_optional=bool(selection.tools) and not selection.required,
+        opening=prompt.opening,
     )
-    work = [
-        (job, Generation("chat", body | seed, history.prefix, call.model.adapter))
+    answers = [
+        (job, Generation("chat", body | seed, prompt.prefix, raw.model.adapter))
         for seed in settings.seeds()
     ]
-    return settings, Order(work, settings.stream, offer.skipped)
+    return settings, Translation(answers, settings.stream, selection.skipped)
 
 
 def _constraint(wanted: ResponseFormat) -> dict[str, Any]:
@@ -123,11 +207,11 @@ def _constraint(wanted: ResponseFormat) -> dict[str, Any]:
 
 
 def _reasoning(
-    call: Call, settings: ChatSettings, fields: Mapping[str, Any], thinking: bool | None
+    raw: RawRequest, settings: ChatSettings, fields: Mapping[str, Any], thinking: bool | None
 ) -> dict[str, Any]:
     """Open models switch their reasoning by a variable of the template."""
     effort, variables = settings.reasoning_effort, settings.chat_template_kwargs
-    if thinking is None and call.side_task and "reasoning_effort" not in fields:
+    if thinking is None and raw.side_task and "reasoning_effort" not in fields:
         effort = "none"
     if effort == "none":
         effort, thinking = None, bool(thinking)

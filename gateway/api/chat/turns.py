@@ -5,8 +5,7 @@ from typing import Literal
 
 from msgspec import UNSET
 
-from gateway.api.chat.history import FunctionCall, Message, ToolCall
-from gateway.api.chat.parts import Part, TextPart, simplest
+from gateway.api.chat.prompt import FunctionCall, Message, Part, TextPart, ToolCall, simplest
 
 
 @dataclass

@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.api.chat.parts import ImagePart, Link, Part, TextPart
+from gateway.api.chat.prompt import ImagePart, Link, Part, TextPart, check_base64, check_url
 from gateway.api.chat.turns import Turns
-from gateway.api.media import check_base64, check_url
 from gateway.api.validation import invalid
 
 CallId = Annotated[str, Meta(min_length=1)]

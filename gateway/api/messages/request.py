@@ -1,18 +1,22 @@
-"""A Messages request, and the chat that it amounts to."""
+"""The Messages routes: a request, and the chat that it amounts to."""
 
+from collections.abc import Awaitable
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct, field
 
-from gateway.api.call import Call, ModelRequest
-from gateway.api.chat import tools as chat
-from gateway.api.chat.history import MAX_MESSAGES, History
-from gateway.api.chat.request import MAX_TOOLS, order_chat
+from gateway.api.chat import request as chat
+from gateway.api.chat.prompt import MAX_MESSAGES, ChatPrompt
+from gateway.api.chat.request import MAX_TOOLS, translate_chat
 from gateway.api.chat.turns import Turns
+from gateway.api.endpoint import ModelRequest, RawRequest
+from gateway.api.headers import ESTIMATED, of_route
 from gateway.api.messages.content import Content, Text, add_content
-from gateway.api.relay import Order
+from gateway.api.messages.reply import MessageReply
+from gateway.api.reply import Responder, Translation, send_reply
 from gateway.api.sampling import Count, Fraction, Stops, TopK, present
-from gateway.api.validation import invalid
+from gateway.api.validation import invalid, parse
+from gateway.runtime.runtime import Runtime
 
 # Claude Code opens its system prompt with this line, which holds a checksum of the request. Left
 # in, it would make an engine read the whole prompt anew at every turn.
@@ -74,7 +78,7 @@ class MessagesRequest(CountRequest, kw_only=True):
     stop_sequences: Stops | None = None
 
 
-def order_message(call: Call, request: CountRequest) -> Order:
+def translate_message(raw: RawRequest, request: CountRequest) -> Translation:
     fields = _tools(request)
     if request.output_config and (wanted := request.output_config.format):
         fields["response_format"] = {"type": "json_schema", "json_schema": wanted}
@@ -88,16 +92,16 @@ def order_message(call: Call, request: CountRequest) -> Order:
             stop=request.stop_sequences,
         )
     thinking = request.thinking.type != "disabled" if request.thinking else None
-    return order_chat(call, _history(call, request), fields | {"n": 1}, thinking=thinking)[1]
+    return translate_chat(raw, _prompt(raw, request), fields | {"n": 1}, thinking=thinking)[1]
 
 
-def _history(call: Call, request: CountRequest) -> History:
+def _prompt(raw: RawRequest, request: CountRequest) -> ChatPrompt:
     turns = Turns()
     system = [Text(request.system)] if isinstance(request.system, str) else request.system
     stable: list[Content] = [Text(_without_billing_line(block.text)) for block in system]
-    add_content(turns, "system", stable, "system", call.may_fetch)
+    add_content(turns, "system", stable, "system", raw.may_fetch)
     for index, turn in enumerate(request.messages):
-        add_content(turns, turn.role, turn.content, f"messages[{index}].content", call.may_fetch)
+        add_content(turns, turn.role, turn.content, f"messages[{index}].content", raw.may_fetch)
     messages = turns.messages()
     if all(message.role == "system" for message in messages):
         raise invalid("messages", "They are all empty.")
@@ -105,7 +109,7 @@ def _history(call: Call, request: CountRequest) -> History:
     # because an empty turn after it was dropped is finished.
     sent, kept = request.messages[-1], messages[-1]
     prefilled = sent.role == kept.role == "assistant" and not kept.tool_calls
-    return History.of(messages, continued=prefilled)
+    return ChatPrompt.of(messages, continued=prefilled)
 
 
 def _without_billing_line(text: str) -> str:
@@ -130,3 +134,27 @@ def _tools(request: CountRequest) -> dict[str, Any]:
         fields["tool_choice"] = _MODES.get(choice.type, named)
         fields["parallel_tool_calls"] = not choice.disable_parallel_tool_use
     return fields
+
+
+class TokenCount(Struct):
+    input_tokens: int
+
+
+def create_message(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
+    """Answer a chat, in Anthropic's dialect."""
+    translation = translate_message(raw, parse(MessagesRequest, raw.fields))
+    return send_reply(runtime, translation, MessageReply(raw.name), responder)
+
+
+def count_tokens(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
+    """Measure a prompt, with the model's template applied."""
+    [(job, generation)] = translate_message(raw, parse(CountRequest, raw.fields)).answers
+
+    async def answer() -> None:
+        route, count = await runtime.count_tokens(job, generation)
+        headers = of_route(route)
+        if count is None:
+            headers.append((ESTIMATED, b"true"))
+        await responder.json(TokenCount(job.prompt_tokens if count is None else count), headers)
+
+    return answer()

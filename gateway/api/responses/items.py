@@ -5,9 +5,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from gateway.api.chat.parts import ImagePart, Link, Part, TextPart
+from gateway.api.chat.prompt import ImagePart, Link, Part, TextPart, check_url
 from gateway.api.chat.turns import Turns
-from gateway.api.media import check_url
 from gateway.api.responses.tools import CUSTOM_ARGUMENT, ResponseTool, Toolbox, flat_name
 from gateway.api.validation import invalid
 

@@ -1,20 +1,24 @@
-"""A Responses request, and the chat that it amounts to."""
+"""The Responses route: a request, and the chat that it amounts to."""
 
+import time
+from collections.abc import Awaitable
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
-from gateway.api.call import Call, ModelRequest
-from gateway.api.chat.history import MAX_MESSAGES, History
-from gateway.api.chat.parts import TextPart
-from gateway.api.chat.request import MAX_TOOLS, ChatSettings, Effort, order_chat
-from gateway.api.chat.tools import Mode
+from gateway.api.chat.prompt import MAX_MESSAGES, ChatPrompt, TextPart
+from gateway.api.chat.request import MAX_TOOLS, ChatSettings, Effort, Mode, translate_chat
 from gateway.api.chat.turns import Turns
-from gateway.api.relay import Order
+from gateway.api.endpoint import ModelRequest, RawRequest
+from gateway.api.headers import new_id
+from gateway.api.reply import Responder, Translation, send_reply
 from gateway.api.responses.items import STATELESS, InputItem, add_item
+from gateway.api.responses.output import Response
+from gateway.api.responses.reply import ResponseReply
 from gateway.api.responses.tools import ResponseTool, ResponseToolChoice, Toolbox, chat_choice
 from gateway.api.sampling import Alternatives, Count, Fraction, Temperature, present
-from gateway.api.validation import invalid
+from gateway.api.validation import invalid, parse
+from gateway.runtime.runtime import Runtime
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
 _SAME_IN_CHAT = (
@@ -70,13 +74,9 @@ class ResponsesRequest(ModelRequest, kw_only=True):
     background: Annotated[bool, Meta(description="Only false.")] = False
 
 
-def refuse_state(call: Call) -> None:
-    for name in _STATEFUL:
-        if name in call.fields:
-            raise invalid(name, STATELESS)
-
-
-def order_response(call: Call, request: ResponsesRequest) -> tuple[ChatSettings, Order, Toolbox]:
+def translate_response(
+    raw: RawRequest, request: ResponsesRequest
+) -> tuple[ChatSettings, Translation, Toolbox]:
     if request.background:
         raise invalid("background", "Nothing is stored to be fetched later. Use `stream`.")
     turns, toolbox = Turns(), Toolbox()
@@ -87,11 +87,11 @@ def order_response(call: Call, request: ResponsesRequest) -> tuple[ChatSettings,
         turns.say("user", [TextPart(request.input)])
     else:
         for index, item in enumerate(request.input):
-            add_item(turns, toolbox, item, f"input[{index}]", call.may_fetch)
+            add_item(turns, toolbox, item, f"input[{index}]", raw.may_fetch)
     if not (messages := turns.messages()):
         raise invalid("input", "It has no message.")
 
-    fields = {name: call.fields[name] for name in _SAME_IN_CHAT if name in call.fields} | present(
+    fields = {name: raw.fields[name] for name in _SAME_IN_CHAT if name in raw.fields} | present(
         n=1,
         max_tokens=request.max_output_tokens,
         tools=toolbox.tools,
@@ -101,7 +101,7 @@ def order_response(call: Call, request: ResponsesRequest) -> tuple[ChatSettings,
         logprobs=request.top_logprobs > 0 or "message.output_text.logprobs" in request.include,
         top_logprobs=request.top_logprobs,
     )
-    return *order_chat(call, History.of(messages), fields), toolbox
+    return *translate_chat(raw, ChatPrompt.of(messages), fields), toolbox
 
 
 def _response_format(wanted: TextFormat | None) -> object:
@@ -110,3 +110,27 @@ def _response_format(wanted: TextFormat | None) -> object:
     if wanted.schema is None:
         raise invalid("text.format.schema", "This field is required.")
     return {"type": "json_schema", "json_schema": wanted}
+
+
+def respond(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
+    """Answer a chat, in the Responses dialect."""
+    for name in _STATEFUL:
+        if name in raw.fields:
+            raise invalid(name, STATELESS)
+    request = parse(ResponsesRequest, raw.fields)
+    settings, translation, toolbox = translate_response(raw, request)
+    response = Response(
+        id=new_id("resp_"),
+        created_at=int(time.time()),
+        model=raw.name,
+        instructions=request.instructions,
+        max_output_tokens=settings.max_tokens,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        tools=raw.fields.get("tools", Raw(b"[]")),
+        tool_choice=raw.fields.get("tool_choice", Raw(b'"auto"')),
+        parallel_tool_calls=settings.parallel_tool_calls,
+        text=raw.fields.get("text", Raw(b'{"format":{"type":"text"}}')),
+        metadata=request.metadata,
+    )
+    return send_reply(runtime, translation, ResponseReply(response, toolbox), responder)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from gateway.api.chat import tools as chat
+from gateway.api.chat import request as chat
 from gateway.api.validation import invalid
 
 CUSTOM_ARGUMENT = "input"

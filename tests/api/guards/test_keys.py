@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.api.guards.keys import Keyring
+from gateway.api.guards import Keyring
 from gateway.config.schema import ApiKey
 from gateway.errors import Code, GatewayError
 

@@ -1,4 +1,4 @@
-"""Limits on a connection that no ASGI app can set: it never sees a head arrive or a socket fill."""
+"""uvicorn's HTTP protocol, with the limits on heads, idle time and slow readers that ASGI lacks."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,14 +19,14 @@ _CHECKS_PER_TIMEOUT = 8  # a timeout is noticed at most an eighth late
 
 def protocol(settings: Callable[[], Config]) -> type[asyncio.Protocol]:
     """The class for `uvicorn.Config(http=...)`."""
-    return type("Connection", (Connection,), {"settings": staticmethod(settings)})
+    return type("HttpProtocol", (HttpProtocol,), {"settings": staticmethod(settings)})
 
 
-class Connection(HttpToolsProtocol):
+class HttpProtocol(HttpToolsProtocol):
     """Drops a client that is idle, or slow to send a head or to read a reply.
 
-    One slow timer looks the connection over, so no request or chunk pays for a timer of its own.
-    Slow bodies are `read_json`'s to refuse.
+    One periodic timer checks the connection, so no request or chunk pays for a timer of its own.
+    `read_json` refuses slow bodies.
     """
 
     settings: ClassVar["staticmethod[[], Config]"]
@@ -35,7 +35,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         # A connection awaits a head, answers, then idles. A clock that is not running is at `inf`.
         self._awaited_since, self._idle_since = self.loop.time(), inf
-        self._head_bytes = 0  # received since the last of a body, so trailers count too
+        self._head_bytes = 0  # counted since the last piece of a body, so trailers count too
         self._read_at = self.loop.time()
         self._unread_bytes = 0
         self._pipelined = False
@@ -83,7 +83,7 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_response_complete(self) -> None:
-        """In place of uvicorn's, which would set a timer or begin a pipelined request."""
+        """Replaces uvicorn's, which would set a timer or begin a pipelined request."""
         self._idle_since = self.loop.time()
         self.flow.resume_reading()
 
@@ -134,7 +134,7 @@ class Connection(HttpToolsProtocol):
         self._refuse(431, Code.REQUEST_TOO_LARGE, message)
 
     def _refuse(self, status: int, code: Code, message: str) -> None:
-        """Answers what never became a request, so has no route and no dialect, and hangs up."""
+        """Send an error for input that never became a request, and hang up."""
         if self.transport.is_closing():
             return
         if not (self._answering and self.cycle.response_started):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.api.guards.body import MAX_DEPTH, MAX_VALUES, read_json
+from gateway.api.validation import MAX_DEPTH, MAX_VALUES, read_json
 from gateway.config.schema import Limits
 from gateway.errors import Code, GatewayError
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from starlette.responses import JSONResponse
 
-from gateway.api.guards import guard
+from gateway.api.guards import Guard
 from gateway.config.schema import Config
 from gateway.runtime.events import EventBus
 from tests.support.gateway import sim_variant
@@ -27,7 +27,7 @@ class Site:
         self.reload(**server)
         self.entries, events = [], EventBus()
         events.subscribe(self.entries.append)
-        self.guarded = guard(self.app, lambda: self.config, events)
+        self.guarded = Guard(self.app, lambda: self.config, events)
         self.waiting, self.go = asyncio.Event(), asyncio.Event()
 
     def reload(self, **server):

@@ -1,13 +1,13 @@
 """The messages of a chat, in the one form that every engine reads alike."""
 
+import re
 from collections.abc import Hashable, Sequence
 from typing import Annotated, Literal, Self, TypeAlias
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from gateway.api.call import CHARACTERS_PER_TOKEN
-from gateway.api.chat.parts import Part, TextPart, checked, simplest
+from gateway.api.endpoint import CHARACTERS_PER_TOKEN
 from gateway.api.validation import decode, invalid
 
 MAX_MESSAGES = 20_000  # More than a context of a million tokens holds in practice.
@@ -16,6 +16,64 @@ _TOKENS_PER_MESSAGE = 4  # ChatML's role and delimiters.
 _TOKENS_PER_MEDIUM = 256  # Gemma 3's, for an image; most other models take more.
 
 Omittable: TypeAlias = str | UnsetType | None
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]*")
+
+
+class Link(Struct, omit_defaults=True):
+    url: Annotated[str, Meta(description="A data: URL; http(s) with `server.fetch_images`.")]
+    detail: str | None = None
+
+
+class Sound(Struct):
+    data: str
+    format: str
+
+
+class TextPart(Struct, tag="text"):
+    text: str
+
+
+class RefusalPart(Struct, tag="refusal"):
+    text: str = msgspec.field(name="refusal")
+
+
+class ImagePart(Struct, tag="image_url"):
+    link: Link | str = msgspec.field(name="image_url")
+
+
+class VideoPart(Struct, tag="video_url"):
+    link: Link | str = msgspec.field(name="video_url")
+
+
+class AudioPart(Struct, tag="audio_url"):
+    link: Link | str = msgspec.field(name="audio_url")
+
+
+class SoundPart(Struct, tag="input_audio"):
+    input_audio: Sound
+
+
+Part: TypeAlias = TextPart | RefusalPart | ImagePart | VideoPart | AudioPart | SoundPart
+
+
+def simplest(parts: list[Part]) -> str | list[Part]:
+    """Many templates take only a string. llama.cpp and vLLM join text parts in the same way."""
+    texts = [part.text for part in parts if isinstance(part, TextPart)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def _checked(part: Part, param: str, may_fetch: bool) -> Part:
+    """A part is rebuilt from its known fields, so that no unchecked URL hides in another."""
+    match part:
+        case RefusalPart():
+            return TextPart(part.text)
+        case SoundPart():
+            check_base64(part.input_audio.data, f"{param}.input_audio.data")
+        case ImagePart() | VideoPart() | AudioPart():
+            part.link = Link(part.link) if isinstance(part.link, str) else part.link
+            check_url(part.link.url, f"{param}.{part.__struct_config__.tag}.url", may_fetch)
+    return part
 
 
 class FunctionCall(Struct):
@@ -42,8 +100,8 @@ class Message(Struct):
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-class History(Struct, frozen=True):
-    """What is kept of the messages: their JSON, and what routing needs to know of them."""
+class ChatPrompt(Struct, frozen=True):
+    """The messages as JSON, and what routing needs to know about them."""
 
     json: Raw
     tokens: int
@@ -56,22 +114,22 @@ class History(Struct, frozen=True):
 
     @classmethod
     def read(cls, source: Raw, *, may_fetch: bool, continued: bool) -> Self:
-        """Validate a client's messages. Those already in form go on as the bytes that came."""
+        """Validate a client's messages. Those already normal are passed on byte for byte."""
         messages: list[Message] = decode(Messages, source, "messages")
-        odd = [index for index, message in enumerate(messages) if not _in_form(message)]
+        odd = [index for index, message in enumerate(messages) if not _is_normal(message)]
         if not odd and not continued:
             return cls._measure(messages, source, "")
         sources = decode(list[Raw], source)
         encoded: list[object] = [*sources]
         for index in odd:
-            _put_in_form(messages[index], f"messages[{index}]", may_fetch)
+            _normalise(messages[index], f"messages[{index}]", may_fetch)
             encoded[index] = _with_unknown_fields(messages[index], sources[index])
         prefix = _take_prefix(messages) if continued else ""
         return cls._measure(messages, Raw(msgspec.json.encode(encoded[: len(messages)])), prefix)
 
     @classmethod
     def of(cls, messages: list[Message], *, continued: bool = False) -> Self:
-        """From messages that a translation has put in form."""
+        """From messages that another dialect has already normalised."""
         prefix = _take_prefix(messages) if continued else ""
         return cls._measure(messages, Raw(msgspec.json.encode(messages)), prefix)
 
@@ -106,7 +164,7 @@ def _text(message: Message) -> str:
     return "".join(part.text for part in message.content or () if isinstance(part, TextPart))
 
 
-def _in_form(message: Message) -> bool:
+def _is_normal(message: Message) -> bool:
     needs_call_id = message.role == "tool"
     return (
         isinstance(message.content, str)
@@ -117,7 +175,7 @@ def _in_form(message: Message) -> bool:
     )
 
 
-def _put_in_form(message: Message, param: str, may_fetch: bool) -> None:
+def _normalise(message: Message, param: str, may_fetch: bool) -> None:
     if message.content is None and message.role != "assistant":
         raise invalid(f"{param}.content", "This field is required.")
     if message.role == "tool" and not message.tool_call_id:
@@ -127,7 +185,7 @@ def _put_in_form(message: Message, param: str, may_fetch: bool) -> None:
     if not isinstance(message.content, str):
         parts = enumerate(message.content or ())
         message.content = simplest(
-            [checked(part, f"{param}.content[{index}]", may_fetch) for index, part in parts]
+            [_checked(part, f"{param}.content[{index}]", may_fetch) for index, part in parts]
         )
     for call in message.tool_calls or ():
         call.function.arguments = call.function.arguments or "{}"
@@ -155,3 +213,23 @@ def _take_prefix(messages: list[Message]) -> str:
             "messages", "Only an assistant's text that follows another message can be continued."
         )
     return _text(messages.pop())
+
+
+def check_url(url: str, param: str, may_fetch: bool) -> str:
+    """An engine opens any URL that it is given, with the rights and network of this machine."""
+    if url.startswith("data:"):
+        return url
+    if not url[:8].lower().startswith(("http://", "https://")):
+        raise invalid(param, "Expected a data: URL. Files and other schemes are never opened.")
+    if not may_fetch:
+        raise invalid(
+            param, "URLs are not fetched. Send a data: URL, or set `server.fetch_images: true`."
+        )
+    return url
+
+
+def check_base64(data: str, param: str) -> str:
+    """Some engines take a URL where the format has base64."""
+    if not _BASE64.fullmatch(data):
+        raise invalid(param, "Expected base64.")
+    return data

@@ -10,7 +10,7 @@ import pytest
 import uvicorn
 from starlette.responses import PlainTextResponse
 
-from gateway.api.connection import MAX_HEAD_BYTES, protocol
+from gateway.api.protocol import MAX_HEAD_BYTES, protocol
 from gateway.config.schema import Config
 from tests.support.gateway import eventually, sim_variant
 
