@@ -153,7 +153,9 @@ def test_the_page_is_open_and_what_it_shows_is_not(gateway):
 async def test_a_file_name_that_is_not_utf8_does_not_hide_the_status():
     snapshot = statuses.status(statuses.model(statuses.variant(detail="No file caf\udce9.gguf")))
     app = FastAPI()
-    app.include_router(admin.router(SimpleNamespace(events=EventBus(), status=lambda: snapshot)))
+    app.include_router(
+        admin.admin_router(SimpleNamespace(events=EventBus(), status=lambda: snapshot))
+    )
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
         status = (await client.get("http://127.0.0.1/admin/status")).json()
     assert status["models"][0]["variants"][0]["detail"] == "No file caf?.gguf"
