@@ -77,12 +77,6 @@ class ModelEntry:
             features=self.features,
         )
 
-    def candidates(self, pin: str | None) -> list[Replica]:
-        """The units that a request might be sent to."""
-        if pin is not None:
-            return [replica for replica in self.usable if replica.spec.variant == pin]
-        return [replica for replica in self.usable if replica.role is not Role.PINNED]
-
 
 def task_of(config: ModelConfig, variants: Sequence[ResolvedVariant]) -> Task:
     return config.task or next((each.task for each in variants if each.info), Task.CHAT)

@@ -78,13 +78,6 @@ class Replica:
         return f"{self.spec.model} / {self.spec.variant}"
 
     @property
-    def context(self) -> int | None:
-        """Tokens per request, if that is known before it next starts."""
-        if self.run:
-            return self.run.instance.loaded.context or self.run.fit.context
-        return self.spec.context
-
-    @property
     def build(self) -> str:
         return (self.run and self.run.instance.loaded.build) or self.resolved.build
 

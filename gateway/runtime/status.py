@@ -140,7 +140,7 @@ def _variant_status(replica: Replica, scheduler: Scheduler) -> VariantStatus:
         memory_bytes=dict(view.held),
         spilled_bytes=run.spilled_bytes if run else 0,
         compromises=list(run.compromises if run else fit.compromises if fit else ()),
-        context=replica.context or (fit.context if fit else None),
+        context=scheduler.context(replica.id) or replica.spec.context,
         slots=fit.slots if fit else None,
         features=sorted(replica.resolved.features),
         running=view.running,
