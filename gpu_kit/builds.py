@@ -16,9 +16,12 @@ from gpu_kit.workspace import Mode, Workspace
 
 def llamacpp(workspace: Workspace, result: Result) -> None:
     """Gearshift builds it, from the source that the first stage put in its cache."""
-    env = _compilers(workspace, "llamacpp") | {"CMAKE_BUILD_PARALLEL_LEVEL": str(workspace.jobs)}
+    env = _compilers(workspace, "llamacpp")
+    # It runs a compiler on each core that it may use.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-workspace.jobs :])
     gearshift = workspace.python("gateway").with_name("gearshift")
-    subprocess.run([gearshift, "install", "llamacpp", "--native"], env=env, check=True)
+    if status := subprocess.call([gearshift, "install", "llamacpp", "--native"], env=env):
+        sys.exit(status)  # The report quotes the end of the log, which has the cause.
     result.note("Built by `gearshift install llamacpp --native`.")
     _say_what_was_compiled(workspace, result, "llamacpp")
 
@@ -48,12 +51,13 @@ def extension(workspace: Workspace, result: Result, engine: str) -> None:
     }
     objects = Path(env["TORCH_EXTENSIONS_DIR"], name)
     (objects / "lock").unlink(missing_ok=True)  # torch would wait for ever for a stopped build
-    compiled = subprocess.run([python, "-c", f"import {engine}"], env=env, check=False)
+    status = subprocess.call([python, "-c", f"import {engine}"], env=env)
     left_out = _say_what_was_compiled(workspace, result, engine)
     if left_out and (objects / f"{name}.so").exists():
         result.skip("Loading the extension, which lacks the files that were left out.")
         return
-    compiled.check_returncode()
+    if status:
+        sys.exit(status)
 
     # Installed like a wheel's, it is imported with no compiler and no look at its sources.
     shutil.copy(objects / f"{name}.so", site_packages(workspace, "engines"))

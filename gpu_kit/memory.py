@@ -36,7 +36,9 @@ def compare(workspace: Workspace, result: Result, engine: str) -> None:
             loaded = card.memory().used - idle_bytes
             # Working buffers grow with the prompt, and some are allocated only when first used.
             slots = planned["slots"]
-            prompts = [traffic.prompt(64 if workspace.rehearsing else 7000) for _ in range(slots)]
+            tokens = 64 if workspace.rehearsing else keys["context"] * 7 // 8
+            traffic.ask(gateway, traffic.prompt(tokens), 16)
+            prompts = [traffic.prompt(tokens // slots) for _ in range(slots)]
             traffic.crowd(gateway, slots, prompts, 16)
         peak, limit = max(readings) - idle_bytes, planned["device_bytes"]
         result.row(

@@ -18,6 +18,8 @@ _CONVERTERS = {
     "exllamav2": "convert_exl2 --in_dir {source} --out_dir {work} --compile_full {target} -b 4.5",
     "exllamav3": "convert_model --in_dir {source} --work_dir {work} --out_dir {target} -b 4 -cr 50",
 }
+# Within the stage's own limit, so that there is time left to fall back on 16-bit weights.
+_CONVERTER_SECONDS = 400
 _RUN_MODULE = "import runpy; runpy.run_module({!r}, run_name='__main__', alter_sys=True)"
 _STAND_IN_EXTENSION = "import cpu_kernels; cpu_kernels.Extension({!r}); "
 # What the stub driver and the stand-in extension raise.
@@ -73,9 +75,8 @@ def exl(workspace: Workspace, result: Result, engine: str, size: str) -> None:
         code = _STAND_IN_EXTENSION.format(f"{engine}_ext") + code
         env["PYTHONPATH"] = str(workspace.source / "tests/support/no_gpu")
         result.stand_in("The extension was not built whole, so the tests' stand-in is imported.")
-    ended = subprocess.run(
-        [sys.executable, "-c", code, *flags], env=env, stderr=subprocess.PIPE, text=True
-    )
+    command = ["timeout", "--verbose", str(_CONVERTER_SECONDS), sys.executable, "-c", code, *flags]
+    ended = subprocess.run(command, env=env, stderr=subprocess.PIPE, text=True)
     print(ended.stderr)
 
     # Both converters exit with 0 after some of their errors.

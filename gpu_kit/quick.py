@@ -64,11 +64,11 @@ def _main(journal: str, engine: str, compiler: str, *args: str) -> None:
 
 def _precompiled(command: list[str], source: str, folder: Path) -> list[str]:
     """torch's header is most of the work of each file that begins with it, so it is done once."""
-    target = folder / "torch" / "extension.h.gch"
+    header = folder / "torch" / "extension.h"
+    target, draft = header.with_suffix(".h.gch"), header.with_name(str(os.getpid()))
     if not target.exists():
-        target.parent.mkdir(exist_ok=True)
-        header, draft = target.with_name(f"{os.getpid()}.h"), target.with_name(str(os.getpid()))
-        header.write_text(f"{_TORCH}\n")
+        header.parent.mkdir(exist_ok=True)
+        header.write_text("#include_next <torch/extension.h>\n")
         changes = {source: str(header), command[command.index("-o") + 1]: str(draft)}
         subprocess.run([changes.get(word, word) for word in command], check=True)
         draft.replace(target)

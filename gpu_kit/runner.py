@@ -16,6 +16,7 @@ from gpu_kit.workspace import Workspace
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 5
 _LOG_LINES = 25
+_LINE_CHARACTERS = 300
 _ENDED = (State.PASSED, State.FAILED, State.BLOCKED)
 
 
@@ -169,7 +170,7 @@ class Runner:
         result.state = State.FAILED if broken else state
         if cause and not result.error:
             ending = self._log(stage).read_text(errors="replace").splitlines()[-_LOG_LINES:]
-            result.error = "\n".join([cause, *ending])
+            result.error = "\n".join([cause, *(line[-_LINE_CHARACTERS:] for line in ending)])
         result.save()
         print(f"{stage.name}: {result.state} after {result.seconds:.0f} s", flush=True)
 

@@ -62,9 +62,10 @@ def comparisons(layers: int) -> dict[str, Comparison]:
         "flash-attention": Comparison(
             flags("-fa off", "-fa on"), (_READING, _WRITING, _DEEP, _CROWD)
         ),
-        # The lone user comes last, when the cache is full of the crowd's prompts.
+        # Both get the same memory. The lone user comes last, when the crowd has filled the cache.
         "shared-cache": Comparison(
-            flags("--no-kv-unified", "--kv-unified"), (_CROWD, _READING, _WRITING)
+            flags("--no-kv-unified", "--kv-unified", common="-c 65536"),
+            (_CROWD, _READING, _WRITING),
         ),
         "batch": Comparison(
             flags("-ub 512", "-ub 2048"), (_READING, Load("Reading for a crowd", 8, 1024, 1))

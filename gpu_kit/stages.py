@@ -21,8 +21,10 @@ def _quantise(engine: str, size: str) -> Stage:
     name = f"quantise-{engine}-{size}"
     if engine == LLAMACPP:
         return Stage(name, Lane.HOST, "quantise.gguf", (size,), ("weights",), environment="engines")
-    needs = ("weights", f"build-{engine}")
-    return Stage(name, Lane.GPU, "quantise.exl", (engine, size), needs, environment="engines")
+    args, needs = (engine, size), ("weights", f"build-{engine}")
+    return Stage(
+        name, Lane.GPU, "quantise.exl", args, needs, environment="engines", limit_seconds=480
+    )
 
 
 def _trial(
