@@ -50,7 +50,7 @@ def from_conda_forge(build: Build, folder: Path, progress: Progress) -> Toolchai
     tools = folder / "bin"
     gcc, gxx = (tools / f"{platform.machine()}-conda-linux-gnu-{name}" for name in ("gcc", "g++"))
     options = [f"-DCMAKE_C_COMPILER={gcc}", f"-DCMAKE_CXX_COMPILER={gxx}"]
-    options += [f"-DCMAKE_PREFIX_PATH={folder}", f"-DCMAKE_BUILD_RPATH={folder / 'lib'}"]
+    options += [f"-DCMAKE_PREFIX_PATH={folder}", f"-DCMAKE_INSTALL_RPATH={folder / 'lib'}"]
     if build.cuda:
         options += [f"-DCMAKE_CUDA_COMPILER={tools / 'nvcc'}", f"-DCMAKE_CUDA_HOST_COMPILER={gxx}"]
     env = dict.fromkeys(_STRAY, "") | {"CC": str(gcc), "CXX": str(gxx)}
