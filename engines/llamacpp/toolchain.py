@@ -38,7 +38,7 @@ def packages(build: Build) -> list[str]:
     if build.cuda:
         major, minor = build.cuda
         specs += [f"cuda-version >={major},<={major}.{minor}", "cuda-nvcc", "libcublas-dev"]
-        specs += ["cuda-cudart-dev", "cuda-driver-dev"]
+        specs += ["cuda-cudart-dev", "cuda-driver-dev", "cuda-nvml-dev"]
     if GgmlBackend.VULKAN in build.backends:
         specs += ["libvulkan-headers", "libvulkan-loader", "shaderc", "spirv-headers"]
     return specs

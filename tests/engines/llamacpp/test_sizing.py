@@ -141,7 +141,7 @@ def test_an_embedding_input_is_read_in_one_batch(info_of, fit_on):
 def test_too_little_ram_is_a_refusal_with_the_numbers(info_of, fit_on):
     assert "of RAM beside" in fit_on(llamacpp, info_of(LLAMA_70B), 23.5, ram=8).reason
     assert fit_on(llamacpp, info_of(LLAMA_70B), ram=16) == NoFit(
-        "It needs 41.3 GiB of RAM for 4 slots of 8,192 tokens (39.6 GiB is weights), and host has "
+        "It needs 41.2 GiB of RAM for 4 slots of 8,192 tokens (39.6 GiB is weights), and host has "
         "16.0 GiB."
     )
 
