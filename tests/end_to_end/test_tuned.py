@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from engines.llamacpp.convert import converter
 from engines.progress import Progress
-from engines.weights.converter import converter
 from tests.support import real
 from tests.support.gateway import one_model
 
