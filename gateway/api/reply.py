@@ -44,7 +44,7 @@ class Responder:
         task = asyncio.current_task()
         assert task is not None
         self._task = task
-        self._watcher = asyncio.create_task(self._cancel_on_disconnect())
+        self._watcher = task.get_loop().create_task(self._cancel_on_disconnect())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> bool:
@@ -229,13 +229,14 @@ async def _send_stream(
 
         def emit(event: Route | Delta) -> Awaitable[None]:
             nonlocal variant
-            if isinstance(event, Route):
-                variant = event.variant
-                return begin(event)
-            reply.variant = variant
-            return send(reply.delta(index, event))
+            if isinstance(event, Delta):
+                reply.variant = variant
+                return send(reply.delta(index, event))
+            variant = event.variant
+            return begin(event)
 
-        finish = await runtime.stream(job, generation, emit)
+        # A task of its own, so that a token does not resume every coroutine above this one.
+        finish = await asyncio.create_task(runtime.stream(job, generation, emit))
         reply.variant = variant
         stream.buffer(reply.finish(index, finish))
         if several:  # A lone answer's end shares a write with the end of the reply.

@@ -57,10 +57,10 @@ class Watch:
             raise self._error from None
 
     def listen(self) -> None:
-        """The client has caught up, so the wait for the engine resumes."""
+        """The client has taken the engine's latest event, so the wait for the next begins."""
         if self._detector.aborted:
             raise self._detector.aborted
-        self.waiting_since = monotonic()
+        self._detector.last_event = self.waiting_since = monotonic()
 
     def heard(self) -> None:
         self._detector.last_event, self.waiting_since = monotonic(), None

@@ -210,10 +210,10 @@ class Relay:
         answers: list[tuple[Route, list[Delta]]] = []
 
         async def collect(event: Route | Delta) -> None:
-            if isinstance(event, Route):
-                answers.append((event, []))
-            else:
+            if isinstance(event, Delta):
                 answers[-1][1].append(event)
+            else:
+                answers.append((event, []))
 
         finish = await self.stream(job, request, collect, restartable=True)
         return *answers[-1], finish
@@ -252,10 +252,11 @@ async def _generate(
     with watch:
         async with aclosing(attempt.run.instance.generate(request)) as events:
             async for event in events:
-                watch.heard()  # An engine that waits for the client has not stalled.
+                watch.waiting_since = None  # An engine that waits for the client has not stalled.
                 if attempt.first_event is None:
                     await emit(context.answering(attempt))
-                if isinstance(event, Finish):
+                if not isinstance(event, Delta):
+                    watch.heard()
                     return event
                 transcript.add(event)
                 replica.output_tokens += 1
