@@ -32,7 +32,7 @@ class Listing:
     context: int | None = None
 
     def context_within(self, planned: int | None) -> int | None:
-        """Tokens per request. A server may round its context up, which changes no promise."""
+        """Tokens per request. If the server has rounded its context up, the plan still holds."""
         return min(filter(None, (self.context, planned)), default=None)
 
 
@@ -58,7 +58,7 @@ def _context(entry: dict[str, Any]) -> int | None:
 
 
 def read_metrics(page: bytes) -> EngineMetrics | None:
-    """`None` if the page has no figures that we know. Labelled series are one engine's parts."""
+    """`None` if the page has no figures that we know. Series with different labels are combined."""
     found: defaultdict[str, list[float]] = defaultdict(list)
     for name, text in _SAMPLE.findall(b"\n" + page):
         if math.isfinite(value := float(text)):

@@ -1,4 +1,4 @@
-"""An engine's error, in whichever shape it came, as one of ours."""
+"""Turns a server's error, in whichever shape it came, into an `EngineError`."""
 
 import re
 from typing import Any
@@ -7,7 +7,7 @@ import msgspec
 
 from engines.errors import ContextOverflow, EngineError, Fault, Refused
 
-# Any other status is the engine's trouble or the gateway's, such as a wrong key or model name.
+# Any other status is the fault of the engine or the gateway, such as a wrong key or model name.
 _REQUEST_AT_FAULT = {400, 413, 415, 422}
 _MESSAGE_CHARACTERS = 600
 
@@ -18,7 +18,7 @@ _OVERFLOW = re.compile(
     r"|greater than max_seq_len",
     re.I,
 )
-# llama-server answers 500 to these faults of a request.
+# llama-server answers 500 to these, although the request is at fault.
 _BLAMES_REQUEST = re.compile(
     r"^Failed to (parse (tool|messages|grammar)|load image)|^\[json\.exception|Jinja Exception"
     r"|input is not supported|^Cannot use both|^Invalid (url|base64|tool_choice)"

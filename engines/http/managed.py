@@ -61,7 +61,7 @@ async def launched(
         if isinstance(error, Fault | Refused):
             raise StartFailed(f"{error} See {launch.log_file}.") from error
         raise
-    server.process.output.forget()  # A later death is explained by what it prints from now on.
+    server.process.output.forget()  # Only later output can explain a later death.
 
 
 async def _spawn(

@@ -9,7 +9,7 @@ from engines.http.client import Endpoint, HttpClient
 
 CHECK_SECONDS = 2.0
 _DISTANT_CHECK_SECONDS = 15.0  # A public service may count each check against a limit.
-_MISSES = 2  # One failed check may be a hiccup, and giving up cuts the answers under way.
+_MISSES = 2  # One failed check may be transient, and giving up cuts the answers under way.
 
 
 class RemoteServer:

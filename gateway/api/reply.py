@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -98,12 +98,11 @@ class EventStream:
         if self._unsent or not (events and self._responder.started):
             return self.flush(events)
         self._silent = False
-        return self._responder.send(
-            {"type": "http.response.body", "body": events, "more_body": True}
-        )
+        message = {"type": "http.response.body", "body": events, "more_body": True}
+        return self._responder.send(message)
 
     async def flush(self, events: bytes = b"", *, last: bool = False) -> None:
-        """Send, and wait while the client is behind. If cancelled, the next call sends it."""
+        """Send, and wait while the client is behind. A cancelled send is left to the next."""
         self._unsent += events
         async with self._sending:
             if last:
@@ -113,9 +112,8 @@ class EventStream:
             responder, body, self._silent = self._responder, self._unsent, False
             if not responder.started:
                 await responder.start(_STREAM_HEADERS + self.headers)
-            await responder.send(
-                {"type": "http.response.body", "body": body, "more_body": not last}
-            )
+            message = {"type": "http.response.body", "body": body, "more_body": not last}
+            await responder.send(message)
             self._unsent = self._unsent[len(body) :]
 
     def _wake(self) -> None:
@@ -201,20 +199,14 @@ class Translation(Struct, frozen=True):
 def send_reply(
     runtime: Runtime, translation: Translation, reply: Reply, responder: Responder
 ) -> Awaitable[None]:
-    return (_send_stream if translation.stream else _send_whole)(
-        runtime, translation, reply, responder
-    )
+    send = _send_stream if translation.stream else _send_whole
+    return send(runtime, translation, reply, responder)
 
 
 async def _send_whole(
     runtime: Runtime, translation: Translation, reply: Reply, responder: Responder
 ) -> None:
-    if len(translation.answers) == 1:
-        results = [await runtime.complete(*translation.answers[0])]
-    else:
-        results = await _together(
-            [runtime.complete(*each) for each in _numbered(translation.answers)]
-        )
+    results = await _each_answer(translation, lambda _, job, each: runtime.complete(job, each))
     route = results[0][0]
     reply.variant = route.variant
     whole = reply.whole([(_joined(deltas), finish) for _, deltas, finish in results])
@@ -252,12 +244,7 @@ async def _send_stream(
         stream.headers = _headers(translation, None)
         send = stream.flush if several else stream.send
         try:
-            if several:
-                await _together(
-                    [answer(i, *each) for i, each in enumerate(_numbered(translation.answers))]
-                )
-            else:
-                await answer(0, *translation.answers[0])
+            await _each_answer(translation, answer)
             ending = reply.end()
         except Exception as error:
             if not responder.started:
@@ -266,22 +253,20 @@ async def _send_stream(
         await stream.flush(ending, last=True)
 
 
-def _numbered(answers: Sequence[tuple[Job, Generation]]) -> Sequence[tuple[Job, Generation]]:
-    """Several answers share one request's id and its bytes."""
-    return [
-        (
-            replace(job, id=f"{job.id}.{index}", size_bytes=job.size_bytes // len(answers)),
-            generation,
-        )
-        for index, (job, generation) in enumerate(answers)
-    ]
-
-
-async def _together(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run all at once. The first to fail cancels the others, and its error is the result."""
+async def _each_answer(
+    translation: Translation, run: Callable[[int, Job, Generation], Coroutine[Any, Any, T]]
+) -> list[T]:
+    """Run all at once. The first to fail cancels the others, and its error is raised."""
+    answers, tasks = translation.answers, []
+    if len(answers) == 1:
+        return [await run(0, *answers[0])]
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(call) for call in calls]
+            for index, (job, generation) in enumerate(answers):
+                # They share one request's id and its bytes.
+                id, size_bytes = f"{job.id}.{index}", job.size_bytes // len(answers)
+                job = replace(job, id=id, size_bytes=size_bytes)
+                tasks.append(group.create_task(run(index, job, generation)))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [task.result() for task in tasks]

@@ -20,7 +20,7 @@ _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 
 
-class Document:
+class YamlDocument:
     def __init__(self, file: Path) -> None:
         self.lines: dict[KeyPath, int] = {}
         self._file = file

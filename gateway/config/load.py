@@ -10,7 +10,7 @@ from engines.errors import BadSpec
 from engines.registry import engine_named
 from engines.spec import Spec
 from engines.weights import is_hub_reference
-from gateway.config.document import Document
+from gateway.config.document import YamlDocument
 from gateway.config.errors import ConfigError, KeyPath, Mistake, mistakes_in
 from gateway.config.schema import ENGINE_KEYS, Config, VariantConfig, specs_of
 
@@ -18,7 +18,7 @@ _FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
 
 
 def load_config(file: Path) -> Config:
-    document = Document(file)
+    document = YamlDocument(file)
     return parse_config(document.data, str(file), file.absolute().parent, document.lines)
 
 

@@ -16,7 +16,7 @@ class Model(Struct, frozen=True, kw_only=True):
     """What a model name in a request resolves to."""
 
     name: str
-    """The configured model, to which an alias or an adapter's name leads."""
+    """The configured model, even if the request named an alias or an adapter."""
     adapter: str | None
     task: Task
     defaults: Mapping[str, Any]
@@ -45,7 +45,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class Route(Struct, frozen=True):
-    """Which variant answers, and why. It precedes that variant's first event."""
+    """Which variant answers, and why. It is emitted before that variant's first delta."""
 
     variant: str
     reason: Reason
