@@ -32,6 +32,8 @@ _ENGINE_PACKAGES = (
     *("annotated-types", "pydantic", "pydantic-core", "typing-extensions", "typing-inspection"),
     *("cramjam", "fastparquet", "llguidance", "marisa-trie", "msgspec"),
 )
+# llama.cpp includes nvml.h, which neither a small toolkit nor torch's wheels have.
+_HEADER_PACKAGES = ("nvidia-nvml-dev==13.0.*",)
 _SOURCES = (
     "gpu_kit",
     "pyproject.toml",
@@ -53,6 +55,7 @@ def pack(kit: Path = KIT) -> None:
     _copy_sources(kit / "source")
     _wheels(_gateway_requirements(), kit / "wheels" / "gateway")
     _wheels(_ENGINE_PACKAGES, kit / "wheels" / "engines")
+    _wheels(_HEADER_PACKAGES, kit / "wheels" / "headers")
     _uv("build", "--wheel", "--no-create-gitignore", "--out-dir", kit / "wheels" / "gateway")
     tree = real.llamacpp_tree()
     shutil.copy(_trimmed(tree), kit / "llama.cpp.tar.xz")

@@ -13,7 +13,7 @@ import psutil
 from gpu_kit.results import Result, State
 from gpu_kit.workspace import Workspace
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
 _GRACE_SECONDS = 5
 _LOG_LINES = 25
 _LINE_CHARACTERS = 300

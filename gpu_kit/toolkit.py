@@ -1,4 +1,4 @@
-"""Finds the CUDA toolkit, and makes up what it lacks from the NVIDIA wheels that torch brings."""
+"""Finds the CUDA toolkit, and makes up what it lacks from NVIDIA's wheels."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from gpu_kit.results import Result, StageFailed
 from gpu_kit.workspace import Workspace
 
-_HEADERS = ("cublas_v2.h", "cusparse.h", "cusolverDn.h", "curand_kernel.h")
+_HEADERS = ("cublas_v2.h", "cusparse.h", "cusolverDn.h", "curand_kernel.h", "nvml.h")
 _LIBRARIES = ("cudart", "cublas", "cublasLt")
 _DRIVER = "libcuda.so.1"
 _CUDA_ERROR_STUB_LIBRARY = 34
@@ -35,12 +35,15 @@ def complete(workspace: Workspace, result: Result) -> None:
     result.note(f"{', '.join(tools)}.")
     root, include, lib = home(), workspace.cuda / "include", workspace.cuda / "lib"
     wheels = Path(str(distribution("torch").locate_file("nvidia")))
-    for header in wheels.glob("cu[0-9]*/include/*.h"):
+    carried = workspace.root / "headers"
+    for wheel in (workspace.kit / "wheels" / "headers").glob("*.whl"):
+        shutil.unpack_archive(wheel, carried, "zip")
+    for header in [*wheels.glob("cu[0-9]*/include/*.h"), *carried.rglob("*.h")]:
         if not (root / "include" / header.name).exists():
             _link(include / header.name, header)
     for name in _HEADERS:
         if not any((folder / name).exists() for folder in (root / "include", include)):
-            raise StageFailed(f"Neither the toolkit in {root} nor torch's wheels have {name}.")
+            raise StageFailed(f"Neither the toolkit in {root} nor NVIDIA's wheels have {name}.")
 
     lacking = [name for name in _LIBRARIES if not any(root.glob(f"lib*/lib{name}.so"))]
     for name in lacking:
