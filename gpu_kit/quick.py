@@ -42,7 +42,8 @@ def depth_of(engine: str, source: str) -> Depth:
 
 def _main(journal: str, engine: str, compiler: str, *args: str) -> None:
     source = next((arg for arg in args if arg.endswith((".c", ".cpp", ".cu"))), None)
-    if source is None or "-c" not in args:
+    # nvcc hands its own temporary files to the host compiler, which is this launcher again.
+    if source is None or "-c" not in args or "tmpxft" in source:
         os.execv(compiler, [compiler, *args])
     depth = depth_of(engine, source)
     if "CMake" not in source:
