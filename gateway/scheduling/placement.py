@@ -78,6 +78,11 @@ class Placement:
         self._siblings = [r for r in siblings if r is not replica and not r.retired]
         copies = (r.devices for r in self._siblings if r.name == replica.name)
         self._excluded = start.away_from.union(*copies)
+        self._replaced = [
+            r.fit
+            for r in siblings
+            if r.retired and r.fit and (r.name, r.spec.index) == (replica.name, replica.spec.index)
+        ]
 
     def plan(self, now: float) -> Plan | NoFit:
         """The fewest evictions that give settings as useful as evicting all would."""
@@ -140,11 +145,15 @@ class Placement:
         return fit
 
     def _suffices(self, fit: Fit | NoFit, best: Fit) -> bool:
-        """To avoid an eviction, accept fewer slots or a shorter context, but not weights in RAM."""
+        """To avoid an eviction, accept fewer slots or a shorter context, but not weights in RAM.
+
+        A successor's settings outlast the handover, so it takes no less than its forerunner had.
+        """
         return (
             isinstance(fit, Fit)
             and pace_of(fit) >= pace_of(best) * SAME_PACE
             and fit.slots >= min(best.slots, self._start.load)
+            and all(_no_worse(fit, old) or _no_worse(fit, best) for old in self._replaced)
         )
 
 

@@ -11,7 +11,7 @@ from benchmarks.simulator.world import World
 from engines.fit import Fit
 from gateway.errors import Code, GatewayError
 from gateway.scheduling.placement import fit_beside
-from gateway.scheduling.types import Forget, State, Stop, Why
+from gateway.scheduling.types import Forget, Start, State, Stop, Why
 
 
 def engine(name, gib, start_seconds=1, speed=200):
@@ -147,6 +147,26 @@ def test_a_reload_hands_over_without_losing_a_request(gib, longest):
     world.run(60)
     assert longest_wait(world) <= longest and world.answers[-1].replica == 1
     assert Forget(0) in [effect for _, effect in world.log]
+
+
+@pytest.mark.parametrize("lesser", [{"context": 8192}, {"slots": 1}, {"compromises": ("q8_0",)}])
+def test_a_successor_does_not_settle_for_less_to_fit_beside_the_one_it_replaces(lesser):
+    def shrinking(room):
+        if isinstance(full := engine("v", 14).fit(room), Fit):
+            return replace(full, context=32768, slots=4)
+        lean = engine("v", 8).fit(room)
+        settings = {"context": 32768, "slots": 4, **lesser}
+        return replace(lean, **settings) if isinstance(lean, Fit) else lean
+
+    world, variant = World({"gpu0": 24}), engine("v", 14)
+    world.add(variant, preload=True, fit=shrinking)
+    add_users(world, Phase(0, 40, 1))
+    world.run(15)
+    world.add(variant, preload=True, fit=shrinking)
+    world.apply(world.scheduler.retire([0], world.now))
+    world.run(60)
+    first, second = (effect.fit for _, effect in world.log if isinstance(effect, Start))
+    assert second == first and world.answers[-1].replica == 1
 
 
 def test_a_reload_during_the_handover_of_another_is_carried_out():
