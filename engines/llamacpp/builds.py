@@ -124,12 +124,12 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
             return machine.ready_made_cuda is not None
         return not self.capabilities or set(machine.nvidia.capabilities) <= set(self.capabilities)
 
-    def rank(self, machine: Machine) -> tuple[int, bool, bool]:
+    def rank(self, machine: Machine) -> tuple[int, bool, bool, int]:
         """A sort key: using the GPUs counts for more than being tuned for the processor."""
         through_vulkan = GgmlBackend.VULKAN in self.backends
         reached = through_vulkan or GgmlBackend.CUDA in self.backends
         vendors = (bool(machine.nvidia) and reached) + (machine.amd and through_vulkan)
-        return vendors, GgmlBackend.CUDA in self.backends, self.native
+        return vendors, GgmlBackend.CUDA in self.backends, self.native, len(self.instructions)
 
     def __str__(self) -> str:
         names = [

@@ -101,7 +101,9 @@ def is_tuning_due() -> bool:
         may_tune()
         and not environment.mark(native.home(machine), environment.REJECTED).exists()
         and not any(
-            build.native and build.release == target.release and build.backends >= target.backends
+            build.native
+            and (build.release, build.instructions) == (target.release, target.instructions)
+            and build.backends >= target.backends
             for build in builds.installed(machine).values()
         )
     )

@@ -124,6 +124,25 @@ def test_a_gpu_that_arrives_later_is_not_traded_for_vector_code(world, machine, 
 
 
 @linux
+def test_each_processor_that_shares_a_cache_gets_its_own_build(world):
+    older, newer = (Machine(instructions=frozenset(f)) for f in (["avx"], ["avx", "avx2"]))
+    for order in ([older, newer], [newer, older]):
+        for world.machine in order:
+            llamacpp.tune(Progress())
+            native.home(older).touch()
+            assert llamacpp.folders()[0] == native.home(world.machine)
+
+
+@linux
+def test_a_native_build_in_layout_1_of_the_cache_serves_until_it_is_tuned(world, program):
+    world.machine = Machine(instructions=frozenset({"avx2"}))
+    old = environment.make(builds.NATIVE, [], lambda f: program(builds.program_in(f)), Progress())
+    assert llamacpp.ensure(None, Progress()) == builds.program_in(old)
+    llamacpp.tune(Progress())
+    assert llamacpp.folders() == [native.home(world.machine), old]
+
+
+@linux
 def test_with_no_network_the_build_that_is_there_serves_a_new_gpu(world):
     before = llamacpp.ensure(None, Progress())
     world.machine, world.online, progress = DRIVER_580, False, Recorder()
