@@ -7,6 +7,7 @@ serves requests until it is stopped or dies.
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -16,7 +17,9 @@ from engines.fit import Budget, Device, Fit, NoFit
 from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
 from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
-from engines.spec import Feature, Spec
+from engines.spec import Feature, Spec, Task
+
+_HELLO = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +100,19 @@ class Instance(ABC):
 
     async def rerank(self, query: str, documents: Sequence[str]) -> Ranking:
         raise Refused("This engine does not rerank.")
+
+    async def try_out(self, task: Task, request: Generation = _HELLO) -> None:
+        """Raise `Fault` unless it answers a tiny request. A refusal counts as an answer."""
+        with suppress(Refused):
+            match task:
+                case Task.EMBEDDING:
+                    await self.embed(["Hi"])
+                case Task.RERANK:
+                    await self.rerank("Hi", ["Hi"])
+                case Task.CHAT:
+                    async with aclosing(self.generate(request)) as events:
+                        async for _ in events:
+                            pass
 
     async def count_tokens(self, request: Generation) -> int | None:
         """The length of the prompt with its template applied, or `None` if it cannot say."""

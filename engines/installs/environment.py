@@ -58,7 +58,8 @@ def make(
     folder = home(name, recipe)
     try:
         make_once(folder, lambda: fill(folder), progress)
-        mark(folder, REJECTED).unlink(missing_ok=True)
+        if mark(folder, REJECTED).exists():  # On a read-only cache, any unlink fails.
+            mark(folder, REJECTED).unlink(missing_ok=True)
         if latest(name) != folder:
             folder.touch()
     except OSError as error:
@@ -122,21 +123,25 @@ async def start_or_roll_back(
 ) -> Instance:
     """Start from the first of these installs, which are in order of preference.
 
-    If it has never run, and fails where an earlier one succeeds, it is rejected. If both fail,
-    the fault is the variant's, and the install stays.
+    If it fails where an earlier one succeeds, that one serves, and the first is rejected unless
+    it has run before. If both fail, the fault is the variant's, and the install stays.
     """
     new, *older = folders
     try:
         instance = await start(new)
     except StartFailed as error:
-        if isinstance(error, OutOfMemory) or mark(new, HAS_RUN).exists() or not older:
+        if isinstance(error, OutOfMemory) or not older:
             raise
         old = next((folder for folder in older if mark(folder, HAS_RUN).exists()), older[0])
         try:
             instance = await start(old)
         except StartFailed:
             raise error from None
-        _write_mark(new, REJECTED, str(error))
+        if not mark(new, HAS_RUN).exists():
+            _write_mark(new, REJECTED, str(error))
+        elif instance.loaded.warnings:  # The failure may pass, and a GPU must not be lost to it.
+            await instance.stop()
+            raise
         warning = f"A newer install did not start, so the one before it serves: {error}"
         instance.loaded = replace(instance.loaded, warnings=(*instance.loaded.warnings, warning))
     else:

@@ -16,16 +16,17 @@ from engines.command_line import (
     refuse_listening_flags,
     shows_tools,
 )
-from engines.errors import StartFailed, Unexplained
+from engines.errors import Fault, StartFailed, Unexplained
 from engines.fit import Budget, Fit, NoFit
 from engines.http import launched, read_listing
-from engines.installs.environment import start_or_roll_back
+from engines.installs.environment import HAS_RUN, mark, start_or_roll_back
 from engines.llamacpp import builds, flags, install, sizing
 from engines.llamacpp.builds import Build, program_in
 from engines.llamacpp.convert import as_gguf, lora_as_gguf
 from engines.llamacpp.devices import confine
 from engines.llamacpp.instance import NEUTRAL_SAMPLING, LlamaCppInstance
 from engines.llamacpp.startup_log import read_startup_log
+from engines.messages import Generation
 from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
 from engines.sizing import require_cache_type
@@ -36,6 +37,8 @@ from engines.weights import locate
 # start in fifty loses its last lines. Without them, even running out of memory goes unrecognised.
 _TRIES_FOR_A_CAUSE = 2
 _DRAFT_ALONE = "GEARSHIFT_DRAFT_ALONE"  # See tuning.cmake.
+# It uses no template, whose faults are the model's. The second token takes the decoding kernels.
+_TRIAL = Generation("completion", {"prompt": "1, 2, 3,", "max_tokens": 2})
 
 
 class LlamaCpp(Engine):
@@ -119,9 +122,15 @@ class LlamaCpp(Engine):
         gguf = launch.files.weights
         if not (folders := await asyncio.to_thread(lambda: install.folders(_architecture(gguf)))):
             raise StartFailed("llama-server has gone. Run `gearshift install llamacpp`.")
-        return await start_or_roll_back(
-            folders, lambda folder: _start(launch, program_in(folder), str(Build.read(folder)))
-        )
+
+        async def start_from(folder: Path) -> Instance:
+            build = await asyncio.to_thread(Build.read, folder)
+            instance = await _start(launch, program_in(folder), str(build))
+            if len(folders) > 1 and not mark(folder, HAS_RUN).exists():
+                await _put_on_trial(instance, launch)
+            return instance
+
+        return await start_or_roll_back(folders, start_from)
 
     def tune(self, spec: Spec, progress: Progress) -> None:
         if not install.users_own(spec.executable):
@@ -133,6 +142,19 @@ class LlamaCpp(Engine):
 
 def _architecture(gguf: Path) -> str:
     return headers.read_model_info(locate(str(gguf))).architecture
+
+
+async def _put_on_trial(instance: Instance, launch: Launch) -> None:
+    """A new build may load a model, and then die of its first request."""
+    assert launch.info is not None
+    try:
+        async with asyncio.timeout(launch.timeout_seconds):
+            await instance.try_out(launch.info.task, _TRIAL)
+    except BaseException as error:
+        await instance.stop()
+        if isinstance(error, Fault | TimeoutError):
+            raise StartFailed(f"It failed a test request: {str(error) or 'no answer'}") from error
+        raise
 
 
 async def _start(launch: Launch, program: Path, build: str) -> Instance:

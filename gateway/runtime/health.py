@@ -6,13 +6,10 @@ interrupts those that have waited too long, allowing for the time that long prom
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
 from time import monotonic
 from typing import TypeVar
 
 from engines.errors import Fault, Refused, StartFailed
-from engines.messages import Generation
-from engines.spec import Task
 from gateway.config.schema import Config
 from gateway.errors import GatewayError
 from gateway.runtime.dispatcher import Dispatcher
@@ -29,8 +26,6 @@ PROMPT_SPEED_MARGIN = 4  # attention slows as a prompt grows, and lengths are on
 FAULTS_BEFORE_A_PROBE = 3
 TRUSTED_TIMEOUTS = 5
 METRICS_SECONDS = 2.0  # llama-server answers between batches, which a long prompt makes slow
-
-_PROBE = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
 
 
 class Watch:
@@ -189,9 +184,8 @@ class HealthMonitor:
     async def probe(self, replica: Replica, run: EngineRun) -> None:
         """Raise `StartFailed` unless the engine answers a tiny request. A refusal counts."""
         try:
-            with suppress(Refused):
-                async with asyncio.timeout(self._config().limits.stall_timeout):
-                    await _send_probe(replica, run)
+            async with asyncio.timeout(self._config().limits.stall_timeout):
+                await run.instance.try_out(replica.resolved.task)
         except (Fault, TimeoutError) as error:
             raise StartFailed(f"It failed a test request: {str(error) or 'no answer'}") from error
 
@@ -219,8 +213,7 @@ class HealthMonitor:
         """The probe is timed like any request, so it may wait behind a long prompt."""
         watch = run.stalls.begin(prompt_tokens=1)
         try:
-            with suppress(Refused):
-                await watch.wait(_send_probe(replica, run))
+            await watch.wait(run.instance.try_out(replica.resolved.task))
             run.faults_in_a_row = 0
         except Fault as error:
             self._mark_lost(replica, run, f"It failed a test request: {error}")
@@ -245,15 +238,3 @@ class HealthMonitor:
             for replica in self._dispatcher.replicas.values()
             if replica.run and self._scheduler.state(replica.id) in (State.READY, State.DRAINING)
         ]
-
-
-async def _send_probe(replica: Replica, run: EngineRun) -> None:
-    match replica.resolved.task:
-        case Task.EMBEDDING:
-            await run.instance.embed(["Hi"])
-        case Task.RERANK:
-            await run.instance.rerank("Hi", ["Hi"])
-        case Task.CHAT:
-            async with aclosing(run.instance.generate(_PROBE)) as events:
-                async for _ in events:
-                    pass

@@ -72,3 +72,16 @@ def test_a_new_build_that_cannot_start_is_set_aside(busy, install):
     eventually(lambda: "illegal instruction" in busy.log())
     assert environment.latest(builds.NATIVE) is None
     eventually(lambda: serving(busy, "conda-forge's build"))
+
+
+def test_a_new_build_that_dies_of_its_first_request_is_set_aside(busy, install):
+    install(
+        builds.NATIVE,
+        f"""[ "$1" != --help ] || exec '{real.llama_server()}' --help
+'{real.llama_server()}' "$@" 2>&1 | while read -r line; do
+  case $line in *"processing task"*) kill -s KILL 0;; esac
+done""",
+    )
+    eventually(lambda: environment.latest(builds.NATIVE) is None)
+    eventually(lambda: "the one before it serves" in busy.log())
+    eventually(lambda: serving(busy, "conda-forge's build"))

@@ -71,7 +71,7 @@ def llama_server() -> Path:
 def native_llama_server() -> Path:
     """A long compile at first. It has a cache to itself, lest it displace `llama_server`."""
     build = (
-        "from engines.installs.native import build; from engines.progress import Progress; "
+        "from engines.llamacpp.native import build; from engines.progress import Progress; "
         "print(build(Progress()))"
     )
     env = {**os.environ, "GEARSHIFT_CACHE_DIR": str(DEV_CACHE / "native")}

@@ -1,7 +1,9 @@
 """With the real uv, against an index on loopback."""
 
+import errno
 import subprocess
 import zipfile
+from unittest.mock import Mock
 
 import pytest
 
@@ -67,3 +69,12 @@ def test_a_cache_that_cannot_be_written_is_explained(cache):
     cache.write_text("a file")
     with pytest.raises(Unavailable, match="GEARSHIFT_CACHE_DIR"):
         install(1)
+
+
+def test_what_a_read_only_cache_holds_can_be_used(monkeypatch):
+    python = install(1)
+    with monkeypatch.context() as patch:
+        # Such a file system refuses even to delete a file that is not there.
+        for change in ("os.unlink", "os.utime"):
+            patch.setattr(change, Mock(side_effect=OSError(errno.EROFS, "Read-only file system")))
+        assert install(1) == python

@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -156,6 +157,28 @@ async def test_the_old_vllm_stays_until_a_new_one_has_started(publish_vllm, monk
         engine.install(Progress(), upgrade=True)
         assert (await start(engine, monkeypatch)).version == version
     assert versions("vllm") == ["0.102.0", "0.101.0"]
+
+
+async def test_an_install_that_has_run_stays_when_one_variant_needs_the_old(
+    publish_vllm, monkeypatch
+):
+    engine = Vllm()
+    engine.install(Progress())
+    publish_vllm("0.100.0")
+    engine.install(Progress(), upgrade=True)
+    await start(engine, monkeypatch)
+    instance = await start(engine, monkeypatch, broken="0.100.0")
+    assert instance.version == vllm.VERSION and "no kernel image" in instance.loaded.warnings[0]
+    assert versions("vllm") == ["0.100.0", vllm.VERSION]
+
+
+async def test_a_gpu_that_has_worked_is_not_given_up_for_one_failed_start(tmp_path):
+    on_the_cpu = SimpleNamespace(loaded=Loaded(warnings=("It found no GPU.",)), stop=AsyncMock())
+    environment.mark(tmp_path / "cuda", environment.HAS_RUN).touch()
+    attempt = AsyncMock(side_effect=[StartFailed("The card is busy."), on_the_cpu])
+    with pytest.raises(StartFailed, match="busy"):
+        await environment.start_or_roll_back([tmp_path / "cuda", tmp_path / "cpu"], attempt)
+    on_the_cpu.stop.assert_awaited_once()
 
 
 @pytest.fixture
