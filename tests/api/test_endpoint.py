@@ -45,7 +45,7 @@ async def test_the_job_has_the_keys_name_and_the_requests_size(api):
     assert api.runtime.job.size_bytes == len(response.request.content)
 
 
-async def test_refusals_are_journalled_without_the_clients_text(api):
+async def test_refusals_are_published_without_the_clients_text(api):
     await api.chat(model="anything", headers={"x-request-id": "a"})
     await api.chat(temperature=9, headers={"x-request-id": "b"})
     assert api.runtime.entries == [

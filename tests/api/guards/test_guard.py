@@ -242,7 +242,7 @@ async def test_a_place_is_free_once_the_last_byte_is_sent():
     await tidying
 
 
-async def test_refused_api_requests_are_journalled_with_the_keys_name_and_nothing_sent():
+async def test_refused_api_requests_are_published_with_the_keys_name_and_nothing_sent():
     site = Site(api_keys=[{"key": "plain-secret", "name": "team", "rate": "1/min"}])
     for headers in ({"x-api-key": "wrong-secret"}, PLAIN, PLAIN):
         await site.call(headers=headers)
