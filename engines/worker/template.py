@@ -1,16 +1,12 @@
-"""A model's chat template, in the dialect of Jinja that Hugging Face models are written for."""
+"""Renders a request through a model's chat template."""
 
 import hashlib
 import json
-import re
 from contextlib import suppress
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from engines.errors import BadWeights, Refused
+from engines.errors import Refused
+from engines.templates.jinja import compile_template
 from engines.worker.markup import call_form
 from engines.worker.request import RequestFields
 
@@ -22,28 +18,12 @@ CHATML = (
     "<|im_start|>assistant\n"
 )
 
-# These tags mark the text to train on, and print nothing.
-_TRAINING_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-
 
 class Template:
-    """It comes with downloaded weights, so it runs in a sandbox."""
-
     def __init__(self, source: str) -> None:
         self.source = source
         self.call_form = call_form(source)
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = _to_json
-        jinja.globals.update(raise_exception=_reject, strftime_now=_now)
-        try:
-            self._template = jinja.from_string(_TRAINING_TAG.sub(r"\1\2with\3", source))
-        except TemplateSyntaxError as error:
-            raise BadWeights(
-                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
-                "Set `chat_template` to a file that is."
-            ) from None
+        self._template = compile_template(source)
 
     def render(self, request: RequestFields, *, bos: str, eos: str) -> str:
         """The prompt, up to where the answer begins."""
@@ -97,16 +77,3 @@ def _text(content: str | list[dict[str, Any]]) -> str:
     if any(part["type"] not in ("text", "refusal") for part in content):
         raise Refused("This engine reads text only. Send images and audio to another variant.")
     return "\n".join(part[part["type"]] for part in content)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _reject(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
