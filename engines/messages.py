@@ -11,6 +11,38 @@ from msgspec import Struct
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for the logarithm of 0, which JSON cannot hold.
 
 
+class SchemaConstraint(Struct, frozen=True, tag=True):
+    """The answer is JSON that fits a JSON Schema."""
+
+    schema: dict[str, Any]
+    strict: bool = True
+    """If false, a keyword that the engine cannot enforce is no reason to refuse."""
+    name: str = "response"
+    description: str | None = None
+
+
+class ChoiceConstraint(Struct, frozen=True, tag=True):
+    """The answer is one of these texts."""
+
+    choices: tuple[str, ...]
+
+
+class RegexConstraint(Struct, frozen=True, tag=True):
+    """The whole answer matches a regular expression."""
+
+    pattern: str
+
+
+class GrammarConstraint(Struct, frozen=True, tag=True):
+    """The answer is a sentence of a context-free grammar."""
+
+    grammar: str
+    syntax: Literal["gbnf", "lark"] = "gbnf"
+
+
+Constraint: TypeAlias = SchemaConstraint | ChoiceConstraint | RegexConstraint | GrammarConstraint
+
+
 class Generation(Struct, frozen=True):
     """A request for one answer. The gateway serves `n` answers as `n` of these."""
 
@@ -29,6 +61,8 @@ class Generation(Struct, frozen=True):
     """The name of the LoRA adapter to apply."""
     reasoning: str = ""
     """The reasoning already written, for an engine that can continue it."""
+    constraint: Constraint | None = None
+    """The form of the answer's text. Reasoning and tool calls are not held to it."""
 
 
 class ToolCallDelta(Struct, frozen=True):
@@ -64,6 +98,8 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    """The part of `completion_tokens` that was reasoning."""
 
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]

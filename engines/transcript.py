@@ -97,5 +97,7 @@ class Transcript:
             prompt_tokens = max(1, usage.prompt_tokens - self._prefix_tokens)
             output_tokens = usage.completion_tokens + self._inherited_tokens
             cached_tokens = min(usage.cached_tokens, prompt_tokens)
-            self._counted = Usage(prompt_tokens, output_tokens, cached_tokens)
+            self._counted = Usage(
+                prompt_tokens, output_tokens, cached_tokens, usage.reasoning_tokens
+            )
         return structs.replace(finish, usage=self.usage)
