@@ -5,8 +5,8 @@ import re
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import ChainableUndefined, Template, TemplateError, TemplateSyntaxError
+from jinja2.sandbox import SandboxedEnvironment
 
 from engines.errors import BadWeights
 
@@ -15,9 +15,16 @@ _TRAINING_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
 def compile_template(source: str) -> Template:
-    """A template comes with downloaded weights, so it runs in a sandbox."""
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    """A template comes with downloaded weights, so it runs in a sandbox.
+
+    As in llama.cpp, it may append to a list, and look inside what is undefined. So it can change
+    what it is given.
+    """
+    jinja = SandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=ChainableUndefined,
+        extensions=["jinja2.ext.loopcontrols"],
     )
     jinja.filters["tojson"] = _to_json
     jinja.globals.update(raise_exception=_reject, strftime_now=_now)
@@ -32,7 +39,7 @@ def compile_template(source: str) -> Template:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
 def _reject(message: str) -> NoReturn:

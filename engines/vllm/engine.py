@@ -29,9 +29,9 @@ from engines.progress import Progress
 from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec, Task
 from engines.vllm import flags, install, sizing
-from engines.vllm.flags import tool_parsers
 from engines.vllm.install import VllmInstall
 from engines.vllm.instance import VllmInstance
+from engines.vllm.parsers import tool_parsers
 from engines.vllm.startup_log import read_startup_log
 from engines.weights import fetch_files
 

@@ -1,6 +1,6 @@
 import pytest
 
-from engines.vllm.flags import reasoning_parsers, tool_parsers
+from engines.vllm.parsers import reasoning_parsers, tool_parsers
 from tests.support import real
 
 # Published templates, as llama.cpp's source package has them.

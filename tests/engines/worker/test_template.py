@@ -60,7 +60,9 @@ def test_the_extensions_of_hugging_face_work():
     assert render(source) == "1%<s>"
 
 
-@pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}"])
+@pytest.mark.parametrize(
+    "source", ["{{ ''.__class__.mro() }}", "{{ cycler.__init__.__globals__.items() }}"]
+)
 def test_a_template_cannot_leave_the_sandbox(source):
     with pytest.raises(Refused, match="unsafe"):
         render(source)
