@@ -63,6 +63,8 @@ class Generation(Struct, frozen=True):
     """The reasoning already written, for an engine that can continue it."""
     constraint: Constraint | None = None
     """The form of the answer's text. Reasoning and tool calls are not held to it."""
+    strict_tools: dict[str, dict[str, Any]] = {}
+    """By name, the parameters of those tools whose calls must fit them."""
 
 
 class ToolCallDelta(Struct, frozen=True):
