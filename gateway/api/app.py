@@ -22,6 +22,7 @@ from gateway.api.headers import with_request_id
 from gateway.api.models import find_model, list_models
 from gateway.api.openapi import complete_document, with_examples
 from gateway.api.operations import OPERATIONS
+from gateway.api.paths import canonical_path
 from gateway.api.validation import invalid
 from gateway.errors import Code, GatewayError
 from gateway.runtime.runtime import Runtime
@@ -38,7 +39,15 @@ def create_app(runtime: Runtime) -> ASGIApp:
         direct = scope.get("method") == "POST" and endpoints.get(scope["path"])
         return (direct or app)(scope, receive, send)
 
-    return with_request_id(Guard(dispatch, lambda: runtime.config, runtime.events))
+    guard = Guard(dispatch, lambda: runtime.config, runtime.events)
+
+    def by_canonical_path(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """This comes before the guards, so that their rules hold for every spelling of a path."""
+        if scope["type"] == "http" and scope["path"] not in endpoints:
+            scope["path"] = canonical_path(scope["path"])
+        return guard(scope, receive, send)
+
+    return with_request_id(by_canonical_path)
 
 
 def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> FastAPI:
@@ -120,7 +129,7 @@ def _explain(error: Exception, request: Request) -> GatewayError:
         case HTTPException(status_code=404):
             return GatewayError(
                 Code.NOT_FOUND,
-                f"{route}: no such route. /docs lists them. The base URL ends in /v1 for "
-                "OpenAI's clients, and has no /v1 for Anthropic's.",
+                f"{route}: no such route. /docs lists them. A client's base URL is this "
+                "server's address, with nothing after it but /v1.",
             )
     return internal_error()  # The framework raises it again, for the server to log.

@@ -43,6 +43,8 @@ class RawRequest(Struct, frozen=True, kw_only=True):
     """The body, without its nulls."""
     size_bytes: int
     client: str
+    key: str
+    """The API key, which owns what the request stores."""
     pin: str | None
     conversation: bytes | None
     side_task: bool
@@ -72,6 +74,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             fields=fields,
             size_bytes=size_bytes,
             client=scope.get("gearshift.client") or "",
+            key=scope.get("gearshift.key", ""),
             pin=unquote(sent.get(headers.VARIANT, b"")) or None,
             conversation=sent.get(headers.CONVERSATION),
             side_task=side_task,

@@ -131,6 +131,7 @@ class Guard:
                     return _preflight_response(headers)(scope, receive, send)
             client = self._authorise(scope, headers, server)
             scope["gearshift.client"] = client.name if client else None
+            scope["gearshift.key"] = client.key.key if client else ""
             metered = client if for_api else None
             if metered:
                 metered.enter(time.monotonic())
@@ -295,7 +296,7 @@ def _preflight_response(headers: Mapping[bytes, bytes]) -> Response:
     return Response(
         status_code=204,
         headers={
-            "access-control-allow-methods": "GET, POST",
+            "access-control-allow-methods": "GET, POST, DELETE",
             "access-control-allow-headers": asked,
             "access-control-allow-private-network": "true",
             "access-control-max-age": "600",

@@ -118,6 +118,10 @@ class Limits(Section):
     max_wait: Timeout = 300.0
     """How long a request may wait for a slot."""
     max_body: Annotated[Size, Field(gt=0)] = 32 * 2**20
+    max_stored_bytes: Size = 256 * 2**20
+    """Total size of the responses kept for `previous_response_id`. 0 keeps none."""
+    max_stored_age: Timeout = 86400.0
+    """How long a response is kept after its last use."""
     client_timeout: Timeout = 30.0
     """How long a client may take to send a request, or go without reading its answer."""
     start_timeout: Timeout = 600.0

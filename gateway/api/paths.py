@@ -1,0 +1,17 @@
+"""The other spellings of the API's paths, which come of base URLs as people type them."""
+
+import re
+
+_API_PATH = re.compile(
+    r"/+(?:v1/+)*(?:v2/+(?=rerank))?"
+    r"(chat|completions|embeddings|rerank|reranking|responses|messages|models)(?:/(.*))?"
+)
+
+
+def canonical_path(path: str) -> str:
+    """The `/v1` route that a path means. Any other path, `/admin/*` above all, stays as it is."""
+    match = _API_PATH.fullmatch(path)
+    if not match:
+        return path
+    first, rest = match[1].replace("reranking", "rerank"), match[2] or ""
+    return "/".join(["/v1", first, *filter(None, rest.split("/"))])
