@@ -65,6 +65,8 @@ class Generation(Struct, frozen=True):
     """The form of the answer's text. Reasoning and tool calls are not held to it."""
     strict_tools: dict[str, dict[str, Any]] = {}
     """By name, the parameters of those tools whose calls must fit them."""
+    early_usage: bool = False
+    """Ask the engine to count the prompt at the start of the answer, in `Delta.usage`."""
 
 
 class ToolCallDelta(Struct, frozen=True):
@@ -87,6 +89,14 @@ class Logprob(Struct, frozen=True):
     top_logprobs: "list[Logprob]" = []
 
 
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    """The part of `completion_tokens` that was reasoning."""
+
+
 class Delta(Struct, frozen=True, gc=False, tag=True, omit_defaults=True):
     """More of the answer. Never empty."""
 
@@ -94,14 +104,8 @@ class Delta(Struct, frozen=True, gc=False, tag=True, omit_defaults=True):
     reasoning: str = ""
     tool_calls: tuple[ToolCallDelta, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
-
-
-class Usage(Struct, frozen=True):
-    prompt_tokens: int
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0
-    """The part of `completion_tokens` that was reasoning."""
+    usage: Usage | None = None
+    """The engine's count so far, if it has given one. It has the prompt's length."""
 
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]

@@ -47,7 +47,7 @@ async def _forced(
             if isinstance(event, Delta):
                 pieces = event.tool_calls or call.take(event.text)
                 if pieces or event.reasoning or event.logprobs:
-                    yield Delta("", event.reasoning, pieces, event.logprobs)
+                    yield msgspec.structs.replace(event, text="", tool_calls=pieces)
                 continue
             whole = event.reason == "stop" and call.begun
             if rest := call.close(whole):

@@ -91,6 +91,8 @@ class LlamaCppInstance(ServerInstance):
         body["model"] = self.model
         if body.pop("stop", None):
             body["timings_per_token"] = True
+        if request.early_usage:
+            body["return_progress"] = True
         if "repetition_penalty" in body:
             body["repeat_penalty"] = body.pop("repetition_penalty")
         if body.get("response_format") == {"type": "json_object"}:  # Some builds ignore it.
@@ -183,7 +185,7 @@ class StoppingParser(StreamParser):
             if counts := msgspec.json.decode(data, type=_Timed).timings:
                 prompt_tokens = counts.cache_n + counts.prompt_n
                 self.usage = Usage(prompt_tokens, counts.predicted_n, counts.cache_n)
-        return None if delta == Delta() else delta
+        return None if delta == Delta(usage=delta.usage) else delta
 
     def ending(self) -> tuple[Delta | Finish, ...]:
         ending = super().ending()

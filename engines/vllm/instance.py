@@ -26,6 +26,8 @@ class VllmInstance(ServerInstance):
         body["top_k"] = body.get("top_k") or -1  # Before 0.9, zero was refused.
         if "repeat_penalty" in body:
             body.setdefault("repetition_penalty", body.pop("repeat_penalty"))
+        if request.early_usage:
+            body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         # What is not said, it takes from the weights' generation_config.json.
         return {"min_p": 0.0, "repetition_penalty": 1.0} | body
 

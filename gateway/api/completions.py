@@ -12,7 +12,7 @@ from gateway.api.chat.reply import ChoicesReply, CompletionUsage, Envelope, toke
 from gateway.api.endpoint import RawRequest, estimate_tokens
 from gateway.api.headers import new_id
 from gateway.api.reply import Responder, Translation, data, send_reply
-from gateway.api.sampling import MAX_ANSWERS, Alternatives, Sampling, read_sampling
+from gateway.api.sampling import MAX_ANSWERS, Alternatives, Count, Sampling, read_sampling
 from gateway.api.validation import Prompts, invalid, list_prompts
 from gateway.runtime.runtime import Runtime
 
@@ -24,6 +24,7 @@ class CompletionRequest(Sampling, kw_only=True):
     """Fields that are not listed here go to the engine as they are."""
 
     prompt: Prompts
+    max_tokens: Count | None = _DEFAULT_TOKENS
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: Annotated[int, Meta(description="Only equal to `n`.")] | None = None
@@ -96,7 +97,6 @@ def complete(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitab
     request, body = read_sampling(CompletionRequest, raw, raw.fields)
     prompts = list_prompts(request.prompt, "prompt", MAX_ANSWERS // request.n)
     _refuse_what_engines_differ_on(request, prompts)
-    body.setdefault("max_tokens", _DEFAULT_TOKENS)
     needs = frozenset({Feature.COMPLETIONS})
     if request.logprobs is not None:
         needs |= {Feature.LOGPROBS}

@@ -24,11 +24,16 @@ class PromptDetails(Struct):
     cached_tokens: int
 
 
+class CompletionDetails(Struct):
+    reasoning_tokens: int
+
+
 class CompletionUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 class Envelope(Struct, Generic[C], omit_defaults=True, gc=False):
@@ -61,14 +66,16 @@ class ChoicesReply(Reply):
 
     def _usage(self, finishes: Mapping[int, Finish]) -> CompletionUsage:
         """A prompt counts once, however many answers it has."""
-        prompt = cached = output = 0
+        prompt = cached = output = reasoning = 0
         for index, finish in finishes.items():
             if finish.usage:
                 output += finish.usage.completion_tokens
+                reasoning += finish.usage.reasoning_tokens
                 if index % self._answers_per_prompt == 0:
                     prompt += finish.usage.prompt_tokens
                     cached += finish.usage.cached_tokens
-        return CompletionUsage(prompt, output, prompt + output, PromptDetails(cached))
+        details = PromptDetails(cached), CompletionDetails(reasoning)
+        return CompletionUsage(prompt, output, prompt + output, *details)
 
     def _total(self, answers: Sequence[tuple[object, Finish]]) -> CompletionUsage:
         return self._usage({index: finish for index, (_, finish) in enumerate(answers)})
