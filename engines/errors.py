@@ -1,8 +1,13 @@
 """The errors of engines. Each message is for the user: it names the cause and the next step."""
 
+from engines.redaction import redacted
+
 
 class EngineError(Exception):
-    pass
+    @property
+    def for_log(self) -> str:
+        """What may be logged, and shown to anyone but the client whose request it concerns."""
+        return str(self)
 
 
 class Unavailable(EngineError):
@@ -30,7 +35,11 @@ class Unexplained(StartFailed):
 
 
 class Refused(EngineError):
-    """The request is at fault, and the engine is healthy."""
+    """The request is at fault, and the engine is healthy. The message may quote the request."""
+
+    @property
+    def for_log(self) -> str:
+        return redacted("The engine refused a request", str(self))
 
 
 class ContextOverflow(Refused):
@@ -42,5 +51,26 @@ class ContextOverflow(Refused):
         self.context = context
 
 
+class Unenforceable(Refused):
+    """This engine cannot hold an answer to the request's constraint. Another may."""
+
+
 class Fault(EngineError):
-    """The engine failed a request: it died, cut the stream, or reported an error of its own."""
+    """The engine failed a request. The message may quote the request or its answer."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def for_log(self) -> str:
+        summary = f"answered {self.status:d}" if self.status else "failed a request"
+        return redacted(f"The engine {summary}", str(self))
+
+
+class Outage(Fault):
+    """The engine died, stalled or is out of reach. The message quotes nothing that it said."""
+
+    @property
+    def for_log(self) -> str:
+        return str(self)

@@ -28,7 +28,8 @@ class Code(StrEnum):
 class GatewayError(Exception):
     """`message` names the cause and the next step; `param` is the request field at fault.
 
-    Without `retry_seconds`, trying again is not expected to help.
+    Without `retry_seconds`, trying again is not expected to help. The message may quote the
+    request, so only its client sees it; the log gets `for_log`.
     """
 
     def __init__(
@@ -38,12 +39,14 @@ class GatewayError(Exception):
         *,
         param: str | None = None,
         retry_seconds: float | None = None,
+        for_log: str = "",
     ) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.param = param
         self.retry_seconds = retry_seconds
+        self.for_log = for_log
 
 
 def drop_tracebacks(error: BaseException | None) -> None:

@@ -108,6 +108,7 @@ class Workspace:
             "CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
             "GEARSHIFT_CACHE_DIR": str(self.cache),
             "GEARSHIFT_DEV_CACHE": str(self.root),
+            "GEARSHIFT_REDACT": "off",  # Its prompts are its own, and its logs must explain.
             "GEARSHIFT_STATE_DIR": str(self.root / "state"),
             "HF_HUB_OFFLINE": "1",
             "PYTHONUNBUFFERED": "1",

@@ -12,6 +12,8 @@ _MOST_HEADER_BYTES = 32 * 2**20  # room for 250,000 tensors, more than any whole
 class Tensor(NamedTuple):
     dtype: str
     size_bytes: int
+    offset: int
+    """From the start of the file."""
 
 
 class _Entry(msgspec.Struct):
@@ -50,5 +52,5 @@ def read_header(file: BinaryIO, file_bytes: int) -> dict[str, Tensor]:
             raise Damaged("a tensor ends before it begins")
         if end > data_bytes:
             raise Damaged(f"it is cut off at {file_bytes:,} bytes, before its tensors end")
-        tensors[name] = Tensor(entry.dtype, end - begin)
+        tensors[name] = Tensor(entry.dtype, end - begin, 8 + header_bytes + begin)
     return tensors

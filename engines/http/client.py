@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 from yarl import URL
 
-from engines.errors import EngineError, Fault, Refused
+from engines.errors import EngineError, Fault, Outage, Refused
 from engines.http.failures import failure_of_reply
 from engines.http.transport import CannotConnect, HttpResponse, LocalTransport, NetworkTransport
 
@@ -102,12 +102,12 @@ class HttpClient:
         """Requests that are under way fail, and so do later ones."""
         await self._transport.close()
 
-    def lost(self, error: BaseException) -> Fault:
+    def lost(self, error: BaseException) -> Outage:
         if isinstance(error, CannotConnect):
-            return Fault(f"The engine is out of reach. Cannot connect to {self.address}: {error}")
+            return Outage(f"The engine is out of reach. Cannot connect to {self.address}: {error}")
         if isinstance(error, TimeoutError):
-            return Fault(f"The engine at {self.address} did not answer in time.")
-        return Fault(f"The connection to the engine broke ({type(error).__name__}).")
+            return Outage(f"The engine at {self.address} did not answer in time.")
+        return Outage(f"The connection to the engine broke ({type(error).__name__}).")
 
     async def _failure(self, response: HttpResponse) -> EngineError:
         body = b""

@@ -50,8 +50,8 @@ def failure(error: Any, status: int | None = None) -> EngineError:
     message = str(fields.get("message") or error).strip()
     # llama-server puts a template's own complaint after a long trace.
     message = message[max(0, message.rfind("Jinja Exception")) :][:_MESSAGE_CHARACTERS]
-    if status is None and isinstance(fields.get("code"), int):
-        status = fields["code"]
+    if status is None and fields.get("code") in range(400, 600):
+        status = int(fields["code"])
     if _OVERFLOW.search(f"{fields.get('code')} {fields.get('type')} {message}"):
         return ContextOverflow(
             message,
@@ -65,8 +65,8 @@ def failure(error: Any, status: int | None = None) -> EngineError:
     if _BLAMES_REQUEST.search(message):
         return Refused(message)
     if status in (401, 403):
-        return Fault(f"The engine answered {status}: {message} Check the variant's `api_key`.")
-    return Fault(f"The engine answered {status or 'with an error'}: {message}")
+        message += " Check the variant's `api_key`."
+    return Fault(f"The engine answered {status or 'with an error'}: {message}", status)
 
 
 def _number(stated: object, pattern: re.Pattern[str], message: str) -> int | None:

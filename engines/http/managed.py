@@ -61,7 +61,7 @@ async def launched(
         if isinstance(error, Fault | Refused):
             raise StartFailed(f"{error} See {launch.log_file}.") from error
         raise
-    server.process.output.forget()  # Only later output can explain a later death.
+    server.process.output.begin_serving()
 
 
 async def _spawn(

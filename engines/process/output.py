@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from engines import redaction
+
 log = logging.getLogger(__name__)
 
 LOG_BYTES = 10 * 2**20
@@ -25,23 +27,11 @@ _ERROR = re.compile(
 )
 # These follow every failure, and say only that there was one.
 _GENERIC = re.compile(r"See root cause above|exiting due to|\[\.\.\.\]$")
-# In the words of torch and C++, then of llama.cpp, vLLM and ExLlama.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|\bMemoryError|bad_alloc|(Cannot|can't) allocate memory"
-    r"|cudaMalloc failed|(failed|unable) to allocate|OutOfDeviceMemory"
-    r"|Free memory on device|No available memory for the cache|To serve at least one request"
-    r"|Error in memory profiling|maximum number of tokens that can be stored in KV cache"
-    r"|Available memory on node|Insufficient VRAM",
-    re.I,
-)
-
-_STAMP = re.compile(rb"\d+\.\d\d\.\d{3}\.\d{3} ")
-# llama-server's words, up to where it begins to quote.
-_QUOTING = re.compile(
-    rb'got exception: (\{.{0,40}"message":")?[a-zA-Z ]*'
-    rb"|task id = \d+, error: Failed to parse|unparsed \S+ output"
-)
 _IDLE = b"all slots are idle"  # Its answer to every poll, which would bury the rest.
+_NOTICE = (
+    "Gearshift: it now serves requests, which its output may quote. So only known signs of "
+    f"trouble are kept from here on, unless {redaction.SWITCH}=off.\n"
+)
 
 
 class Output:
@@ -49,19 +39,29 @@ class Output:
         self.log_file = log_file
         self._recent = bytearray()
         self._in_a_gap = False
+        self._redacts = False
 
     def drain(self, pipe: IO[bytes]) -> None:
         """Read to the end. Blocks. An engine stalls if its pipe fills, so nothing may stop this."""
-        redact, unfinished = Redactor(), b""
+        unfinished = b""
         with pipe:
             while data := os.read(pipe.fileno(), _LINE_BYTES):
                 lines = (unfinished + data).splitlines(keepends=True)
                 whole = data.endswith((b"\n", b"\r")) or len(lines[-1]) > _LINE_BYTES
                 unfinished = b"" if whole else lines.pop()
-                self.write(b"".join(map(redact, lines)))
-        self.write(redact(unfinished))
+                self.write(b"".join(line for line in lines if _IDLE not in line))
+        self.write(unfinished)
+
+    def begin_serving(self) -> None:
+        """Call before the first client's request. Only later output can explain a later death."""
+        if redaction.is_on():
+            self.write(_NOTICE.encode())
+            self._redacts = True
+        self._recent.clear()
 
     def write(self, data: bytes) -> None:
+        if self._redacts:
+            data = _signs_in(data)
         if not data:
             return
         self._recent += data
@@ -80,14 +80,11 @@ class Output:
             self._in_a_gap = False
 
     def text(self) -> str:
-        """What it has printed lately, or since `forget`."""
+        """What it has printed lately, or since `begin_serving`."""
         return _COLOUR.sub("", self._recent.decode(errors="replace"))
 
-    def forget(self) -> None:
-        self._recent.clear()
-
     def ran_out_of_memory(self) -> bool:
-        return _OUT_OF_MEMORY.search(self.text()) is not None
+        return redaction.OUT_OF_MEMORY.search(self.text()) is not None
 
     def cause(self) -> str:
         """The few lines that most likely say why it failed."""
@@ -116,21 +113,10 @@ class Output:
                     names[age].replace(names[age + 1])
 
 
+def _signs_in(data: bytes) -> bytes:
+    found = map(redaction.signs, data.decode(errors="replace").splitlines())
+    return "".join(f"{', '.join(signs)}\n" for signs in found if signs).encode()
+
+
 def _privately(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
-
-
-class Redactor:
-    """Keeps prompts and answers out of the logs of engines that quote them in their errors."""
-
-    def __init__(self) -> None:
-        self._quoting = False
-
-    def __call__(self, line: bytes) -> bytes:
-        stamped = _STAMP.match(line) is not None
-        if (self._quoting and not stamped) or _IDLE in line:
-            return b""
-        quote = _QUOTING.search(line)
-        # A quotation may run over several lines; the next message is known by its time stamp.
-        self._quoting = stamped and quote is not None
-        return line[: quote.end()] + b" [...]\n" if quote else line

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from engines.base import Instance, Loaded
-from engines.errors import EngineError, Fault
+from engines.errors import EngineError, Outage
 from engines.http import CONTROL_SECONDS, HttpClient
 from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
 from engines.rpc.wire import Event, Failure, RerankInputs, Result
@@ -43,7 +43,7 @@ class RpcInstance(Instance):
         if isinstance(last, Failure):
             raise last.as_error()
         if last is None:
-            raise Fault("The engine ended the answer early.")
+            raise Outage("The engine ended the answer early.")
         yield last
 
     async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:

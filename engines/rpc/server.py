@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Middleware
 
 from engines.base import Instance
-from engines.errors import EngineError, Fault, Refused
+from engines.errors import EngineError, Outage, Refused
 from engines.messages import Generation
 from engines.rpc.wire import EmbedInputs, Failure, RerankInputs, Result
 
@@ -60,7 +60,7 @@ class RpcServer:
 
     def _instance(self, request: web.Request) -> Instance:
         if (instance := self._instances.get(request.match_info["key"])) is None:
-            raise Fault("The engine has stopped.")
+            raise Outage("The engine has stopped.")
         return instance
 
 

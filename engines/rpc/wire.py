@@ -4,7 +4,7 @@ from typing import Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 from msgspec import Struct
 
-from engines.errors import ContextOverflow, EngineError, Fault, Refused
+from engines.errors import ContextOverflow, EngineError, Fault, Outage, Refused, Unenforceable
 from engines.messages import Delta, Finish
 
 T = TypeVar("T")
@@ -18,21 +18,36 @@ class RerankInputs(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True, tag=True):
-    kind: Literal["overflow", "refused", "fault"]
+    kind: Literal["overflow", "unenforceable", "refused", "outage", "fault"]
     message: str
     prompt_tokens: int | None = None
     context: int | None = None
+    status: int | None = None
 
     @classmethod
     def of(cls, error: EngineError) -> Self:
-        if isinstance(error, ContextOverflow):
-            return cls("overflow", str(error), error.prompt_tokens, error.context)
-        return cls("refused" if isinstance(error, Refused) else "fault", str(error))
+        match error:
+            case ContextOverflow():
+                return cls("overflow", str(error), error.prompt_tokens, error.context)
+            case Unenforceable():
+                return cls("unenforceable", str(error))
+            case Refused():
+                return cls("refused", str(error))
+            case Outage():
+                return cls("outage", str(error))
+        return cls("fault", str(error), status=error.status if isinstance(error, Fault) else None)
 
     def as_error(self) -> EngineError:
-        if self.kind == "overflow":
-            return ContextOverflow(self.message, self.prompt_tokens, self.context)
-        return Refused(self.message) if self.kind == "refused" else Fault(self.message)
+        match self.kind:
+            case "overflow":
+                return ContextOverflow(self.message, self.prompt_tokens, self.context)
+            case "unenforceable":
+                return Unenforceable(self.message)
+            case "refused":
+                return Refused(self.message)
+            case "outage":
+                return Outage(self.message)
+        return Fault(self.message, self.status)
 
 
 class Result(Struct, Generic[T], frozen=True):

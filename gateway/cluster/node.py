@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from engines.base import Launch
-from engines.errors import Fault
+from engines.errors import Fault, Outage
 from engines.fit import Device
 from engines.http import CONTROL_SECONDS, Endpoint, HttpClient, HttpResponse
 from gateway.cluster import ray_api
@@ -69,7 +69,7 @@ class Node:
                     return answer.result()
             finally:
                 answer.cancel()
-        raise Fault(f"The node {self.name} was lost: {self.lost.result()}.")
+        raise Outage(f"The node {self.name} was lost: {self.lost.result()}.")
 
     async def refresh(self, timeout_seconds: float = FRESH_SECONDS) -> None:
         """Bring `readings` up to date, if the node answers in time."""

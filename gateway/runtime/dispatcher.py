@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import TypeAlias
 
-from gateway.errors import GatewayError
+from gateway.errors import Code, GatewayError
 from gateway.runtime.events import EventBus, Shifted
 from gateway.runtime.replica import Replica
 from gateway.scheduling.scheduler import Scheduler
@@ -60,6 +60,9 @@ class Dispatcher:
         self.apply(effects)
         answer: Dispatch | Reject = await future
         if isinstance(answer, Reject):
+            if answer.error.code is not Code.INVALID_REQUEST:
+                # Of a client's text, the scheduler is shown only a pin, which it may refuse.
+                answer.error.for_log = answer.error.message
             raise answer.error
         return answer
 
@@ -72,7 +75,7 @@ class Dispatcher:
 
     def refuse_all(self, error: GatewayError) -> None:
         """Reject every queued request, and every later one."""
-        self.refusal = error
+        self.refusal, error.for_log = error, error.message
         self.apply([Reject(request, error) for request in self._waiting])
 
     def apply(self, effects: Iterable[Effect]) -> None:

@@ -15,11 +15,12 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from engines.errors import ContextOverflow, EngineError, Refused
+from engines.errors import ContextOverflow, EngineError, Outage, Refused, Unenforceable
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
 from gateway.runtime.events import EventBus, FailedOver
 from gateway.runtime.health import HealthMonitor
+from gateway.runtime.replica import Replica
 from gateway.runtime.request import Attempt, Job
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import ReplicaId
@@ -65,11 +66,11 @@ class Quarantine:
         self._records = {key: each for key, each in self._records.items() if each.until > now}
         record = self._records.get(_fingerprint(job, content))
         if record and record.guilty:
-            raise GatewayError(
-                Code.ENGINE_UNAVAILABLE,
+            message = (
                 f"Engines keep dying on this very request, so it is refused for another "
-                f"{record.until - now:.0f} s. The cause is in the engine's log.",
+                f"{record.until - now:.0f} s. The cause is in the engine's log."
             )
+            raise GatewayError(Code.ENGINE_UNAVAILABLE, message, for_log=message)
         return record.deaths if record else 0
 
 
@@ -92,7 +93,8 @@ class Failover:
         self._scheduler, self._health = scheduler, health
         self._quarantine, self._events = quarantine, events
         self._faults = self._deaths = 0
-        self._overflows: dict[ReplicaId, ContextOverflow] = {}
+        self._refusals: dict[ReplicaId, GatewayError] = {}
+        """From replicas that cannot take this request, though another might."""
         self._lock: asyncio.Lock | None = None
 
     def eligible(self, needs: frozenset[Feature], min_context: int = 0) -> list[ReplicaId]:
@@ -114,9 +116,9 @@ class Failover:
             self._lock = None
 
     def check_length(self, replica: ReplicaId) -> None:
-        """Being sent back to a replica that found it too long means that no other could take it."""
-        if overflow := self._overflows.get(replica):
-            raise _too_long(overflow)
+        """Being sent back to a replica that refused it means that no other could take it."""
+        if refusal := self._refusals.get(replica):
+            raise refusal
 
     async def failed(
         self, attempt: Attempt, error: EngineError, begun: bool, obstacle: str | None
@@ -128,18 +130,20 @@ class Failover:
         """
         self.avoid |= {attempt.replica.id}
         if isinstance(error, ContextOverflow):
-            self._overflowed(attempt.replica.id, error)
+            context = error.context or self._scheduler.context(attempt.replica.id)
+            self.min_context = max(error.prompt_tokens or 0, context or 0) + 1
+            self._try_the_others(attempt.replica, _too_long(attempt.replica, error, context))
+        elif isinstance(error, Unenforceable) and not begun:
+            self._try_the_others(attempt.replica, GatewayError(Code.INVALID_REQUEST, str(error)))
         elif isinstance(error, Refused):
             raise GatewayError(Code.INVALID_REQUEST, str(error))
         else:
             await self._faulted(attempt, error, begun, obstacle)
 
-    def _overflowed(self, replica: ReplicaId, error: ContextOverflow) -> None:
-        error.context = error.context or self._scheduler.context(replica)
-        self._overflows[replica] = error
-        self.min_context = max(error.prompt_tokens or 0, error.context or 0) + 1
-        if all(other in self._overflows for other in self.eligible(self.needs, self.min_context)):
-            raise _too_long(error)
+    def _try_the_others(self, replica: Replica, refusal: GatewayError) -> None:
+        self._refusals[replica.id] = refusal
+        if all(other in self._refusals for other in self.eligible(self.needs, self.min_context)):
+            raise refusal
 
     async def _faulted(
         self, attempt: Attempt, error: EngineError, begun: bool, obstacle: str | None
@@ -150,7 +154,7 @@ class Failover:
             await asyncio.wait_for(run.lost.wait(), DEATH_NOTICE_SECONDS)
         self._faults += 1
         self._deaths += run.lost.is_set()
-        cause = run.cause or str(error)
+        cause = Outage(run.cause) if run.cause else error
         if not run.lost.is_set():
             self._health.note_fault(attempt.replica, run)
         elif self._deaths >= MAX_FAULTS or (
@@ -176,7 +180,7 @@ class Failover:
                 variant=spec.variant,
                 engine=spec.engine,
                 continued=begun,
-                cause=cause,
+                cause=cause.for_log,
             )
         )
 
@@ -186,21 +190,36 @@ def _fingerprint(job: Job, content: object) -> bytes:
 
 
 def _failed(
-    attempt: Attempt, cause: str, obstacle: str, retry_seconds: float | None
+    attempt: Attempt, cause: EngineError, obstacle: str, retry_seconds: float | None
 ) -> GatewayError:
-    message = (
+    what = (
         f"The variant `{attempt.replica.spec.variant}` failed, and the request could not be moved "
-        f"to another because {obstacle}. {cause}"
+        f"to another because {obstacle}."
     )
-    return GatewayError(Code.ENGINE_UNAVAILABLE, message, retry_seconds=retry_seconds)
+    return GatewayError(
+        Code.ENGINE_UNAVAILABLE,
+        f"{what} {cause}",
+        retry_seconds=retry_seconds,
+        for_log=f"{what} {cause.for_log}",
+    )
 
 
-def _too_long(error: ContextOverflow) -> GatewayError:
-    if error.context is None:
+def _too_long(replica: Replica, error: ContextOverflow, context: int | None) -> GatewayError:
+    if context is None:
         return GatewayError(Code.CONTEXT_LENGTH_EXCEEDED, str(error))
-    length = f"has {error.prompt_tokens}" if error.prompt_tokens else "has more"
+    length = str(error.prompt_tokens or "more")
+    if error.prompt_tokens == context:
+        length += ", which leaves no room for an answer"
+    advice = "Shorten the prompt, or send `truncate: true` to have it cut."
+    if (info := replica.resolved.info) is None:
+        advice += " Or start that variant's server with a longer context."
+    elif info.trained_context > context:
+        advice += (
+            f" Or raise the `context` of the variant `{replica.spec.variant}`, up to "
+            f"{info.trained_context}."
+        )
     return GatewayError(
         Code.CONTEXT_LENGTH_EXCEEDED,
-        f"This model's maximum context length is {error.context} tokens, and the prompt {length}. "
-        "Shorten the prompt, or raise `context` for one of the model's variants.",
+        f"This model's maximum context length is {context} tokens, and the prompt has {length}. "
+        + advice,
     )

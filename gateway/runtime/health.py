@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TypeVar
 
-from engines.errors import Fault, Refused, StartFailed
+from engines.errors import Fault, Outage, Refused, StartFailed
 from gateway.config.schema import Config
 from gateway.errors import GatewayError
 from gateway.runtime.dispatcher import Dispatcher
@@ -173,7 +173,7 @@ class HealthMonitor:
             elif not (metrics and metrics.waiting):
                 # The engine works, and has no queue of its own to explain the silence.
                 for watch in overdue:
-                    watch.interrupt(Fault(cause))
+                    watch.interrupt(Outage(cause))
 
     def note_fault(self, replica: Replica, run: EngineRun) -> None:
         """Repeated errors may come from one bad request, so they only trigger a probe."""
@@ -216,7 +216,7 @@ class HealthMonitor:
             await watch.wait(run.instance.try_out(replica.resolved.task))
             run.faults_in_a_row = 0
         except Fault as error:
-            self._mark_lost(replica, run, f"It failed a test request: {error}")
+            self._mark_lost(replica, run, f"It failed a test request: {error.for_log}")
         except GatewayError:
             pass  # the server is stopping
         finally:
@@ -230,7 +230,7 @@ class HealthMonitor:
         run.lost.set()
         self._events.publish(replica.changed("died", Reason(Why.FAULT, cause)))
         self._dispatcher.apply(self._scheduler.crashed(replica.id, cause, monotonic()))
-        run.stalls.interrupt_all(Fault(cause))
+        run.stalls.interrupt_all(Outage(cause))
 
     def _serving(self) -> list[tuple[Replica, EngineRun]]:
         return [

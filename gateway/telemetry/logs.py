@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import sys
+import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,6 +16,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
+from engines import redaction
 from gateway.runtime.events import Changed, Event, FailedOver, Notice, Served, Shifted
 
 _event_log = logging.getLogger("gateway.journal")  # JSON logs show this name
@@ -30,6 +33,9 @@ _Kept: TypeAlias = tuple[int, float, Event]  # its number, and its time
 
 Level: TypeAlias = Literal["info", "warning"]
 
+# Our own messages quote no request, and these libraries never see one's body.
+_TRUSTED_LOGGERS = {"gateway", "engines", "uvicorn", "huggingface_hub", "filelock"}
+
 _VERBS = {"starting": "is starting", "waking": "is waking", "slept": "fell asleep"}
 
 
@@ -44,6 +50,7 @@ def configure(level: str, format: Literal["text", "json"]) -> None:
     for package in ("gateway", "engines"):
         logging.getLogger(package).setLevel(threshold)
     logging.captureWarnings(True)
+    threading.excepthook = _log_uncaught
 
 
 def log_event(event: Event) -> None:
@@ -51,6 +58,32 @@ def log_event(event: Event) -> None:
     if not _handler.events:
         asyncio.get_running_loop().call_soon(_handler.flush)
     _handler.events.append(event)
+
+
+def _log_uncaught(failure: threading.ExceptHookArgs) -> None:
+    logging.getLogger(__name__).error("A thread failed", exc_info=failure.exc_value)
+
+
+def _message(record: logging.LogRecord) -> str:
+    if record.name.partition(".")[0] in _TRUSTED_LOGGERS:
+        return record.getMessage()
+    place = f"{record.name}, at {record.filename}:{record.lineno}, reported a problem"
+    return redaction.redacted(place, record.getMessage())
+
+
+def _traceback(error: BaseException | None) -> str:
+    """As Python prints it, but each exception's message is redacted."""
+    lines: list[str] = []
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        summary = redaction.redacted(type(error).__name__, str(error))
+        frames = traceback.format_tb(error.__traceback__)
+        heading = ["Traceback (most recent call last):\n"] if frames else []
+        lines[:0] = [*heading, *frames, f"{summary}\n"]
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else [None]
+        error = members[0] or error.__cause__ or error.__context__
+    return "".join(lines).rstrip()
 
 
 class _Record(logging.LogRecord):
@@ -109,10 +142,10 @@ class _Text(logging.Formatter):
         if self._colour:
             clock = f"\x1b[{_DIM}m{clock}\x1b[0m"
             level = f"\x1b[{_COLOURS.get(record.levelno, _DIM)}m{level}\x1b[0m"
-        line = f"{clock} {level} {printable(record.getMessage().rstrip())}"
+        line = f"{clock} {level} {printable(_message(record).rstrip())}"
         if record.exc_info:
             # Indented, so that nothing in an exception's text can pass for a line of the log.
-            for part in self.formatException(record.exc_info).split("\n"):
+            for part in _traceback(record.exc_info[1]).split("\n"):
                 line += f"\n    {printable(part)}"
         return line
 
@@ -123,12 +156,12 @@ class _Json(logging.Formatter):
             "time": f"{_utc_time(int(record.created))}.{int(record.created % 1 * 1000):03d}Z",
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": record.getMessage(),
+            "message": _message(record),
         }
         if event := getattr(record, "event", None):
             fields |= msgspec.to_builtins(event)
         if record.exc_info:
-            fields["exception"] = self.formatException(record.exc_info)
+            fields["exception"] = _traceback(record.exc_info[1])
         # Unlike msgspec, this escapes everything outside printable ASCII.
         return json.dumps(fields)
 

@@ -53,7 +53,7 @@ def test_a_stream_is_finished_elsewhere_whatever_the_fault(pair, events):
         assert (chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens) == (2, 12)
         assert chunks[-2].choices[0].finish_reason == "length"
     assert gateway.metric("gearshift_failovers_total", variant="first") == 3
-    assert "simulated crash" in gateway.log()
+    assert "exited with status 1: CUDA error" in gateway.log()
 
     gateway.wait_until_ready("second")
     eventually(lambda: gateway.chat().headers["x-gearshift-variant"] == "first")

@@ -152,7 +152,7 @@ class Engine:
 
     async def fail(self, kind, response):
         if kind == "die":
-            print("simulated crash", file=sys.stderr, flush=True)
+            print("CUDA error: a simulated crash", file=sys.stderr, flush=True)
             await asyncio.sleep(0.05)  # lets the tokens already written reach the gateway
             os._exit(1)
         if kind == "hang":

@@ -60,13 +60,12 @@ def test_llama_servers_cause_is_its_first_errors(tmp_path):
     assert printed(tmp_path, log).cause() == "llama_model_load: unknown model architecture: 'new'"
 
 
-def test_what_llama_server_quotes_of_a_conversation_is_not_logged(tmp_path):
-    log = """0.01.000.000 W srv  operator(): got exception: {"error":{"code":500,"message":"Failed to parse messages: secret"}}
-0.01.000.001 W common_chat_peg_parse: unparsed peg-native output: secret
-secret, on another line
-0.01.000.002 I srv  update_slots: all slots are idle
-0.01.000.003 I slot release: id 0
-"""  # noqa: E501
-    kept = printed(tmp_path, log).log_file.read_text()
-    assert "secret" not in kept and "idle" not in kept
-    assert "Failed to parse messages [...]" in kept and "slot release" in kept
+def test_once_it_serves_only_signs_of_trouble_are_kept(tmp_path):
+    log = printed(tmp_path, "loading the model\nupdate_slots: all slots are idle\n")
+    log.begin_serving()
+    log.write(b"a secret\nin a secret: CUDA error: out of memory \xff\nValueError: secret\n")
+
+    start, notice, *rest = log.log_file.read_text().splitlines()
+    assert start == "loading the model" and "GEARSHIFT_REDACT=off" in notice
+    assert rest == ["CUDA error, out of memory", "ValueError"]
+    assert log.cause() == "CUDA error, out of memory | ValueError"
