@@ -51,7 +51,7 @@ def _with_absolute_paths(variant: VariantConfig, folder: Path) -> VariantConfig:
     changes: dict[str, object] = {
         key: weights_source(text, folder)
         for key in ("weights", "draft", "mmproj")
-        if (text := getattr(variant, key))
+        if (text := getattr(variant, key)) and (key, text) != ("mmproj", "off")
     }
     changes["lora"] = {name: weights_source(text, folder) for name, text in variant.lora.items()}
     if variant.chat_template:

@@ -32,6 +32,10 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _off(value: object) -> object:
+    return "off" if value is False or _lower(value) in ("off", "false", "none", "no") else value
+
+
 AnyCase = BeforeValidator(_lower)
 OneOrMany = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 Strings = Annotated[tuple[str, ...], OneOrMany]
@@ -176,8 +180,8 @@ class VariantConfig(Section):
     """auto guesses tokens ahead without a draft model, wherever that pays; off never does."""
     lora: dict[str, str] = {}
     """LoRA adapters, by the model name under which each is served."""
-    mmproj: str | None = None
-    """A vision projector."""
+    mmproj: Annotated[str, BeforeValidator(_off)] | None = None
+    """A vision projector, or off. Default: the model's own, converted or found beside it."""
     chat_template: str | None = None
     """A Jinja file to use in place of the weights' own template."""
     trust_remote_code: bool = False
