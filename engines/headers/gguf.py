@@ -42,6 +42,7 @@ class GgufTensor(NamedTuple):
     name: str
     type: str
     size_bytes: int
+    shape: tuple[int, ...] = ()
 
 
 class Skipped(NamedTuple):
@@ -56,8 +57,12 @@ class Header:
     tensors: list[GgufTensor]
 
 
-def read_header(file: BinaryIO, file_bytes: int) -> Header:
-    """Raises `Damaged`, also if the file is shorter than its tensors."""
+def read_header(file: BinaryIO, file_bytes: int, keep: tuple[str, ...] = ()) -> Header:
+    """Raises `Damaged`, also if the file is shorter than its tensors.
+
+    Arrays whose keys begin with one of `keep` are read whatever their length: strings as a list,
+    and numbers as a `memoryview`.
+    """
     cursor = _Cursor(file, file_bytes)
     if (magic := cursor.take(4)) != b"GGUF":
         pointer = magic == b"vers"
@@ -68,7 +73,8 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
     if max(tensor_count, field_count) > _MOST_ENTRIES:
         raise Damaged(f"it claims {tensor_count:,} tensors and {field_count:,} fields")
 
-    metadata = {cursor.text(): cursor.value() for _ in range(field_count)}
+    keys = (cursor.text() for _ in range(field_count))
+    metadata = {key: cursor.value(whole=key.startswith(keep)) for key in keys}
     entries = sorted(_tensor_entry(cursor) for _ in range(tensor_count))
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
@@ -77,23 +83,23 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
 
     tensors = []
     ends = [*(entry[0] for entry in entries[1:]), file_bytes - data_start]
-    for (offset, name, type_id, weights), end in zip(entries, ends, strict=False):
+    for (offset, name, type_id, shape), end in zip(entries, ends, strict=False):
         # A type newer than the table takes up the space before the next tensor.
         type_name, block, block_bytes = _TYPES.get(type_id, (f"type {type_id}", 1, 0))
-        size = weights // block * block_bytes or max(0, end - offset)
+        size = math.prod(shape) // block * block_bytes or max(0, end - offset)
         if data_start + offset + size > file_bytes:
             raise Damaged(f"it is cut off at {file_bytes:,} bytes, before its tensors end")
-        tensors.append(GgufTensor(name, type_name, size))
+        tensors.append(GgufTensor(name, type_name, size, shape))
     return Header(metadata, tensors)
 
 
-def _tensor_entry(cursor: "_Cursor") -> tuple[int, str, int, int]:
+def _tensor_entry(cursor: "_Cursor") -> tuple[int, str, int, tuple[int, ...]]:
     name = cursor.text()
     (rank,) = cursor.unpack("I")
     if rank > 4:
         raise Damaged(f"a tensor claims {rank:,} dimensions")
     *dimensions, type_id, offset = cursor.unpack(f"{rank}QIQ")
-    return offset, name, type_id, math.prod(dimensions)
+    return offset, name, type_id, tuple(dimensions)
 
 
 class _Cursor:
@@ -118,7 +124,7 @@ class _Cursor:
     def text(self) -> str:
         return self.take(*self.unpack("Q")).decode(errors="replace")
 
-    def value(self) -> Any:
+    def value(self, *, whole: bool) -> Any:
         (kind,) = self.unpack("I")
         if kind == _STRING:
             return self.text()
@@ -126,7 +132,15 @@ class _Cursor:
             return self.unpack(_scalar(kind))[0]
         kind, length = self.unpack("IQ")
         if kind == _STRING:
+            self._strings += length
+            if self._strings > _MOST_STRINGS:
+                raise Damaged(f"it claims {self._strings:,} strings")
+            if whole:
+                return [self.text() for _ in range(length)]
             self._skip_strings(length)
+        elif whole:
+            layout: Any = _scalar(kind)
+            return memoryview(self.take(length * struct.calcsize(layout))).cast(layout)
         elif length > MOST_LAYERS or self._numbers > _MOST_KEPT_NUMBERS:
             self._at += length * struct.calcsize(_scalar(kind))
         else:
@@ -136,9 +150,6 @@ class _Cursor:
         return Skipped(length)
 
     def _skip_strings(self, count: int) -> None:
-        self._strings += count
-        if self._strings > _MOST_STRINGS:
-            raise Damaged(f"it claims {self._strings:,} strings")
         length_at = struct.Struct("<Q").unpack_from
         buffer, at, last = self._buffer, self._at, len(self._buffer) - 8
         for _ in range(count):
