@@ -43,6 +43,8 @@ class GgufTensor(NamedTuple):
     type: str
     size_bytes: int
     shape: tuple[int, ...] = ()
+    offset: int = 0
+    """From the start of its file."""
 
 
 class Skipped(NamedTuple):
@@ -89,7 +91,7 @@ def read_header(file: BinaryIO, file_bytes: int, keep: tuple[str, ...] = ()) -> 
         size = math.prod(shape) // block * block_bytes or max(0, end - offset)
         if data_start + offset + size > file_bytes:
             raise Damaged(f"it is cut off at {file_bytes:,} bytes, before its tensors end")
-        tensors.append(GgufTensor(name, type_name, size, shape))
+        tensors.append(GgufTensor(name, type_name, size, shape, data_start + offset))
     return Header(metadata, tensors)
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from engines.errors import EngineError, OutOfMemory, StartFailed
+from engines.errors import EngineError, Fault, OutOfMemory, StartFailed
 from gateway.config.schema import Config
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher, EngineCommand
@@ -119,8 +119,11 @@ class Supervisor:
 
     async def _toggle(self, run: EngineRun, sleep_or_wake: Callable[[], Awaitable[None]]) -> None:
         before = await self._memory.read()
-        async with asyncio.timeout(self._config().limits.start_timeout):
-            await sleep_or_wake()
+        try:
+            async with asyncio.timeout(self._config().limits.start_timeout):
+                await sleep_or_wake()
+        except Fault as error:  # The cause is logged, and this engine has seen requests.
+            raise StartFailed(error.for_log) from None
         await self._memory.measure(run, before)
         if run.lost.is_set():  # the scheduler ignores a crash until this command has an outcome
             raise StartFailed(run.cause)
