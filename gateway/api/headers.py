@@ -17,6 +17,8 @@ TASK = b"x-gearshift-task"
 PRIORITY = b"x-gearshift-priority"
 REASON = b"x-gearshift-reason"
 TOOLS_DROPPED = b"x-gearshift-tools-dropped"
+REPLACED = b"x-gearshift-replaced"
+IGNORED = b"x-gearshift-ignored"
 ESTIMATED = b"x-gearshift-estimated"
 
 Header = tuple[bytes, bytes]
@@ -37,7 +39,12 @@ def as_value(text: str) -> bytes:
 
 
 def of_route(route: Route) -> list[Header]:
-    return [(VARIANT, as_value(route.variant)), (REASON, as_value(route.reason.text))]
+    found = [(VARIANT, as_value(route.variant)), (REASON, as_value(route.reason.text))]
+    return found + of_replaced(route.replaced) if route.replaced else found
+
+
+def of_replaced(kinds: frozenset[str]) -> list[Header]:
+    return [(REPLACED, as_value(", ".join(sorted(kinds))))] if kinds else []
 
 
 def new_id(prefix: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from engines.spec import Feature, Task
+from engines.truncation import Truncation
 from gateway.runtime.health import Watch
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.scheduling.types import Dispatch, Priority, Reason
@@ -23,6 +24,20 @@ class Model(Struct, frozen=True, kw_only=True):
     """The model's `defaults`, over the weights' own generation settings."""
     features: frozenset[Feature]
     """What at least one variant can do."""
+    fallback_features: frozenset[Feature] = frozenset()
+    """What only its fallbacks can do, if it has other variants too."""
+    vocabulary: int = 0
+    """How many token ids it has, or 0 if that is not known."""
+
+
+class Outline(Struct, frozen=True):
+    """What was seen of a chat's messages as they were read, so that few need a second look."""
+
+    plain: bool = True
+    """After at most one system message, the user and the assistant speak in turn, the user last."""
+    has_media: bool = False
+    replaced: frozenset[str] = frozenset()
+    """The kinds of item that have been repaired, or have a note in their place."""
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -35,7 +50,10 @@ class Job(Struct, frozen=True, kw_only=True):
     """An estimate."""
     needs: frozenset[Feature] = frozenset()
     tools_optional: bool = False
-    """Tools are offered but no call is required, so they are dropped if no variant has them."""
+    """Tools are offered but no call is required, so a variant without them may serve."""
+    outline: Outline = Outline()
+    truncation: Truncation | None = None
+    """Set only if the client has asked for a long input to be cut."""
     pin: str | None = None
     conversation: int | None = None
     side_task: bool = False
@@ -50,6 +68,7 @@ class Route(Struct, frozen=True):
     variant: str
     reason: Reason
     tools_dropped: bool = False
+    replaced: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)

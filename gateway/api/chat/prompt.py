@@ -1,103 +1,39 @@
-"""The messages of a chat, in the one form that every engine reads alike."""
+"""The messages of a chat, in the one form that every engine reads alike.
+
+A client sends its whole history again on every turn. So an item that cannot be read is refused only
+in the newest message, which the user can still change. Anywhere else it would end the conversation
+for good, and it is repaired, or a note takes its place.
+"""
 
 import re
 from collections.abc import Hashable, Sequence
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Any, Self
 
 import msgspec
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct
 
+from gateway.api.chat.forms import TRANSLATED_FIELDS, ClientMessage, MessageReader
+from gateway.api.chat.parts import FunctionCall as FunctionCall
+from gateway.api.chat.parts import ImagePart as ImagePart
+from gateway.api.chat.parts import Link as Link
+from gateway.api.chat.parts import Message, Note
+from gateway.api.chat.parts import Part as Part
+from gateway.api.chat.parts import TextPart as TextPart
+from gateway.api.chat.parts import ToolCall as ToolCall
 from gateway.api.endpoint import CHARACTERS_PER_TOKEN
 from gateway.api.validation import decode, invalid
+from gateway.runtime.request import Outline
 
 MAX_MESSAGES = 20_000  # More than a context of a million tokens holds in practice.
 
 _TOKENS_PER_MESSAGE = 4  # ChatML's role and delimiters.
 _TOKENS_PER_MEDIUM = 256  # Gemma 3's, for an image; most other models take more.
 
-Omittable: TypeAlias = str | UnsetType | None
+_IN_TURN = re.compile("s?(?:ua)*u")  # The initials of the roles in a plain history.
+_NULL = Raw(b"null")
+_NOTHING: frozenset[str] = frozenset()
 
-_BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]*")
-
-
-class Link(Struct, omit_defaults=True):
-    url: Annotated[str, Meta(description="A data: URL; http(s) with `server.fetch_images`.")]
-    detail: str | None = None
-
-
-class Sound(Struct):
-    data: str
-    format: str
-
-
-class TextPart(Struct, tag="text"):
-    text: str
-
-
-class RefusalPart(Struct, tag="refusal"):
-    text: str = msgspec.field(name="refusal")
-
-
-class ImagePart(Struct, tag="image_url"):
-    link: Link | str = msgspec.field(name="image_url")
-
-
-class VideoPart(Struct, tag="video_url"):
-    link: Link | str = msgspec.field(name="video_url")
-
-
-class AudioPart(Struct, tag="audio_url"):
-    link: Link | str = msgspec.field(name="audio_url")
-
-
-class SoundPart(Struct, tag="input_audio"):
-    input_audio: Sound
-
-
-Part: TypeAlias = TextPart | RefusalPart | ImagePart | VideoPart | AudioPart | SoundPart
-
-
-def simplest(parts: list[Part]) -> str | list[Part]:
-    """Many templates take only a string. llama.cpp and vLLM join text parts in the same way."""
-    texts = [part.text for part in parts if isinstance(part, TextPart)]
-    return "\n".join(texts) if len(texts) == len(parts) else parts
-
-
-def _checked(part: Part, param: str, may_fetch: bool) -> Part:
-    """A part is rebuilt from its known fields, so that no unchecked URL hides in another."""
-    match part:
-        case RefusalPart():
-            return TextPart(part.text)
-        case SoundPart():
-            check_base64(part.input_audio.data, f"{param}.input_audio.data")
-        case ImagePart() | VideoPart() | AudioPart():
-            part.link = Link(part.link) if isinstance(part.link, str) else part.link
-            check_url(part.link.url, f"{param}.{part.__struct_config__.tag}.url", may_fetch)
-    return part
-
-
-class FunctionCall(Struct):
-    name: str
-    arguments: str
-
-
-class ToolCall(Struct):
-    id: str
-    function: FunctionCall
-    type: Literal["function"] = "function"
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: Omittable = UNSET
-    tool_calls: list[ToolCall] | UnsetType | None = UNSET
-    tool_call_id: Omittable = UNSET
-    reasoning_content: Omittable = UNSET
-    reasoning: Omittable = UNSET
-
-
-Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+Messages = Annotated[list[ClientMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class ChatPrompt(Struct, frozen=True):
@@ -107,6 +43,8 @@ class ChatPrompt(Struct, frozen=True):
     tokens: int
     """An estimate."""
     has_media: bool
+    """The newest message has, so only a variant with vision can serve."""
+    outline: Outline
     opening: Hashable
     """Up to the first user message, which every later turn repeats."""
     prefix: str
@@ -114,39 +52,115 @@ class ChatPrompt(Struct, frozen=True):
 
     @classmethod
     def read(cls, source: Raw, *, may_fetch: bool, continued: bool) -> Self:
-        """Validate a client's messages. Those already normal are passed on byte for byte."""
-        messages: list[Message] = decode(Messages, source, "messages")
-        odd = [index for index, message in enumerate(messages) if not _is_normal(message)]
-        if not odd and not continued:
-            return cls._measure(messages, source, "")
-        sources = decode(list[Raw], source)
-        encoded: list[object] = [*sources]
-        for index in odd:
-            _normalise(messages[index], f"messages[{index}]", may_fetch)
-            encoded[index] = _with_unknown_fields(messages[index], sources[index])
-        prefix = _take_prefix(messages) if continued else ""
-        return cls._measure(messages, Raw(msgspec.json.encode(encoded[: len(messages)])), prefix)
+        """Validate a client's messages. If all are in form, they are passed on byte for byte."""
+        sent: list[ClientMessage] = decode(Messages, source, "messages")
+        messages = [message for each in sent if (message := _if_in_form(each))]
+        if len(messages) == len(sent) and not continued:
+            return cls._measure(messages, source, "", _NOTHING)
+        reader, messages = MessageReader(may_fetch), []
+        unknown: dict[int, dict[str, Raw]] = {}
+        for index, fields in enumerate(decode(list[dict[str, Raw]], source)):
+            messages += reader.read(sent[index], f"messages[{index}]")
+            if kept := [n for n in fields if n not in TRANSLATED_FIELDS and fields[n] != _NULL]:
+                unknown[len(messages) - 1] = {name: fields[name] for name in kept}
+        return cls.of(messages, continued=continued, unknown=unknown)
 
     @classmethod
-    def of(cls, messages: list[Message], *, continued: bool = False) -> Self:
-        """From messages that another dialect has already normalised."""
+    def of(
+        cls,
+        messages: list[Message],
+        *,
+        continued: bool = False,
+        unknown: dict[int, dict[str, Raw]] | None = None,
+    ) -> Self:
+        """`unknown` has the fields that go to the engine as they came, by a message's index."""
         prefix = _take_prefix(messages) if continued else ""
-        return cls._measure(messages, Raw(msgspec.json.encode(messages)), prefix)
+        for part in _newest(messages):
+            if isinstance(part, Note):
+                raise invalid(part.param, part.problem)
+        replaced = _NOTHING.union(*map(_mend, messages))
+        encoded = [
+            msgspec.to_builtins(message) | unknown[index]
+            if unknown and index in unknown
+            else message
+            for index, message in enumerate(messages)
+        ]
+        return cls._measure(messages, Raw(msgspec.json.encode(encoded)), prefix, replaced)
 
     @classmethod
-    def _measure(cls, messages: Sequence[Message], json: Raw, prefix: str) -> Self:
-        characters, media = len(prefix), 0
+    def _measure(
+        cls, messages: Sequence[Message], json: Raw, prefix: str, replaced: frozenset[str]
+    ) -> Self:
+        characters, media, roles = len(prefix), 0, ""
         for message in messages:
             if isinstance(message.content, str):
                 characters += len(message.content)
             else:
                 characters += len(_text(message))
-                media += sum(not isinstance(part, TextPart) for part in message.content or ())
+                media += sum(not isinstance(part, TextPart) for part in message.content)
             for call in message.tool_calls or ():
                 characters += len(call.function.arguments)
+            roles += message.role[0] if message.content and not message.tool_calls else "?"
         tokens = characters // CHARACTERS_PER_TOKEN + len(messages) * _TOKENS_PER_MESSAGE
-        opening = _opening(messages)
-        return cls(json, tokens + media * _TOKENS_PER_MEDIUM, media > 0, opening, prefix)
+        tokens += media * _TOKENS_PER_MEDIUM
+        outline = Outline(_IN_TURN.fullmatch(roles) is not None, media > 0, replaced)
+        has_media = media > 0 and bool(_newest(messages))
+        return cls(json, tokens, has_media, outline, _opening(messages), prefix)
+
+
+def _if_in_form(sent: ClientMessage) -> Message | None:
+    if (
+        isinstance(sent.content, str)
+        and (sent.role == "user" or sent.role == "assistant" or sent.role == "system")
+        and sent.name is not None
+        and sent.tool_calls is sent.tool_call_id is sent.function_call is UNSET
+        and sent.reasoning is sent.reasoning_content is UNSET
+        and not (sent.refusal or sent.images or sent.reasoning_text or sent.thinking)
+        and not (sent.reasoning_details or sent.thinking_blocks)
+    ):
+        return Message(sent.role, sent.content)
+    return None
+
+
+def _newest(messages: Sequence[Message]) -> list[Part]:
+    """The parts of what the user has just said. Straight after a result, an agent is speaking."""
+    *earlier, last = [message for message in messages if message.role != "system"] or messages
+    after_result = bool(earlier) and earlier[-1].role == "tool"
+    if last.role != "user" or after_result or isinstance(last.content, str):
+        return []
+    return last.content
+
+
+def _mend(message: Message) -> set[str]:
+    """Make it fit for an engine, and return the kinds of item that could not stay as they were."""
+    kinds = set()
+    if not isinstance(message.content, str):
+        kinds = {part.kind for part in message.content if isinstance(part, Note)}
+        parts = [TextPart(p.text) if isinstance(p, Note) else p for p in message.content]
+        # Many templates take only a string. llama.cpp and vLLM join text parts in the same way.
+        texts = [part.text for part in parts if isinstance(part, TextPart)]
+        message.content = "\n".join(texts) if len(texts) == len(parts) else parts
+    for call in message.tool_calls or ():
+        function = call.function
+        function.name = function.name or "unnamed"
+        if (arguments := _as_object(function.arguments)) is None:
+            arguments = msgspec.json.encode({"invalid_arguments": function.arguments}).decode()
+            kinds.add("arguments")
+        function.arguments = arguments
+    return kinds
+
+
+def _as_object(arguments: str) -> str | None:
+    """Engines and templates take only a JSON object. Some clients encode it twice."""
+    try:
+        value: Any = msgspec.json.decode(arguments.strip() or "null")
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    if isinstance(value, str):
+        return _as_object(value)
+    if isinstance(value, dict):
+        return arguments
+    return "{}" if value is None else None
 
 
 def _opening(messages: Sequence[Message]) -> int:
@@ -161,49 +175,7 @@ def _opening(messages: Sequence[Message]) -> int:
 def _text(message: Message) -> str:
     if isinstance(message.content, str):
         return message.content
-    return "".join(part.text for part in message.content or () if isinstance(part, TextPart))
-
-
-def _is_normal(message: Message) -> bool:
-    needs_call_id = message.role == "tool"
-    return (
-        isinstance(message.content, str)
-        and message.role != "developer"
-        and message.name is not None
-        and message.tool_calls is message.reasoning is message.reasoning_content is UNSET
-        and (bool(message.tool_call_id) if needs_call_id else message.tool_call_id is UNSET)
-    )
-
-
-def _normalise(message: Message, param: str, may_fetch: bool) -> None:
-    if message.content is None and message.role != "assistant":
-        raise invalid(f"{param}.content", "This field is required.")
-    if message.role == "tool" and not message.tool_call_id:
-        raise invalid(f"{param}.tool_call_id", "This field is required.")
-    if message.role == "developer":
-        message.role = "system"
-    if not isinstance(message.content, str):
-        parts = enumerate(message.content or ())
-        message.content = simplest(
-            [_checked(part, f"{param}.content[{index}]", may_fetch) for index, part in parts]
-        )
-    for call in message.tool_calls or ():
-        call.function.arguments = call.function.arguments or "{}"
-    message.name = message.name or UNSET
-    message.tool_calls = message.tool_calls or UNSET
-    message.tool_call_id = message.tool_call_id or UNSET
-    message.reasoning = message.reasoning_content or message.reasoning or UNSET
-    message.reasoning_content = message.reasoning
-
-
-def _with_unknown_fields(message: Message, source: Raw) -> dict[str, object]:
-    unknown = {
-        name: value
-        for name, value in decode(dict[str, Raw], source).items()
-        if name not in Message.__struct_fields__ and value != Raw(b"null")
-    }
-    known: dict[str, object] = msgspec.to_builtins(message)
-    return known | unknown
+    return "\n".join(part.text for part in message.content if isinstance(part, TextPart))
 
 
 def _take_prefix(messages: list[Message]) -> str:
@@ -216,20 +188,14 @@ def _take_prefix(messages: list[Message]) -> str:
 
 
 def check_url(url: str, param: str, may_fetch: bool) -> str:
-    """An engine opens any URL that it is given, with the rights and network of this machine."""
-    if url.startswith("data:"):
-        return url
-    if not url[:8].lower().startswith(("http://", "https://")):
-        raise invalid(param, "Expected a data: URL. Files and other schemes are never opened.")
-    if not may_fetch:
-        raise invalid(
-            param, "URLs are not fetched. Send a data: URL, or set `server.fetch_images: true`."
-        )
+    from gateway.api.chat.parts import image
+
+    if isinstance(part := image(url, param, may_fetch), Note):
+        raise invalid(param, part.problem)
     return url
 
 
 def check_base64(data: str, param: str) -> str:
-    """Some engines take a URL where the format has base64."""
-    if not _BASE64.fullmatch(data):
+    if not re.fullmatch(r"[A-Za-z0-9+/=\r\n]*", data):
         raise invalid(param, "Expected base64.")
     return data

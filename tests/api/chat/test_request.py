@@ -49,7 +49,7 @@ async def test_other_messages_are_put_in_form(api, sent, wanted):
         ({"role": "robot", "content": "a"}, "messages[1].role"),
         ({"role": "user"}, "messages[1].content"),
         ({"role": "user", "content": 5}, "messages[1].content"),
-        ({"role": "tool", "content": "a"}, "messages[1].tool_call_id"),
+        ({"role": "user", "content": [{"type": "text"}]}, "messages[1].content[0].text"),
         ({"role": "assistant", "tool_calls": [{"id": "a"}]}, "messages[1].tool_calls[0].function"),
     ],
 )
