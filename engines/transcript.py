@@ -15,7 +15,8 @@ _PLAIN = {"type": "text"}
 def is_constrained(request: Generation) -> bool:
     body = request.body
     return (
-        body.get("response_format", _PLAIN) != _PLAIN
+        request.constraint is not None
+        or body.get("response_format", _PLAIN) != _PLAIN
         or body.get("tool_choice", "auto") not in ("auto", "none")
         or any(key in body for key in _CONSTRAINTS)
     )
@@ -31,6 +32,7 @@ class Transcript:
         """Estimated as one for each delta, until an engine has counted them."""
         self._pieces: list[str] = []
         self._reasoning: list[str] | None = [] if keeps_reasoning else None
+        self._reasoning_tokens = 0
         self._dropped_tokens = 0
         self._called_tools = False
         self._prefix_tokens = 0
@@ -42,10 +44,12 @@ class Transcript:
         self.tokens += 1
         if delta.text:
             self._pieces.append(delta.text)
-        if delta.reasoning and self._reasoning is not None:
-            self._reasoning.append(delta.reasoning)
-        elif delta.reasoning and not delta.text:
-            self._dropped_tokens += 1
+        if delta.reasoning:
+            self._reasoning_tokens += 1
+            if self._reasoning is not None:
+                self._reasoning.append(delta.reasoning)
+            elif not delta.text:
+                self._dropped_tokens += 1
         if delta.tool_calls:
             self._called_tools = True
 
@@ -86,18 +90,23 @@ class Transcript:
     @property
     def usage(self) -> Usage:
         """Exact once settled by an engine that counts; until then, an estimate."""
-        return self._counted or Usage(self._estimated_prompt_tokens, self.tokens)
+        return self._counted or Usage(
+            self._estimated_prompt_tokens, self.tokens, 0, min(self._reasoning_tokens, self.tokens)
+        )
 
     def settle(self, finish: Finish) -> Finish:
-        """Give the usage of the whole answer. The last engine counted the prefix as prompt."""
+        """Give the usage of the whole answer. The last engine counted the prefix as prompt.
+
+        Most engines do not count reasoning apart, but they send a delta for each token of it.
+        """
         self._counted = usage = finish.usage
-        if usage and not self._inherited_tokens:
+        uncounted_reasoning = usage and self._reasoning_tokens and not usage.reasoning_tokens
+        if usage and not (self._inherited_tokens or uncounted_reasoning):
             return finish
         if usage:
             prompt_tokens = max(1, usage.prompt_tokens - self._prefix_tokens)
             output_tokens = usage.completion_tokens + self._inherited_tokens
             cached_tokens = min(usage.cached_tokens, prompt_tokens)
-            self._counted = Usage(
-                prompt_tokens, output_tokens, cached_tokens, usage.reasoning_tokens
-            )
+            reasoning_tokens = min(self._reasoning_tokens, output_tokens)
+            self._counted = Usage(prompt_tokens, output_tokens, cached_tokens, reasoning_tokens)
         return structs.replace(finish, usage=self.usage)

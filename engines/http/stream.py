@@ -133,24 +133,39 @@ class _PromptDetails(Struct):
     cached_tokens: int | None = None
 
 
+class _CompletionDetails(Struct):
+    reasoning_tokens: int | None = None
+
+
 class TokenCounts(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
+    completion_tokens_details: _CompletionDetails | None = None
 
     def as_usage(self) -> Usage:
-        written, details = self.completion_tokens or 0, self.prompt_tokens_details
+        written = self.completion_tokens or 0
+        prompt, completion = self.prompt_tokens_details, self.completion_tokens_details
         return Usage(
             self.prompt_tokens or max(0, (self.total_tokens or 0) - written),
             written,
-            (details.cached_tokens or 0) if details else 0,
+            (prompt.cached_tokens or 0) if prompt else 0,
+            (completion.reasoning_tokens or 0) if completion else 0,
         )
+
+
+class _PromptProgress(Struct):
+    """What llama-server sends while it reads a prompt, if asked."""
+
+    total: int = 0
+    cache: int = 0
 
 
 class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: TokenCounts | None = None
+    prompt_progress: _PromptProgress | None = None
     error: Any = None
     message: Any = None
     """With `code`, the flat form that errors have in vLLM before 0.10."""
@@ -173,6 +188,7 @@ class StreamParser:
         self.reason: str | None = None
         self.stop: str | None = None
         self.usage: Usage | None = None
+        self._usage_so_far: Usage | None = None
 
     def take(self, data: bytes) -> Delta | None:
         """Read one chunk, and return what it adds. Raises the error that it reports."""
@@ -183,7 +199,9 @@ class StreamParser:
         if chunk.error:
             raise failure(chunk.error)
         if chunk.usage is not None:
-            self.usage = chunk.usage.as_usage()
+            self.usage = self._usage_so_far = chunk.usage.as_usage()
+        elif progress := chunk.prompt_progress:
+            self._usage_so_far = Usage(progress.total, cached_tokens=progress.cache)
         if not chunk.choices:
             if chunk.message and chunk.code:
                 raise failure({"message": chunk.message, "code": chunk.code})
@@ -205,8 +223,10 @@ class StreamParser:
             if self._calls is None:
                 self._calls = _ToolCalls()
             if calls := self._calls.take(message.tool_calls):
-                return Delta(text, reasoning, calls, logprobs)
-        return Delta(text, reasoning, (), logprobs) if text or reasoning or logprobs else None
+                return Delta(text, reasoning, calls, logprobs, self._usage_so_far)
+        if text or reasoning or logprobs:
+            return Delta(text, reasoning, (), logprobs, self._usage_so_far)
+        return None
 
     def ending(self) -> tuple[Delta | Finish, ...]:
         """The last events, once the stream is over."""

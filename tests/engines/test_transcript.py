@@ -24,7 +24,16 @@ def test_an_engines_count_replaces_the_count_of_pieces():
     rest = transcript.remainder(3)
 
     assert (rest.prefix, rest.body["max_tokens"]) == ("So: ab c", 6)
-    assert transcript.settle(Finish("stop", Usage(23, 2, 23))).usage == Usage(20, 6, 20)
+    assert transcript.settle(Finish("stop", Usage(23, 2, 23))).usage == Usage(20, 6, 20, 1)
+
+
+@pytest.mark.parametrize(
+    ("usage", "reasoning_tokens"), [(Usage(9, 6, 0, 4), 4), (Usage(9, 6), 2), (None, 2)]
+)
+def test_reasoning_is_counted_by_its_deltas_unless_the_engine_counts_it(usage, reasoning_tokens):
+    transcript = sent(Delta(reasoning="h"), Delta(reasoning="m"), "a")
+
+    assert transcript.settle(Finish("stop", usage)).usage.reasoning_tokens == reasoning_tokens
 
 
 def test_nothing_remains_of_a_spent_budget():

@@ -49,6 +49,25 @@ def test_reasoning_comes_once_under_any_name(names):
     assert read(choice("stop", delta=dict.fromkeys(names, "Hm"))).deltas == [Delta(reasoning="Hm")]
 
 
+@pytest.mark.parametrize(
+    "early",
+    [
+        {"prompt_progress": {"total": 9, "cache": 8, "processed": 8}},
+        {"usage": {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 8}}},
+    ],
+)
+def test_an_early_count_of_the_prompt_comes_with_the_first_delta(early):
+    reply = read(
+        choice(delta={"role": "assistant"}) | early, choice("stop", delta={"content": "a"})
+    )
+    assert reply.deltas == [Delta("a", usage=Usage(9, cached_tokens=8))]
+
+
+def test_a_servers_own_count_of_reasoning_is_read():
+    usage = {"completion_tokens": 5, "completion_tokens_details": {"reasoning_tokens": 3}}
+    assert read(choice("stop") | {"usage": usage}).finish.usage.reasoning_tokens == 3
+
+
 def test_the_last_usage_counts_with_its_cached_tokens():
     usage = {
         "prompt_tokens": 9,
