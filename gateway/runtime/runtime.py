@@ -18,6 +18,7 @@ from gateway.runtime.health import HealthMonitor
 from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.relay import Relay
+from gateway.runtime.response_store import ResponseStore
 from gateway.runtime.status import Status, device_statuses, model_status
 from gateway.runtime.supervisor import Supervisor
 from gateway.runtime.tasks import Tasks, in_thread
@@ -59,6 +60,7 @@ class Runtime:
         self._health = health = HealthMonitor(dispatcher, events, self._tasks, current)
         self._supervisor = Supervisor(dispatcher, backend, self._memory, health, events, current)
         self._reloading = asyncio.Lock()
+        self.responses = ResponseStore(lambda: registry.config.limits)
 
         relay = Relay(dispatcher, health, events, current)
         controls = Controls(registry, dispatcher, backend)
@@ -80,6 +82,7 @@ class Runtime:
         self._tasks.every(TICK_SECONDS, self._tick)
         self._tasks.every(POLL_SECONDS, self._memory.read)
         self._tasks.every(POLL_SECONDS, self._health.poll_metrics)
+        self._tasks.every(POLL_SECONDS, self.responses.trim)
         self._tasks.every(SAVE_SECONDS, self._registry.save_profiles)
         return self
 
@@ -125,7 +128,7 @@ class Runtime:
         )
 
     async def reload(self) -> None:
-        """Put the file's present contents in force, or raise and change nothing."""
+        """Put the file's contents and any changed weights in force, or raise and change nothing."""
         # Shielded: a client that hangs up must not leave a configuration half applied.
         if problem := await asyncio.shield(self._tasks.spawn(self._reload())):
             raise GatewayError(Code.INVALID_REQUEST, problem)
@@ -139,12 +142,9 @@ class Runtime:
                 replica.run.stalls.abort(error)
 
     async def _reload(self) -> str | None:
-        if self._reread is None:
-            self.events.warn(problem := "There is nothing to reload without --config.")
-            return problem
         async with self._reloading:
             try:
-                new = await in_thread(self._reread)
+                new = await in_thread(self._reread) if self._reread else self.config
                 await self._registry.reload(new, lambda: self._use_devices(new))
             except (ConfigError, GatewayError) as error:
                 self.events.warn(problem := f"The configuration in force is unchanged. {error}")

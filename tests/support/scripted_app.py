@@ -16,6 +16,7 @@ from gateway.errors import Code, GatewayError
 from gateway.runtime.events import EventBus
 from gateway.runtime.relay import Relay
 from gateway.runtime.request import Model, Route
+from gateway.runtime.response_store import ResponseStore
 from gateway.runtime.status import ModelStatus, Status
 from gateway.scheduling.types import Reason, Why
 
@@ -39,6 +40,7 @@ class ScriptedRuntime:
         self.entries = []
         self.events = EventBus()
         self.events.subscribe(self.entries.append)
+        self.responses = ResponseStore(lambda: self.config.limits)
         self.configure()
 
     def configure(self, **server):
