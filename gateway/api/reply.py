@@ -56,7 +56,7 @@ class Responder:
         self.started = True
         return self.send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def json(self, reply: Struct, headers: list[Header]) -> None:
+    async def json(self, reply: Struct | Sequence[Struct], headers: list[Header]) -> None:
         body = msgspec.json.encode(reply)
         await self.start([_JSON_HEADER, (b"content-length", b"%d" % len(body)), *headers])
         await self.send({"type": "http.response.body", "body": body})
@@ -135,6 +135,8 @@ class Reply(ABC):
 
     variant: str = ""
     """The variant that gave the event being written. Empty until the reply has begun."""
+    next_round: "Translation | None" = None
+    """Set when an answer ends in a call that the gateway ran itself, and so the reply goes on."""
 
     @abstractmethod
     def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> Struct: ...
@@ -210,7 +212,10 @@ async def _send_whole(
     route = results[0][0]
     reply.variant = route.variant
     whole = reply.whole([(_joined(deltas), finish) for _, deltas, finish in results])
-    await responder.json(whole, _headers(translation, route))
+    if reply.next_round:
+        await _send_whole(runtime, reply.next_round, reply, responder)
+    else:
+        await responder.json(whole, _headers(translation, route))
 
 
 async def _send_stream(
@@ -245,6 +250,8 @@ async def _send_stream(
         send = stream.flush if several else stream.send
         try:
             await _each_answer(translation, answer)
+            while reply.next_round:
+                await _each_answer(reply.next_round, answer)
             ending = reply.end()
         except Exception as error:
             if not responder.started:
