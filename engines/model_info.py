@@ -54,6 +54,10 @@ class ModelInfo:
     weights_bytes: int
     """The model's own tensors: not those of a draft, a projector or an adapter."""
     vision: bool = False
+    vision_bytes: int = 0
+    """The part of `weights_bytes` in encoders of images and sound, and in their connectors."""
+    vision_problem: str | None = None
+    """Why this variant cannot see, although the model or its folder suggests that it could."""
     chat_template: str | None = None
     sampling: Mapping[str, float] = field(default_factory=dict)
     """The publisher's sampling defaults, under the API's names: `temperature`, `top_k`, ..."""

@@ -15,6 +15,7 @@ from engines.headers.fields import (
 from engines.headers.safetensors import Tensor
 from engines.model_info import Cache, Format, ModelInfo
 from engines.spec import Task
+from engines.templates.named import by_tools
 
 DOCUMENTS = (
     "config.json",
@@ -22,6 +23,7 @@ DOCUMENTS = (
     "tokenizer_config.json",
     "chat_template.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "quantize_config.json",
     "quant_config.json",
     "modules.json",
@@ -30,6 +32,7 @@ DOCUMENTS = (
 """The files that `info_of` reads, if they exist."""
 
 _LAYER = re.compile(r"(?!.*(?:vis(?:ion|ual)|audio))(?:\w+\.)*?(?:layers?|h|blocks)\.(\d{1,9})\.")
+_VISION = re.compile(r"vis(ion|ual)|audio|connector|projector|merger|\bmlp1\b|aligner")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embeddings.weight", "embed_in.weight")
 _FLOATS = {"F32": ("float32", 32), "F16": ("float16", 16), "BF16": ("bfloat16", 16)}
 _POOLING = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
@@ -75,6 +78,9 @@ def info_of(
         trained_context=_trained_context(config),
         weights_bytes=sum(sizes.values()),
         vision=outer.get("vision_config") is not None,
+        vision_bytes=sum(
+            size for n, size in sizes.items() if _VISION.search(n) and not _LAYER.match(n)
+        ),
         chat_template=_chat_template(files),
         sampling=sampling_of(files.section("generation_config.json")),
         pooling=pooling,
@@ -108,6 +114,8 @@ def _task(files: Fields, encoder: bool) -> tuple[Task, str | None]:
         return Task.RERANK, "rank"
     modes = files.section("1_Pooling/config.json")
     pooling = next((v for k, v in _POOLING.items() if modes.get(f"pooling_mode_{k}")), None)
+    mode = modes.text("pooling_mode")
+    pooling = pooling or _POOLING.get(mode) or (mode if mode in _POOLING.values() else None)
     pooled = any("Pooling" in Fields(step).text("type") for step in files.items("modules.json"))
     # A class such as MistralModel has no head with which to predict a token.
     headless = any(
@@ -156,8 +164,9 @@ def _chat_template(files: Fields) -> str | None:
     )
     if isinstance(template, list):
         named = Fields({Fields(t).text("name"): Fields(t).text("template") for t in template})
-        template = named.text("tool_use", "default")
-    return template if isinstance(template, str) and template else None
+        return by_tools(named.text("default"), named.text("tool_use"))
+    default = template if isinstance(template, str) else ""
+    return by_tools(default, files.text("additional_chat_templates/tool_use.jinja"))
 
 
 def caches_of(config: Fields, count: int) -> list[Cache]:

@@ -15,6 +15,7 @@ from engines.headers.fields import (
 from engines.headers.gguf import GgufTensor, Header, Skipped
 from engines.model_info import Cache, Format, ModelInfo
 from engines.spec import Task
+from engines.templates.named import by_tools
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 _POOLING = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
@@ -67,8 +68,10 @@ def info_of(identity: str, shards: Sequence[Header]) -> ModelInfo:
         task=task,
         trained_context=model.count("context_length") or DEFAULT_CONTEXT,
         weights_bytes=sum(sizes.values()),
-        chat_template=general.text("tokenizer.chat_template.tool_use", "tokenizer.chat_template")
-        or None,
+        chat_template=by_tools(
+            general.text("tokenizer.chat_template"),
+            general.text("tokenizer.chat_template.tool_use"),
+        ),
         sampling=sampling_of(Fields(shards[0].metadata, "general.sampling.")),
         pooling=pooling,
         layers=gather_layers(sizes, caches, _LAYER, "_exps."),

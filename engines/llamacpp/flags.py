@@ -73,8 +73,7 @@ def _task(line: CommandLine, launch: Launch) -> None:
         line.require("--reranking")
     elif launch.info.task is Task.EMBEDDING:
         line.require("--embeddings")
-        if launch.info.pooling is None:
-            line.require("--pooling", "mean")
+        line.require("--pooling", launch.info.pooling or "mean")
     else:
         line.prefer("--jinja")
         line.prefer("--no-prefill-assistant")  # A trailing assistant message is a finished turn.

@@ -49,6 +49,8 @@ class VariantPlan:
             yield f"Some memory is in use now. Without that: {self.alone.reason}"
         if not self.resolved.missing_engine:
             yield from map(self.resolved.obstacle_on, self.resolved.obstacles)
+        if info and info.vision_problem:
+            yield info.vision_problem
         if info and (self.resolved.spec.context or 0) > info.trained_context:
             yield (
                 f"`context` is above the {info.trained_context:,} tokens that it was trained on, "

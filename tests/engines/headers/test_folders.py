@@ -9,6 +9,7 @@ from engines.headers import converted, inspect, read_model_info
 from engines.model_info import Cache, Format
 from engines.sizing import GIB, MIB
 from engines.spec import Spec, Task
+from engines.templates.named import by_tools
 from engines.weights import locate
 from tests.support import real
 from tests.support.hub import running_hub
@@ -110,11 +111,11 @@ def test_files_saved_on_windows_are_read(tmp_path):
     assert (info.sampling, info.chat_template) == ({"top_p": 0.9}, "a\nb")
 
 
-def test_of_several_templates_the_one_for_tools_is_taken(tmp_path):
+def test_several_templates_become_one_that_picks_by_the_tools(tmp_path):
     templates = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
     file = folder(tmp_path, TINY) / "tokenizer_config.json"
     file.write_text(json.dumps({"chat_template": templates}))
-    assert info_of(tmp_path).chat_template == "b"
+    assert info_of(tmp_path).chat_template == by_tools("a", "b")
 
 
 def test_an_adapter_gives_its_size_and_rank(tmp_path):

@@ -9,6 +9,7 @@ from engines.headers import inspect, read_model_info
 from engines.model_info import Cache, Format
 from engines.sizing import MIB
 from engines.spec import Spec, Task
+from engines.templates.named import by_tools
 from engines.weights import locate
 from tests.support import real
 from tests.support.hub import running_hub
@@ -92,7 +93,7 @@ def test_the_publishers_sampling_and_tool_template_are_kept(tmp_path):
     }
     info = tiny(tmp_path, general=general)
     assert info.sampling == {"temperature": 0.6, "top_k": 20}
-    assert info.chat_template == "with tools"
+    assert info.chat_template == by_tools("plain", "with tools")
 
 
 def test_a_tensor_type_from_the_future_is_sized_by_its_place(tmp_path):
