@@ -43,7 +43,7 @@ def bench(
     Parameters
     ----------
     weights
-        Forms of one model, as for `serve`.
+        Files, folders or repositories, as for `serve`.
     config
         A configuration file, in place of weights.
     variant

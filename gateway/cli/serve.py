@@ -38,12 +38,12 @@ def serve(
     Parameters
     ----------
     weights
-        Forms of one model: files, folders or Hugging Face repositories
-        (`owner/repo[@revision][:QUANT]`). Their formats pick the engines.
+        Files, folders or Hugging Face repositories (`owner/repo[@revision][:QUANT]`). Their
+        formats pick the engines. Forms of one model share a name, and other models get their own.
     config
         A configuration file, in place of weights.
     name
-        The name that clients ask for. Default: taken from the first weights.
+        The name that clients ask for, if the weights are all one model. Default: their own.
     host
         The address to listen on. Default: 127.0.0.1.
     port

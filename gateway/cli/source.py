@@ -3,12 +3,13 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from engines.headers import read_model_info
+from engines.headers.comparison import other_shape, trained_apart
 from engines.registry import ENGINES, engine_named
-from engines.weights import is_hub_reference, locate
+from engines.weights import Weights, is_hub_reference, locate
 from gateway.config.errors import ConfigError
 from gateway.config.load import load_config, parse_config, weights_source
 from gateway.config.schema import Config
@@ -29,8 +30,39 @@ def config_from(weights: Sequence[str], config: Path | None, name: str | None = 
         raise ConfigError(f"That looks like a configuration file: use --config {weights[0]}")
 
     sources = [weights_source(text, Path.cwd()) for text in weights]
-    models = {name or _default_name(sources[0]): {"variants": _variants(sources)}}
+    models: dict[str, object] = {}
+    for forms in [_one_model(sources)] if name else _by_model(sources):
+        models[_unused(name or _default_name(forms[0]), models)] = {"variants": _variants(forms)}
     return parse_config({"models": models}, "command line")
+
+
+def _one_model(sources: list[str]) -> list[str]:
+    """The user has named them as one, which weights of one shape may be."""
+    for source in sources[1:]:
+        if difference := other_shape(locate(sources[0]), locate(source)):
+            raise ConfigError(
+                f"{sources[0]} and {source} are different models: {difference}. Leave out --name "
+                "to serve each under its own name."
+            )
+    return sources
+
+
+def _by_model(sources: Sequence[str]) -> list[list[str]]:
+    def same(one: Weights, other: Weights) -> bool:
+        return not (other_shape(one, other) or trained_apart(one, other))
+
+    models: list[list[str]] = []
+    for source in sources:
+        if forms := next((m for m in models if same(locate(m[0]), locate(source))), None):
+            forms.append(source)
+        else:
+            models.append([source])
+    return models
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+    return next(each for each in names if each not in taken)
 
 
 def _default_name(source: str) -> str:
@@ -45,7 +77,5 @@ def _variants(sources: Sequence[str]) -> dict[str, dict[str, object]]:
         form = read_model_info(locate(source)).format
         for engine in ENGINES:
             if form in engine_named(engine).traits.formats:
-                names = itertools.chain([engine], (f"{engine}-{n}" for n in itertools.count(2)))
-                free = next(name for name in names if name not in variants)
-                variants[free] = {"engine": engine, "weights": source}
+                variants[_unused(engine, variants)] = {"engine": engine, "weights": source}
     return variants
