@@ -51,6 +51,18 @@ class ModelEntry:
         return frozenset().union(*(r.resolved.features for r in self.usable or self.replicas))
 
     @cached_property
+    def fallback_features(self) -> frozenset[Feature]:
+        local = [r.resolved.features for r in self.usable if r.role is Role.AUTO]
+        return self.features.difference(*local) if local else frozenset()
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """How many token ids the model has, or 0 if some variant's weights do not say."""
+        infos = [r.resolved.info for r in self.replicas if r.role is not Role.FALLBACK]
+        sizes = [info.vocabulary if info else 0 for info in infos]
+        return max(sizes) if sizes and all(sizes) else 0
+
+    @cached_property
     def defaults(self) -> Mapping[str, Any]:
         """One set for the whole model, so that answers do not change with the variant."""
         infos = (replica.resolved.info for replica in self.replicas)
@@ -75,6 +87,8 @@ class ModelEntry:
             task=self.task,
             defaults=self.defaults,
             features=self.features,
+            fallback_features=self.fallback_features,
+            vocabulary=self.vocabulary,
         )
 
 
