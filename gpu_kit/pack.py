@@ -24,8 +24,8 @@ PYTHON = "3.12"
 KEPT: Path = DEV_CACHE / "gpu-kit"
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(17, 35))]
 _TEST_PACKAGES = ("hypothesis", "openai", "pytest", "pytest-asyncio", "pytest-timeout")
-# Large, and used only to download.
-_NOT_CARRIED = ("hf-xet", "py-rattler", "uv")
+# Large, and either borrowed from the machine or used only for downloads and encoders.
+_NOT_CARRIED = ("numpy", "pillow", "hf-xet", "py-rattler", "uv", "tokenizers")
 # What ExLlama, its converters and Gearshift's worker import, and machine.txt does not have.
 _ENGINE_PACKAGES = (
     *(f"{release.name}=={release.version}" for release in (V2, V3)),

@@ -29,11 +29,12 @@ def run(workspace: Workspace, result: Result) -> None:
     result.note(", ".join(f"{name} {version(name)}" for name in packages) + ".")
     result.note(f"Network interfaces: {', '.join(name for _, name in socket.if_nameindex())}.")
 
-    # The gateway has its own pins, and borrows only numpy, which the tests need and is large.
+    # The gateway has its own pins, and borrows only numpy and Pillow, which are large.
     borrowed = _environment(workspace, "gateway")
-    for name in ("numpy", "numpy.libs"):
-        (borrowed / name).unlink(missing_ok=True)
-        (borrowed / name).symlink_to(str(distribution("numpy").locate_file(name)))
+    for package, module in (("numpy", "numpy"), ("pillow", "PIL")):
+        for name in (module, f"{package}.libs"):
+            (borrowed / name).unlink(missing_ok=True)
+            (borrowed / name).symlink_to(str(distribution(package).locate_file(name)))
     # The engines and converters see all the machine's packages, torch among them.
     (_environment(workspace, "engines") / "machine.pth").write_text(
         "".join(f"{folder}\n" for folder in site.getsitepackages())
