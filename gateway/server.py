@@ -13,9 +13,9 @@ from sse_starlette.sse import AppStatus
 from engines.progress import Progress
 from gateway import systemd
 from gateway.api.app import create_app
+from gateway.api.defaults import with_checked_defaults
 from gateway.api.guards import check_bind
 from gateway.api.protocol import protocol
-from gateway.api.sampling import check_defaults
 from gateway.cluster import backend_for
 from gateway.config.schema import Config
 from gateway.errors import GatewayError
@@ -48,7 +48,7 @@ class GatewayServer:
         preload_best: bool,
     ) -> None:
         check_bind(config.server)
-        check_defaults(config)
+        config = with_checked_defaults(config)
         _configure_logs(config)
         self._initial_config = config
         self._reread = reread
@@ -130,11 +130,10 @@ class GatewayServer:
     def _read_again(self) -> Config:
         """A reload cannot change the socket or the cluster, so their old settings are kept."""
         assert self._reread is not None
-        old, new = self._initial_config, self._reread()
+        old, new = self._initial_config, with_checked_defaults(self._reread())
         bound = {"host": old.server.host, "port": old.server.port}
         server = new.server.model_copy(update=bound)
         check_bind(server)
-        check_defaults(new)
         if server != new.server or old.cluster != new.cluster:
             log.warning("A change to server.host, server.port or cluster needs a restart.")
         return new.model_copy(update={"server": server, "cluster": old.cluster})

@@ -30,7 +30,8 @@ from gateway.runtime.runtime import Runtime
 
 def create_app(runtime: Runtime) -> ASGIApp:
     endpoints = {
-        each.path: InferenceEndpoint(runtime, each.task, each.handle) for each in OPERATIONS
+        each.path: InferenceEndpoint(runtime, each.task, each.handle, each.request)
+        for each in OPERATIONS
     }
     app = _framework(runtime, endpoints)
 

@@ -4,24 +4,29 @@ import base64
 import math
 import struct
 from collections.abc import Awaitable
-from typing import Literal
+from typing import Annotated, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gateway.api.endpoint import ModelRequest, RawRequest, estimate_tokens
 from gateway.api.headers import of_route
 from gateway.api.reply import Responder
-from gateway.api.sampling import Count
 from gateway.api.validation import Prompts, invalid, list_prompts, parse
 from gateway.runtime.runtime import Runtime
 
 MAX_INPUTS = 2048  # OpenAI's limit.
 
+Input = TypeVar("Input", str, str | list[int])
+
 
 class EmbeddingRequest(ModelRequest, kw_only=True):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Count | None = None
+    dimensions: Annotated[int, Meta(ge=-1, description="0 and -1 are all.")] | None = None
+    # Other servers' ways to ask for other numbers, which a client would misread if it got floats.
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "little"
+    output_dtype: Literal["float"] = "float"
 
 
 class Embedding(Struct, tag_field="object", tag="embedding"):
@@ -43,7 +48,16 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
 def embed(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
     """Turn texts into vectors."""
     request = parse(EmbeddingRequest, {**raw.model.defaults, **raw.fields})
-    inputs = list_prompts(request.input, "input", MAX_INPUTS)
+    sent = list_prompts(request.input, "input", MAX_INPUTS, empty_texts=True)
+    if not (raw.config.accept_token_ids or all(isinstance(each, str) for each in sent)):
+        raise invalid(
+            "input",
+            "Token ids are refused, since they do not say which tokenizer made them. LangChain "
+            "sends OpenAI's, which are other words to this model: give its OpenAIEmbeddings "
+            "`check_embedding_ctx_length=False`, and it sends text. If your clients use this "
+            f"model's own tokenizer, set `accept_token_ids: true` for `{raw.model.name}`.",
+        )
+    inputs = [as_input(each) for each in sent]
     job = raw.job(max(map(estimate_tokens, inputs)))
 
     async def answer() -> None:
@@ -59,8 +73,13 @@ def embed(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[
     return answer()
 
 
+def as_input(sent: Input) -> Input:
+    """Some engines fail a whole batch for one empty text, and none for a space."""
+    return sent or " "
+
+
 def _as_asked(vector: list[float], request: EmbeddingRequest) -> list[float] | str:
-    if request.dimensions:
+    if request.dimensions and request.dimensions > 0:
         vector = _shortened(vector, request.dimensions)
     if request.encoding_format == "float":
         return vector

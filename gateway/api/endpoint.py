@@ -1,8 +1,9 @@
 """An inference route as plain ASGI. FastAPI's own handling would cost more than the whole relay."""
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Collection, Hashable
 from dataclasses import dataclass
-from typing import Annotated, Self, TypeAlias
+from functools import cached_property
+from typing import Annotated, ClassVar, Self, TypeAlias
 from urllib.parse import unquote
 
 from msgspec import Meta, Raw, Struct
@@ -12,15 +13,19 @@ from engines.spec import Feature, Task
 from gateway.api import headers
 from gateway.api.errors import error_response, for_client, record_refusal
 from gateway.api.headers import request_id
+from gateway.api.ignored import naming_ignored
+from gateway.api.models import meant_name
 from gateway.api.reply import Responder
-from gateway.api.validation import decode, invalid, read_json
+from gateway.api.spellings import respell
+from gateway.api.truncation import SWITCHES, TruncationFields, read_truncation
+from gateway.api.validation import NULL, decode, invalid, read_json
+from gateway.config.schema import ModelConfig
 from gateway.runtime.request import Job, Model
 from gateway.runtime.runtime import Runtime
 from gateway.scheduling.types import Priority
 
 CHARACTERS_PER_TOKEN = 4  # OpenAI's rule of thumb for English; the engine counts exactly.
 
-_NULL = Raw(b"null")
 _ROUTES = {
     Task.CHAT: "/v1/chat/completions",
     Task.EMBEDDING: "/v1/embeddings",
@@ -28,8 +33,13 @@ _ROUTES = {
 }
 
 
-class ModelRequest(Struct, kw_only=True):
-    model: Annotated[str, Meta(description="A name from /v1/models.")]
+class ModelRequest(TruncationFields, kw_only=True):
+    model: Annotated[
+        str, Meta(description="A name from /v1/models. Optional if only one serves this route.")
+    ] = ""
+
+    passes_on: ClassVar[bool] = False
+    """True if the fields that it does not declare go to the engine."""
 
 
 class RawRequest(Struct, frozen=True, kw_only=True):
@@ -39,8 +49,11 @@ class RawRequest(Struct, frozen=True, kw_only=True):
     name: str
     """The model as the client named it, which is how the reply names it."""
     model: Model
+    config: ModelConfig
     fields: dict[str, Raw]
-    """The body, without its nulls."""
+    """The body, without its nulls, and under the names that the route declares."""
+    respelt: Collection[str]
+    """The other names that the client used."""
     size_bytes: int
     client: str
     key: str
@@ -54,13 +67,20 @@ class RawRequest(Struct, frozen=True, kw_only=True):
 
     @classmethod
     async def of(
-        cls, scope: Scope, body: dict[str, Raw], size_bytes: int, runtime: Runtime, task: Task
+        cls,
+        scope: Scope,
+        fields: dict[str, Raw],
+        respelt: Collection[str],
+        size_bytes: int,
+        runtime: Runtime,
+        task: Task,
     ) -> Self:
-        fields = {name: value for name, value in body.items() if value != _NULL}
-        if "model" not in fields:
-            raise invalid("model", "This field is required. GET /v1/models lists the names.")
-        name = decode(str, fields["model"], "model")
-        model = await runtime.model(name)
+        name = decode(str, fields["model"], "model") if "model" in fields else ""
+        name = name or await _only_model(runtime, task)
+        config = runtime.config
+        model = await runtime.model(
+            name if name in config.names else meant_name(name, config.names)
+        )
         if model.task is not task:
             raise invalid(
                 "model", f"The task of `{name}` is {model.task}. Use {_ROUTES[model.task]}."
@@ -71,7 +91,9 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             id=headers.request_id(scope),
             name=name,
             model=model,
+            config=config.models[model.name],
             fields=fields,
+            respelt=respelt,
             size_bytes=size_bytes,
             client=scope.get("gearshift.client") or "",
             key=scope.get("gearshift.key", ""),
@@ -79,7 +101,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             conversation=sent.get(headers.CONVERSATION),
             side_task=side_task,
             priority=_priority(sent.get(headers.PRIORITY), side_task),
-            may_fetch=runtime.config.server.fetch_images,
+            may_fetch=config.server.fetch_images,
         )
 
     def job(
@@ -92,6 +114,11 @@ class RawRequest(Struct, frozen=True, kw_only=True):
     ) -> Job:
         """`opening` is the part of the prompt that later turns will repeat."""
         conversation = self.conversation or opening
+        truncation = None
+        if not (SWITCHES.isdisjoint(self.fields) and SWITCHES.isdisjoint(self.model.defaults)):
+            truncation = read_truncation(self.fields, self.model.defaults)
+        if truncation and truncation.prompt_tokens:
+            prompt_tokens = min(prompt_tokens, truncation.prompt_tokens)
         return Job(
             id=self.id,
             model=self.model,
@@ -104,7 +131,16 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             side_task=self.side_task,
             priority=self.priority,
             client=self.client,
+            truncation=truncation,
         )
+
+
+async def _only_model(runtime: Runtime, task: Task) -> str:
+    """The clients of TEI and llama-server name no model, since those servers have only one."""
+    names = [name for name in runtime.config.models if (await runtime.model(name)).task is task]
+    if len(names) != 1:
+        raise invalid("model", "This field is required. GET /v1/models lists the names.")
+    return names[0]
 
 
 def estimate_tokens(prompt: str | list[int]) -> int:
@@ -132,13 +168,18 @@ class InferenceEndpoint:
     runtime: Runtime
     task: Task
     handle: Handler
+    request: type[Struct]
+
+    @cached_property
+    def _declared(self) -> frozenset[str]:
+        return frozenset(self.request.__struct_fields__)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         raw = reply = None
         try:
             body, size_bytes = await read_json(scope, receive, self.runtime.config.limits)
             with Responder(receive, send) as responder:
-                raw = await RawRequest.of(scope, body, size_bytes, self.runtime, self.task)
+                raw = await self._read(scope, body, size_bytes, responder)
                 reply = self.handle(self.runtime, raw, responder)
                 await reply
         except Exception as raised:
@@ -146,3 +187,17 @@ class InferenceEndpoint:
             if reply is None:
                 record_refusal(self.runtime.events, scope, error, raw.model.name if raw else "")
             await error_response(error, scope)(scope, receive, send)
+
+    async def _read(
+        self, scope: Scope, body: dict[str, Raw], size_bytes: int, responder: Responder
+    ) -> RawRequest:
+        fields = {name: value for name, value in body.items() if value != NULL}
+        if self._declared.issuperset(fields):
+            return await RawRequest.of(scope, fields, (), size_bytes, self.runtime, self.task)
+        fields, respelt = respell(self.request, fields)
+        raw = await RawRequest.of(scope, fields, respelt, size_bytes, self.runtime, self.task)
+        if unknown := fields.keys() - self._declared - respelt.keys():
+            passes_on = issubclass(self.request, ModelRequest) and self.request.passes_on
+            sent_to = raw.config if passes_on else None
+            responder.send = naming_ignored(responder.send, unknown, sent_to)
+        return raw

@@ -1,6 +1,7 @@
 """The names that clients may ask for. Answered from the status snapshot, so never slow."""
 
 import time
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
@@ -24,6 +25,7 @@ _SOONEST_FIRST = (
     State.FAILED,
     State.UNAVAILABLE,
 )
+_LONGEST_NAME = 500
 _STARTED = int(time.time())
 
 
@@ -70,10 +72,29 @@ def list_models(status: Status) -> ModelList:
 
 def find_model(status: Status, name: str) -> ModelCard:
     cards = {card.id: card for card in list_models(status).data}
-    if name not in cards:
-        message = f"There is no model `{name[:200]}`; {suggest(name, cards)}"
-        raise GatewayError(Code.MODEL_NOT_FOUND, message, param="model")
-    return cards[name]
+    return cards[name if name in cards else meant_name(name, cards)]
+
+
+def meant_name(name: str, known: Collection[str]) -> str:
+    """The one known name that this is another spelling of, or else a 404.
+
+    It may differ in case and `:latest`, and have a provider before it or lack the owner. Two
+    different owners, or two tags, are two models.
+    """
+    parts = _parts(name[:_LONGEST_NAME])
+    names = {each: _parts(each) for each in known}
+    readings = [[each for each in known if names[each] == parts[i:]] for i in range(len(parts))]
+    readings.append([each for each in known if names[each][-1:] == parts])
+    found = next(filter(None, readings), [])
+    if len(found) == 1:
+        return found[0]
+    hint = f"it could be {' or '.join(found)}." if found else suggest(name, known)
+    message = f"There is no model `{name[:200]}`; {hint}"
+    raise GatewayError(Code.MODEL_NOT_FOUND, message, param="model")
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in name.strip().lower().removesuffix(":latest").split("/") if part]
 
 
 def _card(name: str, model: ModelStatus) -> ModelCard:

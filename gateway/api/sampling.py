@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from random import randrange
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
 
 from gateway.api.endpoint import ModelRequest, RawRequest
-from gateway.api.validation import parse
-from gateway.config.errors import ConfigError
-from gateway.config.schema import Config
+from gateway.api.validation import NO_LIMIT, Token, invalid, parse
 from gateway.errors import Code, GatewayError
 
 MAX_ANSWERS = 32  # Each takes a slot or a place in the queue, yet all count as one request.
@@ -18,8 +17,16 @@ SIDE_TASK_TOKENS = 512  # Room for a title, tags or a few follow-up questions, a
 _SEEDS = 2**32 - 1  # What every engine takes: 32 bits, less the value that means "random".
 _RANDOM_SEED = -1
 _LENGTHS = ("max_tokens", "max_completion_tokens")
+_ADAPTER = "Ask for an adapter by its name, as `model`. GET /v1/models lists the names."
+# No engine is sent these, and the answer without them would be to another request.
+_REFUSED = {
+    **dict.fromkeys(("lora", "lora_path", "lora_request"), _ADAPTER),
+    "chat_template": "A request cannot bring a template. Set the variant's `chat_template`.",
+    "use_beam_search": "Beam search is not supported. Ask for `n` answers with `logprobs`.",
+    "best_of": "Not supported. Ask for `n` answers with `logprobs`, and choose.",
+}
 
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Count = Annotated[int, Meta(ge=1, le=NO_LIMIT)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -27,6 +34,7 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1, description="0 and -1 turn it of
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stops = Annotated[list[str], Meta(max_length=64)]
 TokenId = Annotated[str, Meta(pattern="^[0-9]{1,9}$")]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class StreamOptions(Struct):
@@ -35,6 +43,8 @@ class StreamOptions(Struct):
 
 class Sampling(ModelRequest, kw_only=True):
     """The defaults here are OpenAI's, and apply only where the model has none of its own."""
+
+    passes_on: ClassVar[bool] = True
 
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -50,7 +60,7 @@ class Sampling(ModelRequest, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: str | Stops | None = None
-    logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: dict[TokenId, Bias] | list[tuple[Token, Bias]] | None = None
     user: str | None = None
 
     @property
@@ -90,11 +100,15 @@ def read_sampling(
             raise GatewayError(Code.INVALID_REQUEST, message, param=error.param) from None
         raise
 
-    length = request.max_completion_tokens or request.max_tokens
+    length = _length(request, fields)
     if raw.side_task and not chose_length:
         length = min(length or SIDE_TASK_TOKENS, SIDE_TASK_TOKENS)
     stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
     body = {name: value for name, value in merged.items() if name not in kind.__struct_fields__}
+    for name in _REFUSED.keys() & body.keys():
+        value = msgspec.json.decode(msgspec.json.encode(body[name]))
+        if value and not (name == "best_of" and value == request.n):
+            raise invalid(name, _REFUSED[name])
     body |= present(
         max_tokens=length,
         temperature=request.temperature,
@@ -106,19 +120,33 @@ def read_sampling(
         min_p=request.min_p,
         repetition_penalty=request.repetition_penalty,
         stop=[stop for stop in stops if stop] or None,
-        logit_bias=request.logit_bias or None,
+        logit_bias=_biases(request, raw) if request.logit_bias else None,
         user=request.user,
     )
     return request, body
 
 
-def check_defaults(config: Config) -> None:
-    """A default that no request could use is a mistake in the configuration."""
-    for name, model in config.models.items():
-        try:
-            parse(Sampling, {**present(**model.defaults), "model": name})
-        except GatewayError as error:
-            raise ConfigError(f"models.{name}.defaults: {error}") from None
+def _length(request: Sampling, fields: Mapping[str, Any]) -> int | None:
+    """The limit on the answer. Where one spelling says "none", a number in the other stands."""
+    length = request.max_completion_tokens or request.max_tokens
+    if length == NO_LIMIT and "max_tokens" in fields:
+        length = request.max_tokens
+    if length == NO_LIMIT:
+        length = request.max_tokens = None
+    return length
+
+
+def _biases(request: Sampling, raw: RawRequest) -> dict[str, float]:
+    """llama.cpp would skip an id that it lacks, and such an id shows that all are foreign."""
+    sent, size = request.logit_bias or {}, raw.model.vocabulary
+    biases = sent if isinstance(sent, dict) else {str(token): bias for token, bias in sent}
+    if size and (highest := max(map(int, biases))) >= size:
+        raise invalid(
+            "logit_bias",
+            f"The token ids of `{raw.model.name}` end at {size - 1}, so {highest} comes from "
+            "another tokenizer, perhaps OpenAI's. Use the model's own.",
+        )
+    return biases
 
 
 def present(**fields: Any) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope
 
+from gateway.api.encodings import unpacking, with_whole_characters
 from gateway.config.schema import Limits
 from gateway.errors import Code, GatewayError
 
@@ -19,6 +20,14 @@ from gateway.errors import Code, GatewayError
 MAX_DEPTH = 64
 # A decoded value costs about 100 bytes, so 32 MiB of "[]," would otherwise take most of a gigabyte.
 MAX_VALUES = 1_000_000
+
+NO_LIMIT = 2**31 - 1
+"""What a limit on an answer's length becomes, however a client says that there is none."""
+NULL = msgspec.Raw(b"null")
+
+_LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# To llama.cpp and Ollama, -2 is "until the context is full". OpenAI's Realtime API has "inf".
+_UNLIMITED = (-1, -2)
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _VALUES = msgspec.json.Decoder()
@@ -31,7 +40,7 @@ _PLACE = re.compile(r" - at (?:`key` in )?`\$([^`]*)`$")
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _MAX_QUOTED_CHARACTERS = 200  # A complaint may quote the value, which may be megabytes long.
 
-_decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
+_decoder: Callable[..., msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 
 Token = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Prompts: TypeAlias = str | list[str | Token | list[Token]]
@@ -41,11 +50,14 @@ async def read_json(
     scope: Scope, receive: Receive, limits: Limits
 ) -> tuple[dict[str, msgspec.Raw], int]:
     """The body's top-level fields, each still encoded and known to decode, and its size."""
+    encodings = []
     for name, value in scope["headers"]:
         if name == b"content-length" and value.isdigit() and float(value) > limits.max_body:
             raise _too_large(limits)
         if name == b"content-encoding" and value.lower() not in (b"", b"identity"):
-            raise _bad_body("Compressed request bodies are not accepted. Send plain JSON.")
+            encodings.append(value.decode("latin-1").lower())
+    if encodings:
+        receive = unpacking(_within(limits, receive), ", ".join(encodings))
     try:
         async with asyncio.timeout(limits.client_timeout):
             body = await _read(receive, limits)
@@ -55,7 +67,22 @@ async def read_json(
             f"The request body did not arrive within {limits.client_timeout:g} s. "
             "Send it again, or raise limits.client_timeout.",
         ) from None
-    return _fields_of(body.removeprefix(codecs.BOM_UTF8)), len(body)
+    return _fields_of(body.removeprefix(codecs.BOM_UTF8), limits), len(body)
+
+
+def _within(limits: Limits, receive: Receive) -> Receive:
+    """Packed bytes have the limit too, since any number of them can unpack to nothing."""
+    received_bytes = 0
+
+    async def counted() -> Message:
+        nonlocal received_bytes
+        message = await receive()
+        received_bytes += len(message.get("body", b""))
+        if received_bytes > limits.max_body:
+            raise _too_large(limits)
+        return message
+
+    return counted
 
 
 async def _read(receive: Receive, limits: Limits) -> bytes:
@@ -82,7 +109,7 @@ async def _read(receive: Receive, limits: Limits) -> bytes:
         _arriving_bytes -= len(body)
 
 
-def _fields_of(body: bytes) -> dict[str, msgspec.Raw]:
+def _fields_of(body: bytes, limits: Limits) -> dict[str, msgspec.Raw]:
     if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
         raise GatewayError(
             Code.REQUEST_TOO_LARGE,
@@ -91,19 +118,25 @@ def _fields_of(body: bytes) -> dict[str, msgspec.Raw]:
         )
     try:
         # Raw fields are only skimmed. Decoding them once finds bad UTF-8 and numbers out of range.
-        document = _VALUES.decode(body)
+        try:
+            document = _VALUES.decode(body)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            body = with_whole_characters(body)
+            if len(body) > limits.max_body:
+                raise _too_large(limits) from None
+            document = _VALUES.decode(body)
     except RecursionError:
         raise _too_deep() from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except msgspec.DecodeError as error:
         raise _bad_body(f"The request body is not valid JSON in UTF-8: {error}.") from None
     if not isinstance(document, dict):
         raise _bad_body('The request body must be a JSON object, such as {"model": ...}.')
-    if _is_too_deep(document):
+    if is_too_deep(document):
         raise _too_deep()
     return _FIELDS.decode(body)
 
 
-def _is_too_deep(document: object) -> bool:
+def is_too_deep(document: object) -> bool:
     level = [document]
     for _ in range(MAX_DEPTH + 1):
         # The members of every list and dict on this level, gathered in C. Scalars have none.
@@ -124,7 +157,8 @@ def _too_deep() -> GatewayError:
 def _too_large(limits: Limits) -> GatewayError:
     return GatewayError(
         Code.REQUEST_TOO_LARGE,
-        f"The request body is over {limits.max_body:,} bytes. Send less, or raise limits.max_body.",
+        f"The request body is over {limits.max_body:,} bytes, packed or unpacked. "
+        "Send less, or raise limits.max_body.",
     )
 
 
@@ -134,7 +168,33 @@ def invalid(param: str, problem: str) -> GatewayError:
 
 def parse(kind: type[T], fields: Mapping[str, Any]) -> T:
     """Read fields, each a plain value or still `Raw`, as a struct. Unknown ones are ignored."""
-    return decode(kind, msgspec.json.encode(fields))
+    try:
+        value: T = _decoder(kind).decode(msgspec.json.encode(fields))
+    except msgspec.DecodeError:
+        value = decode_leniently(kind, msgspec.json.encode(with_no_limit(fields)))
+    return value
+
+
+def with_no_limit(fields: Mapping[str, Any]) -> dict[str, Any]:
+    unlimited = (name for name in _LENGTHS if name in fields and _is_unlimited(fields[name]))
+    return {**fields, **dict.fromkeys(unlimited, NO_LIMIT)}
+
+
+def _is_unlimited(length: object) -> bool:
+    try:
+        number: float = _decoder(float, strict=False).decode(msgspec.json.encode(length))
+    except msgspec.DecodeError:
+        return False
+    return number in _UNLIMITED or number > NO_LIMIT
+
+
+def decode_leniently(kind: type[T], source: bytes | msgspec.Raw, param: str = "") -> T:
+    """As `decode`, but "0.7" is a number, 100.0 a whole one, and "true" or 1 is true."""
+    try:
+        value: T = _decoder(kind, strict=False).decode(source)
+    except msgspec.DecodeError as error:
+        raise _explain(str(error), param) from None
+    return value
 
 
 def decode(kind: type[T], source: bytes | msgspec.Raw, param: str = "") -> T:
@@ -154,7 +214,9 @@ def _explain(complaint: str, param: str) -> GatewayError:
     return invalid(param.lstrip(".") or "body", f"{complaint[:_MAX_QUOTED_CHARACTERS]}.")
 
 
-def list_prompts(prompts: Prompts, param: str, limit: int) -> list[str | list[int]]:
+def list_prompts(
+    prompts: Prompts, param: str, limit: int, *, empty_texts: bool = False
+) -> list[str | list[int]]:
     """OpenAI has four forms of plain input: a text, its tokens, or a list of either."""
     if isinstance(prompts, str):
         prompts = [prompts]
@@ -163,7 +225,7 @@ def list_prompts(prompts: Prompts, param: str, limit: int) -> list[str | list[in
         whole = [[token for token in prompts if isinstance(token, int)]]
     elif len(whole) < len(prompts):
         raise invalid(param, "Token ids cannot be mixed with texts or lists.")
-    if not all(whole):
+    if not all(each or (empty_texts and each == "") for each in whole):
         raise invalid(param, "It cannot be empty, nor hold anything empty.")
     if len(whole) > limit:
         raise invalid(param, f"It has {len(whole)} entries; the limit is {limit}.")

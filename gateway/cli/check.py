@@ -15,8 +15,8 @@ from engines.folders import cache_dir, state_dir
 from engines.registry import ENGINES, engine_named
 from engines.sizing import counted
 from engines.spec import Spec
+from gateway.api.defaults import with_checked_defaults
 from gateway.api.guards import check_bind
-from gateway.api.sampling import check_defaults
 from gateway.cli.plan import describe_device, print_lines
 from gateway.cli.planning import Offer, VariantPlan, dry_run
 from gateway.config.errors import ConfigError
@@ -63,7 +63,7 @@ def _sections(file: Path | None) -> Iterator[tuple[str, list[Finding]]]:
     if file:
         try:
             config = load_config(file)
-            check_defaults(config)
+            with_checked_defaults(config)
             findings = [Finding(Verdict.GOOD, f"{file} is valid."), *_listening(config.server)]
         except ConfigError as error:
             findings = [Finding(Verdict.PROBLEM, line) for line in str(error).splitlines()]

@@ -12,7 +12,7 @@ from engines.spec import Spec
 from engines.weights import is_hub_reference
 from gateway.config.document import YamlDocument
 from gateway.config.errors import ConfigError, KeyPath, Mistake, mistakes_in
-from gateway.config.schema import ENGINE_KEYS, Config, VariantConfig, specs_of
+from gateway.config.schema import ENGINE_KEYS, Config, Origin, VariantConfig, specs_of
 
 _FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
 
@@ -38,7 +38,7 @@ def parse_config(
     )
     if mistakes := list(_broken_rules(config)):
         raise ConfigError.listing(mistakes, origin, lines or {})
-    return config
+    return config.written_at(Origin(origin, lines or {}))
 
 
 def weights_source(text: str, folder: Path) -> str:

@@ -1,8 +1,8 @@
 """Every configuration key. The docstrings become the descriptions in the JSON Schema."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import fields
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -226,6 +226,10 @@ class ModelConfig(Section):
     aliases: Strings = ()
     defaults: dict[str, Any] = {}
     """Request fields to use where a request has none, such as {temperature: 0.7}."""
+    engine_fields: Strings = ()
+    """Request fields that its engines read, and that Gearshift does not know of."""
+    accept_token_ids: bool = False
+    """Embed token ids. Set it only if every client makes them with this model's own tokenizer."""
     variants: dict[str, VariantConfig] = Field(min_length=1)
 
     @cached_property
@@ -249,6 +253,14 @@ class Cluster(Section):
         return address
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a configuration was written, for mistakes found later. It is no part of its value."""
+
+    name: str = field(default="configuration", compare=False)
+    lines: Mapping[tuple[str | int, ...], int] = field(default_factory=dict, compare=False)
+
+
 class Config(Section):
     version: int = Field(default=1, ge=1)
     """The format of this file."""
@@ -258,6 +270,8 @@ class Config(Section):
     """Caps a detected device, or declares one that cannot be read."""
     cluster: Cluster | None = None
     models: dict[str, ModelConfig] = Field(min_length=1)
+
+    _origin: Origin = Origin()
 
     @field_validator("version")
     @classmethod
@@ -275,6 +289,15 @@ class Config(Section):
         }
         return self.model_copy(update={"models": models})
 
+    def written_at(self, origin: Origin) -> Self:
+        config = self.model_copy()
+        config._origin = origin
+        return config
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
     @property
     def device_memory(self) -> dict[str, int]:
         return {name: device.memory for name, device in self.devices.items()}
@@ -290,7 +313,7 @@ class Config(Section):
 
 
 # A variant's key that is also a field of `Spec` is passed to the engine unchanged.
-ENGINE_KEYS = frozenset(field.name for field in fields(Spec)) & VariantConfig.model_fields.keys()
+ENGINE_KEYS = frozenset(each.name for each in fields(Spec)) & VariantConfig.model_fields.keys()
 
 
 def specs_of(config: Config) -> Iterator[tuple[Spec, VariantConfig]]:

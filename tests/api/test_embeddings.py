@@ -1,6 +1,7 @@
 import pytest
 
 from gateway.api.embeddings import MAX_INPUTS
+from gateway.config.schema import Config
 from tests.support.scripted_app import refused_field
 
 
@@ -22,7 +23,8 @@ async def test_shortened_vectors_have_unit_length(api):
     ("fields", "field"),
     [
         ({}, "input"),
-        ({"input": ["a", ""]}, "input"),
+        ({"input": []}, "input"),
+        ({"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
         ({"input": ["a"] * (MAX_INPUTS + 1)}, "input"),
         ({"input": "a", "dimensions": 4}, "dimensions"),
         ({"input": "a", "encoding_format": "hex"}, "encoding_format"),
@@ -30,3 +32,21 @@ async def test_shortened_vectors_have_unit_length(api):
 )
 async def test_a_bad_request_is_refused_by_name(api, fields, field):
     assert refused_field(await api.post("embeddings", model="emb", **fields)) == field
+
+
+async def test_an_empty_text_gets_a_vector_like_the_rest(api):
+    response = await api.post("embeddings", model="emb", input=["ab", ""])
+    assert [item["index"] for item in response.json()["data"]] == [0, 1]
+    assert api.runtime.generation == ["ab", " "]
+
+
+@pytest.mark.parametrize("ids", [[15339, 1917], [[15339, 1917]], ["text", [15339, 1917]]])
+async def test_token_ids_are_refused_unless_the_model_says_that_they_are_its_own(api, ids):
+    response = await api.post("embeddings", model="emb", input=ids)
+    assert refused_field(response) == "input"
+    assert "check_embedding_ctx_length=False" in response.text
+
+    model = {"accept_token_ids": True, "variants": {"solo": {"engine": "openai"}}}
+    api.runtime.config = Config(models={"emb": model})
+    await api.post("embeddings", model="emb", input=ids)
+    assert api.runtime.generation[-1] == [15339, 1917]

@@ -1,4 +1,7 @@
+from unittest.mock import AsyncMock
+
 import pytest
+from msgspec.structs import replace
 
 from gateway.api.sampling import MAX_ANSWERS, SIDE_TASK_TOKENS
 from gateway.scheduling.types import Priority
@@ -71,11 +74,11 @@ async def test_values_take_the_form_that_every_engine_accepts(api, field, sent, 
     ("field", "value"),
     [
         ("temperature", -0.1),
-        ("temperature", "1"),
+        ("temperature", "nan"),
         ("top_p", 1.5),
         ("max_tokens", 0),
-        ("max_tokens", -1),
-        ("max_tokens", 10**30),
+        ("max_tokens", -3),
+        ("max_tokens", 1.5),
         ("max_tokens", True),
         ("n", 0),
         ("n", MAX_ANSWERS + 1),
@@ -85,6 +88,10 @@ async def test_values_take_the_form_that_every_engine_accepts(api, field, sent, 
         ("stream", "yes"),
         ("logit_bias", {"word": 1}),
         ("logit_bias", {"1": 101}),
+        ("lora", [{"id": 0, "scale": 1}]),
+        ("chat_template", "{{ 1 }}"),
+        ("use_beam_search", True),
+        ("best_of", 2),
         ("top_logprobs", 3),
         ("model", 5),
         ("model", None),
@@ -96,6 +103,17 @@ async def test_values_take_the_form_that_every_engine_accepts(api, field, sent, 
 async def test_a_bad_value_is_refused_by_name(api, field, value):
     assert refused_field(await api.chat(**{field: value})) == field
     assert not api.runtime.asked
+
+
+async def test_a_field_that_cannot_be_honoured_may_be_sent_turned_off(api):
+    assert (await api.chat(use_beam_search=False, best_of=1, lora=[])).status_code == 200
+
+
+async def test_a_bias_for_a_token_that_the_model_lacks_is_refused(api):
+    model = replace(await api.runtime.model("m"), vocabulary=100)
+    api.runtime.model = AsyncMock(return_value=model)
+    assert (await api.chat(logit_bias={"99": 1})).status_code == 200
+    assert refused_field(await api.chat(logit_bias={"99": 1, "100": 1})) == "logit_bias"
 
 
 async def test_an_error_does_not_echo_a_huge_value(api):

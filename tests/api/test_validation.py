@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.api.encodings import with_whole_characters
 from gateway.api.validation import MAX_DEPTH, MAX_VALUES, read_json
 from gateway.config.schema import Limits
 from gateway.errors import Code, GatewayError
@@ -58,9 +59,7 @@ async def test_a_byte_order_mark_is_accepted():
         b'{"a": 1} {}',
         b'{"a": NaN}',
         b'{"a": [1e999]}',
-        b'{"a": "\xff"}',
-        b'{"\xff": 1}',
-        b'{"a": "\\ud800"}',
+        b'{"a": \xff}',
         b'{"a": ' + b"9" * 5000 + b"}",
         '{"a": 1}'.encode("utf-16"),
     ],
@@ -100,12 +99,6 @@ async def test_an_undeclared_size_is_refused_as_soon_as_it_passes_the_limit():
     assert error.code is Code.REQUEST_TOO_LARGE
 
 
-async def test_a_compressed_body_is_told_why_it_is_not_read():
-    headers = [(b"content-encoding", b"gzip"), (b"content-encoding", b"identity")]
-    error = await refusal(b"\x1f\x8b", headers=headers)
-    assert "Compressed" in error.message
-
-
 async def test_a_body_that_stops_arriving_times_out():
     error = await refusal(b"{", limits=Limits(client_timeout="20ms"), finish=False)
     assert error.code is Code.REQUEST_TIMEOUT
@@ -140,4 +133,6 @@ def test_a_damaged_body_is_refused_or_decodes_as_json_does(damage, position, cut
     except GatewayError as error:
         assert error.code is Code.INVALID_REQUEST
     else:
-        assert {name: msgspec.json.decode(raw) for name, raw in fields.items()} == json.loads(body)
+        assert {name: msgspec.json.decode(raw) for name, raw in fields.items()} == json.loads(
+            with_whole_characters(body)
+        )
