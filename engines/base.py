@@ -118,6 +118,14 @@ class Instance(ABC):
         """The length of the prompt with its template applied, or `None` if it cannot say."""
         return None
 
+    async def render(self, request: Generation) -> str | None:
+        """A chat's prompt with its template applied, or `None` if it cannot say."""
+        return None
+
+    async def control_tokens(self) -> list[str]:
+        """The texts that its tokenizer would take for markup, wherever they stand in a prompt."""
+        return []
+
     async def metrics(self) -> EngineMetrics | None:
         """The engine's own load figures, if it has any. Asking never wakes it, and never raises."""
         return None
@@ -131,7 +139,10 @@ class Instance(ABC):
 
     @abstractmethod
     async def wait(self) -> str:
-        """Return when it has died or become unreachable, with the cause."""
+        """Return when it has died or become unreachable, with the cause.
+
+        The cause is logged, so it quotes no request.
+        """
 
     @abstractmethod
     async def stop(self) -> None:

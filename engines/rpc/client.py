@@ -55,6 +55,12 @@ class RpcInstance(Instance):
     async def count_tokens(self, request: Generation) -> int | None:
         return await self._call("count", request, Result[int | None])
 
+    async def render(self, request: Generation) -> str | None:
+        return await self._call("render", request, Result[str | None])
+
+    async def control_tokens(self) -> list[str]:
+        return await self._call("control", None, Result[list[str]])
+
     async def metrics(self) -> EngineMetrics | None:
         try:
             async with asyncio.timeout(CONTROL_SECONDS):

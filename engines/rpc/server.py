@@ -26,7 +26,9 @@ class RpcServer:
         # No limit on a body's size: the gateway has applied its own.
         app = web.Application(middlewares=middlewares, client_max_size=0)
         app.router.add_post("/{key}/generate", self._generate)
-        app.router.add_post("/{key}/{method:embed|rerank|count|metrics|loaded}", self._call)
+        app.router.add_post(
+            "/{key}/{method:embed|rerank|count|render|control|metrics|loaded}", self._call
+        )
         app.router.add_get("/health", _health)
         # A closed connection cancels its handler, and so its job, even during the prompt.
         self.runner = web.AppRunner(
@@ -77,6 +79,10 @@ async def _invoke(instance: Instance, request: web.Request) -> object:
             return await instance.rerank(inputs.query, inputs.documents)
         case "count":
             return await instance.count_tokens(await _body(request, Generation))
+        case "render":
+            return await instance.render(await _body(request, Generation))
+        case "control":
+            return await instance.control_tokens()
         case "metrics":
             return await instance.metrics()
         case _:

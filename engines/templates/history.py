@@ -16,6 +16,9 @@ Message: TypeAlias = dict[str, Any]
 """In OpenAI's form, with content that is a string or a list of parts. Never changed in place."""
 Messages: TypeAlias = list[Message]
 
+MEDIA = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
+"""The kind of medium in each type of part."""
+
 # What stands in for a turn that a template insists on.
 _FILLERS = {"user": "...", "assistant": "OK."}
 _NO_RESULT = "[This call was not answered.]"

@@ -29,6 +29,7 @@ class Need(Struct, frozen=True):
     min_context: int
     preferred_context: float = 0.0
     avoid: frozenset[ReplicaId] = frozenset()
+    wants: frozenset[Feature] = frozenset()
 
 
 def candidates(
@@ -40,11 +41,12 @@ def candidates(
         return capable
 
     def penalties(replica: ReplicaState) -> tuple[bool, ...]:
-        # An estimated length is no reason to send a prompt to a fallback, so it comes last.
+        # Neither a want nor an estimated length is a reason to send a prompt to a fallback.
         return (
             replica.id in need.avoid,
             replica.backoff.suspect,
             replica.spec.role is Role.FALLBACK,
+            *(want not in replica.spec.features for want in sorted(need.wants)),
             replica.context < need.preferred_context,
         )
 
@@ -86,18 +88,11 @@ def capable_of(
     able = [replica for replica in found if _has(replica, need)]
     usable = [replica for replica in able if not replica.unavailable]
     # An unavailable variant may not know its features, so a pin to it is told what is wrong.
-    unavailable = [replica for replica in able or found if replica.unavailable]
-    if not usable and len(unavailable) == len(able or found):
-        causes = " ".join(dict.fromkeys(f"{r.name}: {r.unavailable}" for r in unavailable))
+    if all(replica.unavailable for replica in found):
+        causes = " ".join(dict.fromkeys(f"{r.name}: {r.unavailable}" for r in able or found))
         return GatewayError(Code.ENGINE_UNAVAILABLE, f"{subject} cannot run. {causes}")
     if not usable:
-        lacking = {f for f in need.features if any(f not in r.spec.features for r in found)}
-        wanted = [*sorted(lacking), *([f"the adapter `{need.adapter}`"] if need.adapter else [])]
-        return GatewayError(
-            Code.INVALID_REQUEST,
-            f"{subject} cannot serve a request that needs {' and '.join(wanted)}. "
-            "Leave that out, or use a variant that supports it.",
-        )
+        return _lacking_error(subject, found, need)
 
     if long_enough := [replica for replica in usable if replica.max_context >= need.min_context]:
         return long_enough
@@ -106,7 +101,7 @@ def capable_of(
         Code.CONTEXT_LENGTH_EXCEEDED,
         f"{subject} has a maximum context length of {longest:.0f} tokens, "
         f"and this request needs at least {need.min_context}. "
-        "Shorten the prompt, or raise the variant's `context`.",
+        "Shorten the prompt.",
         param="messages",
     )
 
@@ -115,6 +110,25 @@ def _has(replica: ReplicaState, need: Need) -> bool:
     spec = replica.spec
     has_adapter = need.adapter is None or need.adapter in spec.adapters
     return has_adapter and need.features <= spec.features
+
+
+def _lacking_error(subject: str, replicas: list[ReplicaState], need: Need) -> GatewayError:
+    """The error that says what the available replicas lack and, where that is known, why."""
+    available = [replica for replica in replicas if not replica.unavailable]
+    lacking = sorted(f for f in need.features if any(f not in r.spec.features for r in available))
+    wanted = [*lacking, *([f"the adapter `{need.adapter}`"] if need.adapter else [])]
+    causes = [
+        f"{replica.name}: {problem}"
+        for replica in available
+        for feature, problem in replica.spec.feature_problems.items()
+        if feature in lacking
+    ]
+    causes += [
+        f"{r.name} could, but is unavailable: {r.unavailable}" for r in replicas if _has(r, need)
+    ]
+    advice = " ".join(dict.fromkeys(causes)) or "Leave that out, or use a variant that supports it."
+    message = f"{subject} cannot serve a request that needs {' and '.join(wanted)}. {advice}"
+    return GatewayError(Code.INVALID_REQUEST, message)
 
 
 def _start_error(

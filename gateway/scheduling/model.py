@@ -84,7 +84,13 @@ class ModelState:
         contexts = self._contexts
         context = contexts[min(bisect_left(contexts, tokens), len(contexts) - 1)]
         return Need(
-            request.needs, request.adapter, request.pin, request.min_context, context, request.avoid
+            request.needs,
+            request.adapter,
+            request.pin,
+            request.min_context,
+            context,
+            request.avoid,
+            request.wants,
         )
 
     def options(self, need: Need, now: float) -> RouteOptions | GatewayError:

@@ -63,6 +63,8 @@ class ReplicaSpec:
     index: int = 0
     role: Role = Role.AUTO
     features: frozenset[Feature] = frozenset()
+    feature_problems: Mapping[Feature, str] = field(default_factory=dict)
+    """Why a feature is lacking, where that is known."""
     adapters: frozenset[str] = frozenset()
     prior: Prior = Prior()
     profile: Mapping[str, Any] | None = None
@@ -84,6 +86,8 @@ class Request(Struct, frozen=True, kw_only=True):
     min_context: int = 0
     """Known for certain, because an engine has counted the prompt and refused it."""
     needs: frozenset[Feature] = frozenset()
+    wants: frozenset[Feature] = frozenset()
+    """It goes without these sooner than go to a fallback."""
     adapter: str | None = None
     pin: str | None = None
     avoid: frozenset[ReplicaId] = frozenset()
