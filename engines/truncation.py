@@ -162,7 +162,7 @@ class Truncator:
         return _end(prompt, limit, side)
 
     async def _cut_text(self, text: str, limit: int, side: Side) -> str:
-        if len(text) < limit and len(text.encode()) + _SPECIAL_TOKENS <= limit:
+        if not text or len(text[:limit].encode()) + _SPECIAL_TOKENS <= limit:
             return text  # A token is at least a byte.
         guess = max(1, limit) * _CHARACTERS_PER_TOKEN
         size = await _most(
