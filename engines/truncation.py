@@ -106,13 +106,13 @@ class Truncator:
                 self._context = min(self._context, overflow.context or self._context)
                 if self._context == _UNKNOWN_CONTEXT:
                     raise
-                self._overflowed = True
                 if self._limit(answer) < limit:
                     limit = self._limit(answer)
-                elif overflow.prompt_tokens and not self._estimated:
+                elif overflow.prompt_tokens and not (self._estimated or self._overflowed):
                     limit -= max(1, overflow.prompt_tokens - self._context)
                 else:
                     limit = int(limit * _BACK_OFF)
+                self._overflowed = True
         return await send(limit)
 
     def _limit(self, answer_tokens: float) -> int:
@@ -139,7 +139,7 @@ class Truncator:
         if steps >= 0:
             return since(steps)
         last, stated = since(0), limit == self._asked.prompt_tokens
-        if not stated and await self._count(last) < self._context and not self._estimated:
+        if not (stated or self._overflowed) and await self._count(last) < self._context:
             return last  # A shorter answer is the lesser loss.
         kept, side = last.body["messages"], self._asked.side or "left"
 
