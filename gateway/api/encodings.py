@@ -19,15 +19,16 @@ else:
 _PIECE_BYTES = 2**16  # Well under a millisecond's work, after which other requests get their turn.
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
+_NEVER_DECODED = "\ud800"  # No UTF-8 gives this character.
 _HIGH, _LOW = "[89abAB][0-9a-fA-F]{2}", "[c-fC-F][0-9a-fA-F]{2}"
 _HALF_PAIR = re.compile(rf"\\u[dD](?:{_HIGH}(?!\\u[dD]{_LOW})|(?<!\\u[dD]{_HIGH}\\u[dD]){_LOW})")
 
 
 def with_whole_characters(body: bytes) -> bytes:
     """JSON with U+FFFD for each byte that is not UTF-8, and each half of a surrogate pair."""
-    # In its other spelling, an escaped backslash cannot be taken for the start of an escape.
-    text = body.decode(errors="replace").replace(r"\\", r"\u005c")
-    return _HALF_PAIR.sub("\ufffd", text).replace(r"\u005c", r"\\").encode()
+    # Escaped backslashes are set aside, lest one be taken for the start of an escape.
+    text = body.decode(errors="replace").replace(r"\\", _NEVER_DECODED)
+    return _HALF_PAIR.sub("\ufffd", text).replace(_NEVER_DECODED, r"\\").encode()
 
 
 class _Decompressor(Protocol):

@@ -11,6 +11,7 @@ def engine_that_counts(variant):
         pytest.skip("It is no server that Gearshift recognises, so it cannot count tokens.")
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # The SDK says so of this route.
 def test_a_completion_keeps_the_tokens_asked_for(client):
     reply = client.completions.create(
         model="m", prompt=LONG, max_tokens=1, extra_body={"truncate_prompt_tokens": 32}
