@@ -8,13 +8,12 @@ import itertools
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engines.base import Instance
 from engines.errors import ContextOverflow, Refused
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking
 
@@ -44,10 +43,21 @@ class Truncation(Struct, frozen=True, kw_only=True):
     """The end of a text that is lost. Default: a prompt's left, and any other input's right."""
 
 
+class CountingInstance(Protocol):
+    """The part of an `Instance` that takes requests."""
+
+    def generate(self, request: Generation) -> Events: ...
+    async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings: ...
+    async def rerank(self, query: str, documents: Sequence[str]) -> Ranking: ...
+    async def count_tokens(self, request: Generation) -> int | None: ...
+
+
 class Truncator:
     """Stands before an instance for one request, and cuts that request's inputs to size."""
 
-    def __init__(self, instance: Instance, truncation: Truncation, context: int | None) -> None:
+    def __init__(
+        self, instance: CountingInstance, truncation: Truncation, context: int | None
+    ) -> None:
         self._instance, self._asked = instance, truncation
         self._context = context or _UNKNOWN_CONTEXT
         self._overflowed = self._estimated = False

@@ -15,6 +15,7 @@ import pytest
 from engines.errors import ContextOverflow, Fault, Refused
 from engines.messages import Generation
 from engines.spec import Feature
+from engines.truncation import Truncation, Truncator
 from tests.conformance.case import CONTEXT
 from tests.support.asking import ask, chat, completion
 
@@ -131,6 +132,13 @@ async def test_counts_the_tokens_that_it_would_bill(subject, fields):
     request = chat(QUESTION, max_tokens=1, **fields)
     billed = (await ask(subject.instance, request)).usage.prompt_tokens
     assert await subject.instance.count_tokens(request) == billed
+
+
+async def test_a_prompt_that_is_cut_has_the_tokens_asked_for(subject):
+    subject.needs("count_tokens")
+    cutting, long = Truncator(subject.instance, Truncation(prompt_tokens=48), CONTEXT), STORY * 200
+    for request in (chat(long, max_tokens=1), completion(long, max_tokens=1)):
+        assert 46 <= (await ask(cutting, request)).usage.prompt_tokens <= 48
 
 
 async def test_a_stop_string_ends_the_answer_and_is_left_out(subject):

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.base import Instance
 from engines.errors import ContextOverflow, Refused
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Usage
 from engines.truncation import Truncation, Truncator
@@ -14,7 +13,7 @@ PAIR_TOKENS = 7
 SYSTEM = {"role": "system", "content": "Be brief."}
 
 
-class Words(Instance):
+class Words:
     """A word is a token. Two more stand around a text, and before each message."""
 
     def __init__(self, counts=True):
@@ -42,10 +41,6 @@ class Words(Instance):
         if tokens > CONTEXT:
             raise ContextOverflow("Too long.", tokens if self.counts else None, CONTEXT)
         self.sent, self.tokens = sent, tokens
-
-    async def wait(self): ...
-
-    async def stop(self): ...
 
 
 def length(request):
