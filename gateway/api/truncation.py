@@ -12,6 +12,7 @@ TokenLimit = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
 SWITCHES = frozenset({"truncate", "truncation", "truncate_prompt_tokens"})
 
+_Word = Literal["NONE", "START", "END", "none", "start", "end", "true", "false"]
 _SIDES: dict[str, Side] = {"left": "left", "start": "left", "right": "right", "end": "right"}
 
 
@@ -19,7 +20,7 @@ class TruncationFields(Struct, kw_only=True):
     """Those of vLLM, TEI, Cohere, Voyage and OpenAI's Responses. Every route takes them all."""
 
     truncate_prompt_tokens: Annotated[TokenLimit, Meta(description="-1: what fits.")] | None = None
-    truncate: bool | Literal["NONE", "START", "END", "none", "start", "end"] | None = None
+    truncate: bool | _Word | None = None
     truncation: bool | Literal["auto", "disabled"] | None = None
     truncation_side: Literal["left", "right", "Left", "Right"] | None = None
 

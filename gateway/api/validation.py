@@ -29,6 +29,9 @@ _LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # To llama.cpp and Ollama, -2 is "until the context is full". OpenAI's Realtime API has "inf".
 _UNLIMITED = (-1, -2)
 
+# Java's examples often give the character set as the encoding.
+_NOT_PACKED = (b"", b"identity", b"utf-8")
+
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _VALUES = msgspec.json.Decoder()
 
@@ -54,7 +57,7 @@ async def read_json(
     for name, value in scope["headers"]:
         if name == b"content-length" and value.isdigit() and float(value) > limits.max_body:
             raise _too_large(limits)
-        if name == b"content-encoding" and value.lower() not in (b"", b"identity"):
+        if name == b"content-encoding" and value.lower() not in _NOT_PACKED:
             encodings.append(value.decode("latin-1").lower())
     if encodings:
         receive = unpacking(_within(limits, receive), ", ".join(encodings))

@@ -1,6 +1,7 @@
 """From a file, or from plain data, to a validated configuration with absolute paths."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from engines.weights import is_hub_reference
 from gateway.config.document import YamlDocument
 from gateway.config.errors import ConfigError, KeyPath, Mistake, mistakes_in
 from gateway.config.schema import ENGINE_KEYS, Config, Origin, VariantConfig, specs_of
+from gateway.errors import suggest
 
 _FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
+_DEVICE = re.compile(r"(.*/)?(gpu(0|[1-9]\d*)|host)")
 
 
 def load_config(file: Path) -> Config:
@@ -76,6 +79,7 @@ def _path(text: str, folder: Path) -> str:
 def _broken_rules(config: Config) -> Iterator[Mistake]:
     """What the schema cannot check: rules across keys, and each engine's own."""
     yield from _clashing_names(config)
+    yield from _misnamed_devices(config)
     for spec, variant in specs_of(config):
         yield from _engine_mistakes(spec, variant, ("models", spec.model, "variants", spec.variant))
 
@@ -88,6 +92,15 @@ def _clashing_names(config: Config) -> Iterator[Mistake]:
                 message = f"the name `{other}` already belongs to the model `{owners[other]}`"
                 yield Mistake(("models", name), message)
             owners.setdefault(other, name)
+
+
+def _misnamed_devices(config: Config) -> Iterator[Mistake]:
+    """Such an entry would cap nothing, and declare a GPU that is not there."""
+    used = {name for _, variant in specs_of(config) for name in variant.device}
+    for name in config.devices:
+        if not (_DEVICE.fullmatch(name) or name in used):
+            hint = suggest(name.rpartition("/")[2], ("gpu0", "gpu1", "gpu2", "gpu3", "host"))
+            yield Mistake(("devices", name), f"no device has such a name; {hint}")
 
 
 def _engine_mistakes(spec: Spec, variant: VariantConfig, path: KeyPath) -> Iterator[Mistake]:

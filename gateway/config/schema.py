@@ -28,6 +28,10 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _snake_case(value: object) -> object:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -40,6 +44,7 @@ AnyCase = BeforeValidator(_lower)
 OneOrMany = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 Strings = Annotated[tuple[str, ...], OneOrMany]
 DeviceName = Annotated[str, AnyCase]
+Text = Annotated[str, Field(min_length=1)]
 Timeout = Annotated[Duration, Field(gt=0)]
 
 
@@ -178,7 +183,7 @@ class VariantConfig(Section):
     """Weights of a draft model, for speculative decoding."""
     speculation: Annotated[Speculation, AnyCase] = Speculation.AUTO
     """auto guesses tokens ahead without a draft model, wherever that pays; off never does."""
-    lora: dict[str, str] = {}
+    lora: dict[Text, Text] = {}
     """LoRA adapters, by the model name under which each is served."""
     mmproj: Annotated[str, BeforeValidator(_off)] | None = None
     """A vision projector, or off. Default: the model's own, converted or found beside it."""
@@ -190,7 +195,7 @@ class VariantConfig(Section):
     """A prior: total tokens a second by concurrency, such as {1: 187, 8: 156}."""
     start_time: Duration | None = None
     """A prior: how long it takes to start."""
-    supports: dict[Annotated[Feature, AnyCase], bool] = {}
+    supports: dict[Annotated[Feature, BeforeValidator(_snake_case)], bool] = {}
     """Overrides what the adapter states, such as {tools: false}."""
     executable: str | None = None
     """Your own install of the engine: its program, or its Python for ExLlama."""
@@ -213,6 +218,13 @@ class VariantConfig(Section):
         if name not in ENGINES:
             raise ValueError(f"there is no engine `{name}`; {suggest(name, ENGINES)}")
         return name
+
+    @field_validator("env")
+    @classmethod
+    def _names_are_names(cls, env: dict[str, str]) -> dict[str, str]:
+        if any(not name or "=" in name for name in env):
+            raise ValueError("write each variable as `NAME: value`, with no `=`")
+        return env
 
     @field_validator("idle_timeout", mode="wrap")
     @classmethod

@@ -76,6 +76,10 @@ async def test_a_damaged_or_cut_body_is_not_taken_for_whole(encoding):
         assert f"not valid {encoding}" in (await refusal(body, headers=packed_as(encoding))).message
 
 
+async def test_a_character_set_given_as_the_encoding_is_no_compression():
+    assert await read(b'{"a": 1}', headers=packed_as("UTF-8"))
+
+
 @pytest.mark.parametrize("headers", [packed_as("br"), packed_as("gzip") * 2])
 async def test_another_encoding_is_told_which_are_read(headers):
     assert "gzip, deflate or zstd" in (await refusal(b"{}", headers=headers)).message

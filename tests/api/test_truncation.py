@@ -16,6 +16,7 @@ ASKED = [
     ({"truncate": False, "truncation": "disabled", "truncation_side": "left"}, None),
     ({"truncate": "NONE"}, None),
     ({"truncate": True}, Truncation()),
+    ({"truncate": "true"}, Truncation()),
     ({"truncation": "auto"}, Truncation()),
     ({"truncate_prompt_tokens": -1}, Truncation()),
     ({"truncate_prompt_tokens": "256"}, Truncation(prompt_tokens=256)),
