@@ -1,13 +1,15 @@
 """What ExLlamaV2 and V3 have in common: a generator that batches jobs over a paged cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from llguidance import LLTokenizer
 
 from engines.errors import StartFailed
+from engines.exllama.folder import special_tokens
 from engines.exllama.options import WorkerOptions
 from engines.worker.driver import GenerationJob, Step, Token, Vocabulary
 from engines.worker.logits import scored
@@ -114,20 +116,22 @@ def reserves_bytes(options: WorkerOptions) -> list[int]:
     return [max(size, _LEAST_RESERVE_BYTES) for size in beyond]
 
 
-def vocabulary_of(tokenizer: Any, inner: Any, end: Iterable[int | None]) -> Vocabulary:
+def vocabulary_of(folder: Path, inner: Any) -> Vocabulary:
     """`inner` is the Hugging Face tokenizer in ExLlama's, which tokenises as other engines do."""
     inner.no_truncation()  # tokenizer.json can ask for either
     inner.no_padding()
-    ends = sorted({token for token in (tokenizer.eos_token_id, *end) if token is not None})
+    special = special_tokens(folder, inner.token_to_id)
+    ends = sorted(token for token in special.end if token < inner.get_vocab_size())
+    pieces = LLTokenizer(inner.to_str(), eos_token=ends or None)
     added = inner.get_added_tokens_decoder()
     return Vocabulary(
         encode=lambda text: inner.encode_batch([text], add_special_tokens=False)[0].ids,
-        pieces=LLTokenizer(inner.to_str(), eos_token=ends),
+        pieces=pieces,
         control=frozenset(token for token, entry in added.items() if entry.special),
-        end=frozenset(ends),
-        bos=tokenizer.bos_token_id,
-        eos=tokenizer.eos_token_id,
-        adds_bos=inner.encode("").ids[:1] == [tokenizer.bos_token_id],
+        end=frozenset(pieces.eos_tokens),
+        bos=special.bos,
+        eos=special.eos,
+        adds_bos=inner.encode("").ids[:1] == [special.bos],
     )
 
 

@@ -10,8 +10,9 @@ from exllamav2.generator import ExLlamaV2DynamicGenerator, ExLlamaV2DynamicJob, 
 from exllamav2.generator.filters import ExLlamaV2Filter
 
 from engines.exllama.driver import PAGE_TOKENS, ExLlamaDriver, reserves_bytes, vocabulary_of
+from engines.exllama.folder import rope_settings
 from engines.exllama.options import WorkerOptions
-from engines.worker.driver import Constraint, GenerationJob
+from engines.worker.driver import GenerationJob, GrammarMatcher
 from engines.worker.logits import forbidden
 from engines.worker.ngrams import Ngrams
 from engines.worker.request import SamplingParams
@@ -40,9 +41,7 @@ class ExLlamaV2Driver(ExLlamaDriver):
             )
         self._tokenizer = library.ExLlamaV2Tokenizer(config)
         self.vocabulary = vocabulary_of(
-            self._tokenizer,
-            self._tokenizer.tokenizer_model.hf_tokenizer,
-            getattr(config, "generation_config", {}).get("eos_token_id") or (),
+            options.weights, self._tokenizer.tokenizer_model.hf_tokenizer
         )
         cache_type, reserves = _CACHES[options.kv_cache], reserves_bytes(options)
         self._draft, self._draft_cache = None, None
@@ -56,6 +55,7 @@ class ExLlamaV2Driver(ExLlamaDriver):
 
     def _config(self, folder: Path) -> Any:
         config = library.ExLlamaV2Config(str(folder))
+        vars(config).update(rope_settings(folder))
         config.max_seq_len = self._span_tokens + PAGE_TOKENS
         config.max_input_len = min(config.max_input_len, config.max_seq_len)
         config.max_output_len = _OUTPUT_TOKENS
@@ -143,7 +143,7 @@ class _Generator(ExLlamaV2DynamicGenerator):  # type: ignore[misc]
 class _Filter(ExLlamaV2Filter):  # type: ignore[misc]
     """Not run in the background: with a draft model, the mask made there would be out of date."""
 
-    def __init__(self, model: Any, tokenizer: Any, constraint: Constraint) -> None:
+    def __init__(self, model: Any, tokenizer: Any, constraint: GrammarMatcher) -> None:
         super().__init__(model, tokenizer)
         self._constraint = constraint
 

@@ -7,7 +7,7 @@ import torch
 
 from engines.exllama.driver import GIB, ExLlamaDriver, reserves_bytes, vocabulary_of
 from engines.exllama.options import WorkerOptions
-from engines.worker.driver import Constraint, GenerationJob
+from engines.worker.driver import GenerationJob, GrammarMatcher
 from engines.worker.ngrams import MATCH_TOKENS
 
 _KEY_AND_VALUE_BITS = {"q8": (8, 8), "q6": (8, 4), "q4": (4, 4)}  # as in ExLlamaV2
@@ -23,11 +23,8 @@ class ExLlamaV3Driver(ExLlamaDriver):
         config.override_dynamic_seq_len(self.context)
         self._model = library.Model.from_config(config)
         self._cache = self._new_cache(self._model, options.kv_cache)
-        # This adds the end tokens of generation_config.json to the config's list.
         self._tokenizer = library.Tokenizer.from_config(config)
-        self.vocabulary = vocabulary_of(
-            self._tokenizer, self._tokenizer.tokenizer, config.eos_token_id_list
-        )
+        self.vocabulary = vocabulary_of(options.weights, self._tokenizer.tokenizer)
         reserves = [size / GIB for size in reserves_bytes(options)]
         self._draft, self._draft_cache = self._drafter(config, options), None
         self._by_mtp = self._draft is not None and not options.draft
@@ -109,7 +106,7 @@ class ExLlamaV3Driver(ExLlamaDriver):
 class _Filter(library.Filter):  # type: ignore[misc]
     """The library's own `LLGuidanceFilter` raises when a grammar breaks, and fails the batch."""
 
-    def __init__(self, tokenizer: Any, constraint: Constraint) -> None:
+    def __init__(self, tokenizer: Any, constraint: GrammarMatcher) -> None:
         super().__init__(tokenizer, trigger_token=None, prefix_str=None, eos_after_completed=False)
         self._constraint = constraint
 

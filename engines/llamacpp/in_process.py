@@ -112,6 +112,7 @@ class LlamaCppPython(Engine):
         placed = read_startup_log(output.text(), launch.info, fit)
         warnings = instance.loaded.warnings or placed.warnings
         instance.loaded = replace(placed, context=fit.context, warnings=warnings)
+        output.begin_serving()
         return instance
 
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:

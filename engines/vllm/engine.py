@@ -53,7 +53,7 @@ class Vllm(Engine):
         # 1.34 times, as it did on average from 1 to 8.
         speed={1: 128.7, 8: 312.4, 16: 420.0, 32: 564.0, 64: 758.0},
         prompt_speed=2800.0,
-        start_seconds=40.0,
+        start_seconds=200.0,  # The first start compiles: published logs show 200 to 300 s.
         splits=True,
         spans_nodes=True,
     )

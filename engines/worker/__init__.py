@@ -10,7 +10,6 @@ only the standard library, the contracts in `engines`, numpy, and `REQUIREMENTS`
 from engines.errors import BadWeights
 from engines.model_info import ModelInfo
 from engines.spec import Feature, Spec, Task
-from engines.worker.markup import call_form
 
 REQUIREMENTS = ("aiohttp>=3.9", "jinja2>=3.1.6", "llguidance>=1.7", "msgspec>=0.19")
 
@@ -20,7 +19,9 @@ _ALWAYS = frozenset(
 
 
 def features(info: ModelInfo | None) -> frozenset[Feature]:
-    has_tools = info and call_form(info.chat_template or "")
+    from engines.templates.analysis import markup_of  # Jinja is slow to import.
+
+    has_tools = info and info.chat_template and markup_of(info.chat_template).calls
     return _ALWAYS | {Feature.TOOLS} if has_tools else _ALWAYS
 
 

@@ -19,7 +19,7 @@ class Vocabulary:
     control: frozenset[int]
     """Tokens that are markup, not text."""
     end: frozenset[int]
-    """Tokens that end a turn."""
+    """The tokens that end a turn, according to the weights' own files."""
     bos: int | None
     eos: int | None
     adds_bos: bool
@@ -34,13 +34,8 @@ class Vocabulary:
     def text_of(self, token: int | None) -> str:
         return "" if token is None else self.bytes_of(token).decode(errors="replace")
 
-    def special(self, text: str) -> int | None:
-        """The special token that is spelt this way, if there is one."""
-        tokens = self.encode(text)
-        return tokens[0] if len(tokens) == 1 and self.pieces.is_special_token(tokens[0]) else None
 
-
-class Constraint:
+class GrammarMatcher:
     """Which tokens may come next. One that breaks allows only the end, and keeps its `error`."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, prefix: str = "") -> None:
@@ -74,7 +69,7 @@ class GenerationJob:
     sampling: SamplingParams
     top_logprobs: int | None = None
     """`None` when no log probabilities are wanted."""
-    constraint: Constraint | None = None
+    constraint: GrammarMatcher | None = None
 
 
 @dataclass(frozen=True)

@@ -1,99 +1,194 @@
 """Holds an answer to a JSON schema or to a tool call, with llguidance."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+import re
+from collections.abc import Iterator, Mapping
 
-from engines.worker.driver import Vocabulary
-from engines.worker.markup import (
-    HERMES_CLOSER,
-    MISTRAL_ARGUMENTS,
-    CallForm,
-    Reasoning,
+from llguidance import LLMatcher
+
+from engines.templates.calls import Tools
+from engines.templates.markup import (
+    CALL_ID,
+    INDEX,
+    KEY,
+    NAME,
+    Delimiters,
+    Markup,
     ReasoningState,
+    TaggedArguments,
 )
-from engines.worker.parser import Tools
-
-Schema: TypeAlias = Mapping[str, Any]
+from engines.templates.values import Schema, alternatives, string
+from engines.worker.markers import Markers
 
 # Given free whitespace, a model can write it until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_PLACEHOLDERS = {CALL_ID: "/[A-Za-z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
+_ANY_TEXT = "/(?s:.*)/"
+_SPACE = r"/[ \n]{1,4}/?"
+_SINGLE_QUOTED = r"/'([^'\\]|\\.)*'/"
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.', re.S)
 
 
 class Grammar:
-    """The answers allowed, built up one kind at a time, in llguidance's dialect of Lark."""
+    """The answers allowed, built up one kind at a time, in llguidance's dialect of Lark.
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    Its lexer takes the longest match and never goes back. So plain markup in a row is one lexeme,
+    and free text shares a lexeme with the markup that ends it.
+    """
+
+    def __init__(self, markers: Markers, markup: Markup) -> None:
+        self._markers, self._markup = markers, markup
         self._rules: list[str] = []
         self._answers: list[str] = []
+        self._terms = {text: f"<[{token}]>" for text, token in markers.special.items()}
+        self._terms |= _PLACEHOLDERS
+        longest_first = sorted(self._terms, key=len, reverse=True)
+        self._apart = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
-    def allow_json(self, schema: Schema) -> None:
-        self._answers.append(self._json(schema, lenient=False))
+    def allow_json(self, schema: Schema, *, begun: bool = False) -> None:
+        """If the answer has `begun`, nothing comes before it."""
+        self._allow_content(self._json(schema, lenient=False), begun)
 
-    def allow_calls(self, tools: Tools, parameters: Mapping[str, Schema]) -> None:
-        form, text = tools.form, self._literal
-        # A tool's schema was written to guide a model, and may use keywords that no grammar can.
-        calls = [
-            self._call(form, name, self._json({"type": "object", **schema}, lenient=True))
-            for name, schema in parameters.items()
-        ]
-        call = self._rule(" | ".join(calls))
-        before, between, after = {
-            CallForm.HERMES: (
-                text(form.opener, "\n"),
-                text("\n", HERMES_CLOSER, "\n", form.opener, "\n"),
-                text("\n", HERMES_CLOSER),
-            ),
-            CallForm.LLAMA3: (text(form.opener), text("; "), ""),
-            CallForm.MISTRAL_LIST: (text(form.opener, "["), text(", "), text("]")),
-            CallForm.MISTRAL_NAMED: (text(form.opener), text(form.opener), ""),
-        }[form]
-        more = f"({between} {call})*" if tools.parallel else ""
-        self._answers.append(f"{before} {call} {more} {after}")
+    def _allow_content(self, rule: str, begun: bool) -> None:
+        content = Delimiters() if begun else self._markup.content
+        # Unless the model may close its content as it has learnt to, it sees no way to end.
+        closer = self._literal(self._markup.content.closer)
+        self._answers.append(f"{self._literal(content.opener)} {rule} {_optional(closer)}")
 
-    def lark(self, reasoning: Reasoning | None) -> str:
+    def allow_calls(self, tools: Tools) -> None:
+        calls = self._markup.calls
+        assert calls
+        arguments = {name: self._arguments(schema) for name, schema in tools.parameters.items()}
+
+        def any_call(*openers: str) -> str:
+            return self._rule(
+                " | ".join(
+                    f"{self._opener(opener.replace(NAME, name))} {rule}"
+                    for name, rule in arguments.items()
+                    for opener in openers
+                )
+            )
+
+        more = f"{any_call(calls.separator)}*" if tools.parallel and calls.separator else ""
+        self._answers.append(f"{any_call(*calls.openers)} {more} {self._literal(calls.closer)}")
+
+    def lark(self, state: ReasoningState) -> str:
         """The whole grammar. A model that reasons may do so freely before it answers."""
-        thought = ""
-        if reasoning and reasoning.state is ReasoningState.BEGUN:
-            thought = self._thought(reasoning.closer)
-        elif reasoning and reasoning.state is ReasoningState.POSSIBLE:
-            thought = f"({self._literal(reasoning.opener)} {self._thought(reasoning.closer)})?"
-        return "\n".join([f"start: {thought} ({' | '.join(self._answers)})", *self._rules])
+        reasoning, thought = self._markup.reasoning, ""
+        if state in (ReasoningState.BEGUN, ReasoningState.POSSIBLE):
+            thought = self._text_until(reasoning.closer.strip())
+            if not self._markup.content.opener:
+                thought += f" {_SPACE}"
+        if state is ReasoningState.POSSIBLE:
+            thought = _optional(f"{self._literal(reasoning.opener.rstrip())} {thought}")
+        end = " | ".join(f"<[{token}]>" for token in sorted(self._markers.template_end))
+        start = f"start: {thought} ({' | '.join(self._answers)}) {_optional(end)}"
+        return "\n".join([start, *self._rules])
 
-    def _thought(self, closer: str) -> str:
-        if self._vocabulary.special(closer) is None:
-            thought = self._rule(f"/(?s:.*)/ {json.dumps(closer)}", lazy=True)
-        else:
-            thought = f"/(?s:.*)/ {self._literal(closer)}"
-        return thought + r" /\n{1,2}/?"
+    def _opener(self, markup: str) -> str:
+        """A call that is bare JSON must have the lexemes of a JSON answer, which begins alike."""
+        if not markup.startswith("{"):
+            return self._literal(markup)
+        return " ".join(map(json.dumps, _JSON_LEXEME.findall(markup)))
 
-    def _call(self, form: CallForm, name: str, arguments: str) -> str:
-        if form is CallForm.MISTRAL_NAMED:
-            return f"{self._literal(name, MISTRAL_ARGUMENTS)} {arguments}"
-        key = "parameters" if form is CallForm.LLAMA3 else "arguments"
-        head = f'{{"name": {json.dumps(name)}, "{key}": '
-        return f'{self._literal(head)} {arguments} "}}"'
+    def _arguments(self, parameters: Schema) -> str:
+        assert self._markup.calls
+        # A tool's schema was written to guide a model, and may use keywords that no grammar can.
+        if not (tagged := self._markup.calls.tagged):
+            return self._json({"type": "object", **parameters}, lenient=True)
+        shapes = (
+            self._tagged(tagged, shape, parameters)
+            for shape in alternatives(parameters, parameters)
+        )
+        return self._rule(" | ".join(shapes) or '""')
+
+    def _tagged(self, tagged: TaggedArguments, shape: Schema, root: Schema) -> str:
+        """The arguments in their schema's order, of which any that is optional may be left out."""
+        properties, required = shape.get("properties"), shape.get("required")
+        properties = dict(properties) if isinstance(properties, Mapping) else {}
+        required = (
+            [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+        )
+        properties |= {key: {} for key in required if key not in properties}
+        first = rest = '""'
+        separator = self._literal(tagged.separator)
+        for key, schema in reversed(properties.items()):
+            argument = self._rule(" | ".join(self._values(tagged, key, schema, root)))
+            needed = key in required
+            first = self._rule(f"{argument} {rest}" + ("" if needed else f" | {first}"))
+            rest = self._rule(f"({separator} {argument}){'' if needed else '?'} {rest}")
+        return first
+
+    def _values(
+        self, tagged: TaggedArguments, key: str, schema: object, root: Schema
+    ) -> Iterator[str]:
+        """The ways to write one argument. What is not a plain string is written as JSON."""
+        definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
+        for branch in list(alternatives(schema, root)) or [{}]:
+            for kind in [branch["type"]] if branch else tagged.values:
+                is_text = kind == "string" and not tagged.quoted
+                around = tagged.values["number" if kind == "integer" else kind]
+                around = tagged.values["number"] if tagged.quoted else around
+                opener = tagged.before_key + key + around.opener
+                closer = around.closer.replace(KEY, key)
+                if is_text and "const" not in branch:
+                    yield f"{self._literal(opener)} {self._text_until(closer, _limits(branch))}"
+                    continue
+                if is_text:  # With its closer, since one choice may be the start of another.
+                    plain, *rest = self._apart.split(closer, maxsplit=1)
+                    value, closer = string(branch["const"] + plain), "".join(rest)
+                else:
+                    value = self._json({"type": kind, **branch, **definitions}, lenient=True)
+                    if kind == "string" and branch.keys() <= {"type", "description", "title"}:
+                        value = f"({value} | {_SINGLE_QUOTED})"
+                yield f"{self._literal(opener)} {value} {self._literal(closer)}"
+
+    def _text_until(self, closer: str, limits: str = "") -> str:
+        """Free text within `limits`, and the closer, which the text cannot hold."""
+        plain, *rest = self._apart.split(closer, maxsplit=1)
+        text = limits or _ANY_TEXT
+        if not rest:
+            text += f" & ~/(?s:.*){_escaped(closer.strip())}(?s:.*)/"
+        lexeme = self._rule(f"({text}) {json.dumps(plain if limits else plain.lstrip())}", "TEXT")
+        return f"{lexeme} {self._literal(''.join(rest))}"
 
     def _json(self, schema: Schema, *, lenient: bool) -> str:
         options = {**_LAYOUT, "coerce_one_of": True, "lenient": lenient}
         return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
-    def _literal(self, *parts: str) -> str:
-        """Fixed text. A special token does not match its own spelling, so it goes by number.
+    def _literal(self, markup: str) -> str:
+        """Fixed text, up to any token that ends the turn."""
+        terms = []
+        for part in filter(None, self._apart.split(markup)):
+            if self._markers.special.get(part) in self._markers.end:
+                break
+            terms.append(self._terms.get(part) or string(part))
+        return " ".join(terms)
 
-        Plain parts in a row are joined: the lexer takes the longest match, and never goes back.
-        """
-        terms, plain = [], ""
-        for part in parts:
-            if (token := self._vocabulary.special(part)) is None:
-                plain += part
-            else:
-                terms += [json.dumps(plain), f"<[{token}]>"]
-                plain = ""
-        return " ".join(term for term in (*terms, json.dumps(plain)) if term != '""')
-
-    def _rule(self, body: str, *, lazy: bool = False) -> str:
-        name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
+    def _rule(self, body: str, kind: str = "rule") -> str:
+        name = f"{kind}{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
         return name
+
+
+def _optional(terms: str) -> str:
+    return f"({terms})?" if terms else ""
+
+
+def _escaped(text: str) -> str:
+    return "".join(char if char.isalnum() else rf"\x{{{ord(char):x}}}" for char in text)
+
+
+def _limits(schema: Schema) -> str:
+    """A string's length and pattern, if llguidance can compile them."""
+    limits = []
+    if "minLength" in schema or "maxLength" in schema:
+        limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    if isinstance(pattern := schema.get("pattern"), str):
+        before = "" if pattern.startswith("^") else "(?s:.*)"
+        after = "" if pattern.endswith("$") else "(?s:.*)"
+        body = re.sub(r"\\?/", r"\/", pattern.removeprefix("^").removesuffix("$"))
+        limits.append(f"/{before}(?:{body}){after}/")
+    return " & ".join(
+        limit for limit in limits if not LLMatcher.validate_grammar(f"start: {limit}")
+    )

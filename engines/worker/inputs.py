@@ -6,13 +6,16 @@ import msgspec
 
 from engines.errors import ContextOverflow, Refused
 from engines.messages import Generation
-from engines.worker.driver import Constraint, GenerationJob, Vocabulary
+from engines.templates.calls import Tools
+from engines.templates.control_tokens import is_markup
+from engines.templates.markup import Markup, ReasoningState
+from engines.templates.parser import Parser
+from engines.worker.driver import GenerationJob, GrammarMatcher, Vocabulary
 from engines.worker.grammar import Grammar
-from engines.worker.markup import Reasoning, ReasoningState, reasoning_after
+from engines.worker.markers import Markers
 from engines.worker.outputs import OutputProcessor
-from engines.worker.parser import Parser, Tools
 from engines.worker.request import RequestFields, SamplingParams, read_request
-from engines.worker.scanner import Stops
+from engines.worker.stops import Stops
 from engines.worker.template import Template
 
 
@@ -21,25 +24,35 @@ class InputProcessor:
         self._vocabulary = vocabulary
         self._template = template
         self._context = context
+        self._markers = Markers(vocabulary, template.markup)
 
     def count(self, generation: Generation) -> int:
         return len(self._prompt(generation, read_request(generation))[0])
 
+    def render(self, generation: Generation) -> str:
+        return self._render(read_request(generation))
+
+    def control_tokens(self) -> list[str]:
+        """The special tokens, and those of the other added ones that the template writes."""
+        vocabulary = self._vocabulary
+        written = map(vocabulary.text_of, set(vocabulary.encode(self._template.source)))
+        return [*map(vocabulary.text_of, vocabulary.control), *filter(is_markup, written)]
+
     def prepare(self, generation: Generation) -> OutputProcessor:
         """Raises `Refused` for anything that a driver could not run."""
         request = read_request(generation)
-        prompt, reasoning = self._prompt(generation, request)
+        prompt, state = self._prompt(generation, request)
         room = self._context - len(prompt)
         if room < 1:
             raise ContextOverflow(
                 f"The prompt has {len(prompt):,} tokens, and the maximum context length is "
-                f"{self._context:,}. Shorten it, or raise `context`.",
+                f"{self._context:,}.",
                 len(prompt),
                 self._context,
             )
         tools = self._tools(request) if generation.kind == "chat" else None
-        constraint = self._constraint(request, tools, reasoning, generation.prefix)
-        end = self._vocabulary.end if constraint or not request.ignore_eos else frozenset()
+        constraint = self._constraint(generation, request, tools, state)
+        end = self._markers.end if constraint or not request.ignore_eos else frozenset()
         job = GenerationJob(
             prompt=prompt,
             max_tokens=min(request.max_tokens or room, room),
@@ -49,21 +62,30 @@ class InputProcessor:
             constraint=constraint,
         )
         stops = Stops([request.stop] if isinstance(request.stop, str) else request.stop)
-        parser = Parser(reasoning, tools, continuing=bool(generation.prefix))
-        return OutputProcessor(job, self._vocabulary, stops, parser)
+        parser = Parser(
+            self._template.markup if generation.kind == "chat" else None,
+            state,
+            tools,
+            continuing=bool(generation.prefix) and not (tools and request.must_call),
+            constrained=constraint is not None,
+            control=self._markers.control if generation.kind == "chat" else frozenset(),
+            endings=frozenset() if request.ignore_eos else self._markers.endings,
+        )
+        return OutputProcessor(
+            job, self._vocabulary, stops, parser, early_usage=generation.early_usage
+        )
 
     def _prompt(
         self, generation: Generation, request: RequestFields
-    ) -> tuple[list[int], Reasoning | None]:
-        vocabulary, prefix, reasoning = self._vocabulary, generation.prefix, None
+    ) -> tuple[list[int], ReasoningState]:
+        vocabulary, prefix, state = self._vocabulary, generation.prefix, ReasoningState.OVER
         if request.suffix:
             raise Refused("This engine cannot fill in before a `suffix`.")
         if generation.kind == "chat":
-            bos, eos = vocabulary.text_of(vocabulary.bos), vocabulary.text_of(vocabulary.eos)
-            text = self._template.render(request, bos=bos, eos=eos)
-            reasoning = reasoning_after(text, self._template.source)
-            if prefix and reasoning.state is ReasoningState.BEGUN:
-                text += f"\n{reasoning.closer}\n\n"  # The prefix is content, not more reasoning.
+            text = self._render(request)
+            state = self._template.markup.state_after(text)
+            if prefix:
+                text += self._template.markup.before_content(state)
             tokens = self._encode(text + prefix)
         elif isinstance(request.prompt, str):
             tokens = self._encode(request.prompt + prefix)
@@ -72,7 +94,11 @@ class InputProcessor:
             tokens = request.prompt + vocabulary.encode(prefix)
         if not tokens:
             raise Refused("The prompt is empty.")
-        return tokens, None if prefix else reasoning
+        return tokens, ReasoningState.OVER if prefix else state
+
+    def _render(self, request: RequestFields) -> str:
+        bos, eos = map(self._vocabulary.text_of, (self._vocabulary.bos, self._vocabulary.eos))
+        return self._template.render(request, bos=bos, eos=eos)
 
     def _encode(self, text: str) -> list[int]:
         """Most templates write the first token themselves, and a second one harms the answer."""
@@ -99,25 +125,31 @@ class InputProcessor:
         )
 
     def _tools(self, request: RequestFields) -> Tools | None:
-        names, form = request.callable_tools().keys(), self._template.call_form
-        if request.must_call and not form:
+        parameters, calls = request.callable_tools(), self._template.markup.calls
+        if request.must_call and not calls:
             raise Refused(
-                "The model's chat template has no form of tool call that this engine knows. "
-                "Set `chat_template` to a Hermes, Llama 3 or Mistral one."
+                "The model's chat template shows no tool calls that can be parsed. "
+                "Set `chat_template` to one that does."
             )
         parallel = request.parallel_tool_calls and isinstance(request.tool_choice, str)
-        return Tools(form, names, parallel) if names and form else None
+        return Tools(parameters, parallel) if parameters and calls else None
 
     def _constraint(
-        self, request: RequestFields, tools: Tools | None, reasoning: Reasoning | None, prefix: str
-    ) -> Constraint | None:
+        self,
+        generation: Generation,
+        request: RequestFields,
+        tools: Tools | None,
+        state: ReasoningState,
+    ) -> GrammarMatcher | None:
         must_call = tools is not None and request.must_call
         if not must_call and request.schema is None:
             return None
-        grammar = Grammar(self._vocabulary)
+        markup = self._template.markup if generation.kind == "chat" else Markup()
+        grammar = Grammar(self._markers, markup)
         if tools:
-            grammar.allow_calls(tools, request.callable_tools())
+            grammar.allow_calls(tools)
         if not must_call and request.schema is not None:
-            grammar.allow_json(request.schema)
+            grammar.allow_json(request.schema, begun=bool(generation.prefix))
         # Text may come before a call, so the prefix is checked only against a schema.
-        return Constraint(self._vocabulary, grammar.lark(reasoning), "" if must_call else prefix)
+        prefix = "" if must_call else generation.prefix
+        return GrammarMatcher(self._vocabulary, grammar.lark(state), prefix)

@@ -13,6 +13,7 @@ from typing import Self, TypeAlias, TypeVar
 from engines.base import Instance, Loaded
 from engines.errors import EngineError, Fault
 from engines.messages import Delta, EngineMetrics, Finish, Generation
+from engines.redaction import redacted
 from engines.worker.driver import Driver, GenerationJob, Step
 from engines.worker.inputs import InputProcessor
 from engines.worker.outputs import OutputProcessor
@@ -81,6 +82,12 @@ class DriverInstance(Instance):
     async def count_tokens(self, request: Generation) -> int:
         return await self._on_tokenizer_thread(self._inputs.count, request)
 
+    async def render(self, request: Generation) -> str:
+        return await self._on_tokenizer_thread(self._inputs.render, request)
+
+    async def control_tokens(self) -> list[str]:
+        return await self._on_tokenizer_thread(self._inputs.control_tokens)
+
     async def metrics(self) -> EngineMetrics:
         return self._batch.metrics(self._cache_tokens)
 
@@ -91,9 +98,9 @@ class DriverInstance(Instance):
         self._batch.stop()
         await self.wait()
 
-    async def _on_tokenizer_thread(self, work: Callable[[Generation], T], request: Generation) -> T:
+    async def _on_tokenizer_thread(self, work: Callable[..., T], *arguments: object) -> T:
         try:
-            result = self._tokenizer_thread.submit(work, request)
+            result = self._tokenizer_thread.submit(work, *arguments)
         except RuntimeError:
             raise Fault("The engine has stopped.") from None
         return await asyncio.wrap_future(result)
@@ -111,7 +118,9 @@ class DriverInstance(Instance):
                 self._ready.set_result(None)
                 self._batch.run(driver)
         except BaseException as error:  # A panic in a Rust extension is not an Exception.
-            cause = f"it failed and could not recover: {error!r}"
+            cause = redacted(
+                f"it failed with {type(error).__name__} and could not recover", str(error)
+            )
             if self._ready.done():
                 log.exception("The engine cannot go on")
             else:
@@ -136,6 +145,7 @@ class BatchLoop:
         self._changed = threading.Condition()
         self._waiting: deque[Submission] = deque()
         self._running: dict[GenerationJob, Submission] = {}
+        self._withheld_tokens = 0
         self.stopping = threading.Event()
 
     def submit(self, submission: Submission) -> None:
@@ -155,7 +165,9 @@ class BatchLoop:
             outputs = [submission.output for submission in self._running.values()]
             waiting = sum(not submission.abandoned.is_set() for submission in self._waiting)
         held = sum(len(output.job.prompt) + output.tokens for output in outputs)
-        return EngineMetrics(len(outputs), waiting, min(held / cache_tokens, 1.0))
+        return EngineMetrics(
+            len(outputs), waiting, min(held / cache_tokens, 1.0), self._withheld_tokens
+        )
 
     def run(self, driver: Driver) -> None:
         """Serve until stopped. Raises only if the driver is past recovery."""
@@ -222,7 +234,9 @@ class BatchLoop:
         except Exception as error:
             log.exception("An answer could not be read")
             events.append(Fault(f"The engine could not read its own answer: {error!r}"))
-        if events and not isinstance(events[-1], Delta):
+        if not events:  # The parser holds back a value until it knows its type.
+            self._withheld_tokens += len(step.tokens)
+        elif not isinstance(events[-1], Delta):
             # Free the slot first: the caller may send its next request at once.
             driver.remove(step.job)
             self._release(step.job)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.worker.driver import Constraint, Token
+from engines.worker.driver import GrammarMatcher, Token
 
 
 def scored(token: int, logits: NDArray[np.float32], alternatives: int) -> Token:
@@ -15,7 +15,7 @@ def scored(token: int, logits: NDArray[np.float32], alternatives: int) -> Token:
     return Token(token, float(logprobs[token]), ranked)
 
 
-def forbidden(constraint: Constraint, width: int) -> NDArray[np.bool_]:
+def forbidden(constraint: GrammarMatcher, width: int) -> NDArray[np.bool_]:
     """Which of `width` logits the constraint rules out, padding included."""
     bits = np.frombuffer(constraint.bitmask(), np.uint8)
     return np.logical_not(np.unpackbits(bits, count=width, bitorder="little"))

@@ -16,8 +16,9 @@ BOS, EOS = 256, 257
 
 @cache
 def byte_vocabulary(*more_specials):
-    specials = [*SPECIALS, *more_specials]
-    pattern = re.compile("|".join([*map(re.escape, specials), "."]).encode(), re.S)
+    specials = list(dict.fromkeys([*SPECIALS, *more_specials]))
+    longest_first = sorted(specials, key=len, reverse=True)
+    pattern = re.compile("|".join([*map(re.escape, longest_first), "."]).encode(), re.S)
     pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in specials]
     ids = {piece: token for token, piece in enumerate(pieces)}
 

@@ -9,18 +9,22 @@ from contextlib import asynccontextmanager
 import pytest
 
 from engines.errors import Fault, OutOfMemory, StartFailed
+from engines.exllama.folder import rope_settings
 from engines.exllama.install import V2, V3
 from engines.messages import Generation
 from tests.support.exllama import NO_GPU, exllama_python, exllama_variant
 from tests.support.gateway import one_model, read_stream
 from tests.support.launching import GIB, launch_of, started
+from tests.support.published import source_of
 from tests.support.scripted import answer, chat
-from tests.support.tiny_llama import END_OF_TURN, tiny_llama
+from tests.support.tiny_llama import END_OF_TEXT, END_OF_TURN, tiny_llama
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]  # The first run makes an environment.
 
 CONTEXT = 768
 POISON = 1
+ORIGINAL = "original_max_position_embeddings"
+CLOSED = {"type": "object", "additionalProperties": False}
 COLOUR = {"type": "json_schema", "json_schema": {"schema": {"enum": ["red", "green"]}}}
 
 
@@ -38,7 +42,8 @@ class Worker:
             "STAND_IN_GPUS": str(gpus),
             **(env or {}),
         }
-        variant = exllama_variant(self.engine, self.weights, env=env, context=CONTEXT, **settings)
+        settings = {"context": CONTEXT} | settings
+        variant = exllama_variant(self.engine, self.weights, env=env, **settings)
         self.launch = launch_of(variant, self.folder, gpus)
         async with started(self.launch) as instance:
             yield instance
@@ -116,6 +121,86 @@ async def test_sampler_settings_are_neutral_and_then_exactly_as_asked(worker):
             "stop",
             1,
         )
+
+
+def rewrite(path, **changes):
+    document = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: v for key, v in document.items() if v is not None}))
+
+
+async def test_a_turn_ends_at_a_token_that_any_file_or_only_the_template_names(worker):
+    (worker.weights / "generation_config.json").unlink()
+    rewrite(worker.weights / "config.json", eos_token_id=[END_OF_TEXT, ord("~")])
+    rewrite(worker.weights / "tokenizer_config.json", eos_token="^")
+    async with worker() as instance:
+        for token in (ord("~"), ord("^"), END_OF_TURN):
+            ended = await answer(instance, chat(logit_bias={str(token): 100}, max_tokens=3))
+            assert (ended.text, ended.finish.reason) == ("", "stop")
+        bias = {str(END_OF_TURN): 100}
+        held = await answer(instance, chat(response_format=COLOUR, logit_bias=bias))
+        assert (json.loads(held.text) in ("red", "green"), held.finish.reason) == (True, "stop")
+
+
+async def test_a_template_begins_with_the_tokenizers_first_token_and_not_the_configs(worker):
+    template = "{{ bos_token }}{{ messages[0].content }}"
+    rewrite(worker.weights / "tokenizer_config.json", bos_token="A", chat_template=template)
+    async with worker() as instance:
+        whole = await answer(instance, chat("Once", temperature=0, max_tokens=12))
+        assert [whole.text] == await texts(instance, ["AOnce"])
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "openai-gpt-oss-120b"])
+async def test_a_forced_call_comes_back_in_a_published_templates_markup(worker, name):
+    rewrite(worker.weights / "tokenizer_config.json", chat_template=source_of(name))
+    properties = {"unit": {"enum": ["C", "F"]}, "days": {"type": "integer", "enum": [3]}}
+    parameters = {"properties": properties, "required": list(properties)}
+    function = {"name": "f", "description": "-", "parameters": parameters}
+    tool = {"type": "function", "function": function | {"parameters": CLOSED | parameters}}
+    # The model is random, so it would never stop reasoning.
+    never_reasons = {"reasoning_effort": "none", "logit_bias": {str(ord(" ")): 100}}
+    request = chat(tools=[tool], tool_choice=tool, max_tokens=250, **never_reasons)
+    async with worker(context=2048) as instance:
+        whole = await answer(instance, request)
+    [(called, arguments)] = whole.calls
+    assert (called, whole.text, whole.finish.reason) == ("f", "", "tool_calls")
+    assert json.loads(arguments) in ({"unit": unit, "days": 3} for unit in "CF")
+
+
+def test_v2_reads_rope_parameters_as_it_reads_the_older_keys(tmp_path):
+    scalings = [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 8.0},
+        {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 512},
+        {
+            "rope_type": "llama3",
+            "factor": 8,
+            "low_freq_factor": 1,
+            "high_freq_factor": 4,
+            ORIGINAL: 9,
+        },
+        {"rope_type": "longrope", "long_factor": [2], "short_factor": [1]},
+    ]
+    folders = []
+    for number, scaling in enumerate(scalings):
+        old, new = (tiny_llama(tmp_path / f"{age}{number}", layers=1) for age in ("old", "new"))
+        shared = {ORIGINAL: 1024}
+        rewrite(old / "config.json", rope_theta=5e5, rope_scaling=scaling, **shared)
+        parameters = scaling | {"rope_theta": 5e5}
+        rewrite(new / "config.json", rope_theta=None, rope_parameters=parameters, **shared)
+        folders += [old, new]
+    source = (
+        "import cpu_v2, json, sys, exllamav2\n"
+        "for folder in sys.argv[1:]:\n"
+        "    config = vars(exllamav2.ExLlamaV2Config(folder))\n"
+        "    print(json.dumps({k: v for k, v in config.items() if 'file' not in k}, default=str))"
+    )
+    env = {**os.environ, "PYTHONPATH": str(NO_GPU), "STAND_IN_GPUS": "1"}
+    lines = subprocess.check_output([exllama_python(), "-c", source, *folders], env=env)
+    configs = [json.loads(line) for line in lines.splitlines()[-len(folders) :]]
+    for old, new, folder in zip(configs[::2], configs[1::2], folders[1::2], strict=True):
+        mended = new | rope_settings(folder)
+        assert new["rotary_embedding_base"] != old["rotary_embedding_base"]
+        assert {key for key in old if old[key] != mended.get(key)} <= {"model_dir", "arch"}
 
 
 async def test_a_failed_forward_pass_hangs_nothing_and_later_answers_are_right(worker):

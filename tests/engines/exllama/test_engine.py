@@ -12,6 +12,7 @@ from engines.spec import Feature, Spec, Task
 from tests.support import made_up
 from tests.support.gateway import one_model, sim_variant
 from tests.support.launching import budget
+from tests.support.tiny_llama import TEMPLATE
 
 
 def spec(weights=None, **settings):
@@ -72,7 +73,7 @@ def test_a_bad_setting_is_refused_with_the_choices(settings):
 
 def test_tools_are_offered_only_with_a_template_whose_calls_can_be_read(tmp_path):
     engine, plain = ExLlamaV2(), spec(weights(tmp_path, "exl2"))
-    (tmp_path / "tools.jinja").write_text("{{ tools }}<tool_call>", "utf-8-sig")
+    (tmp_path / "tools.jinja").write_text(TEMPLATE, "utf-8-sig")
     with_tools = replace(plain, chat_template=str(tmp_path / "tools.jinja"))
     without, with_ = (engine.features(s, engine.inspect(s)) for s in (plain, with_tools))
     assert with_ - without == {Feature.TOOLS}

@@ -1,18 +1,25 @@
+import codecs
 import json
 import random
 
 import pytest
+from jinja2 import TemplateError
 
 from engines.errors import Refused
-from engines.worker.driver import Constraint
+from engines.templates.calls import Tools
+from engines.templates.markup import ReasoningState
+from engines.templates.parser import Parser
+from engines.worker.driver import GrammarMatcher
 from engines.worker.grammar import Grammar
-from engines.worker.markup import CallForm, Reasoning, ReasoningState
-from engines.worker.parser import Parser, Tools
+from engines.worker.markers import Markers
+from tests.support import published
+from tests.support.published import calls_message, template_of
 from tests.support.scripted import EOS, byte_vocabulary, gathered
 
-PLAIN = byte_vocabulary()
-TAGGED = byte_vocabulary("<think>", "</think>", "<tool_call>", "</tool_call>")
-both_vocabularies = pytest.mark.parametrize("vocabulary", [PLAIN, TAGGED], ids=["plain", "tagged"])
+HERMES, CODER, GPT_OSS = "Qwen-Qwen3-0.6B", "Qwen3-Coder", "openai-gpt-oss-120b"
+FORMS = [HERMES, CODER, GPT_OSS, "meta-llama-Llama-3.1-8B-Instruct", "google-gemma-4-31B-it"]
+OVER = ReasoningState.OVER
+both_vocabularies = pytest.mark.parametrize("special", [False, True], ids=["plain", "special"])
 
 UNIT = {
     "type": "object",
@@ -21,92 +28,188 @@ UNIT = {
     "additionalProperties": False,
     "$defs": {"unit": {"enum": ["C", "F"]}},
 }
+SMALL = {"type": "integer", "minimum": 0, "maximum": 9}
+FORECAST = UNIT | {
+    "properties": {
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        **UNIT["properties"],
+        "days": {"anyOf": [SMALL, {"type": "null"}]},
+        "hours": {"type": "array", "items": SMALL, "maxItems": 2},
+    }
+}
 
 
-def allowed(constraint):
-    mask = int.from_bytes(constraint.bitmask(), "little")
+class Model:
+    """A published template, with a vocabulary whose markers are special tokens or plain text."""
+
+    def __init__(self, name, special=False):
+        self.name, self.markup = name, template_of(name).markup
+        markers = published.markers_of(self.markup) if special is True else special or ()
+        self.vocabulary = byte_vocabulary(*markers)
+        self.markers = Markers(self.vocabulary, self.markup)
+
+    def lark(self, schema=None, tools=None, state=OVER):
+        grammar = Grammar(self.markers, self.markup)
+        if tools:
+            grammar.allow_calls(tools)
+        if schema:
+            grammar.allow_json(schema)
+        return grammar.lark(state)
+
+    def permits(self, lark, text):
+        matcher = GrammarMatcher(self.vocabulary, lark)
+        for token in [*self.vocabulary.encode(text), EOS]:
+            if token not in allowed(matcher):
+                return False
+            matcher.accept(token)
+        return True
+
+    def sample(self, lark, tools, chance):
+        matcher, deltas = GrammarMatcher(self.vocabulary, lark), []
+        parser = Parser(self.markup, OVER, tools, constrained=True, control=self.markers.control)
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        while (token := chance.choice(allowed(matcher))) not in self.markers.end:
+            matcher.accept(token)
+            deltas.append(parser.feed(decoder.decode(self.vocabulary.bytes_of(token))))
+        assert not matcher.error
+        return gathered([*deltas, parser.feed("", last=True)])
+
+
+def allowed(matcher):
+    mask = int.from_bytes(matcher.bitmask(), "little")
     return [token for token in range(mask.bit_length()) if mask >> token & 1]
 
 
-def permits(vocabulary, lark, text):
-    constraint = Constraint(vocabulary, lark)
-    for token in [*vocabulary.encode(text), EOS]:
-        if token not in allowed(constraint):
-            return False
-        constraint.accept(token)
-    return True
-
-
-def json_grammar(vocabulary, schema, thinking=None):
-    grammar = Grammar(vocabulary)
-    grammar.allow_json(schema)
-    return grammar.lark(Reasoning(thinking) if thinking else None)
-
-
 def test_a_schema_permits_only_what_follows_it():
-    lark = json_grammar(PLAIN, UNIT)
-    assert permits(PLAIN, lark, '{"unit": "C"}')
+    model = Model(HERMES)
+    lark = model.lark(UNIT)
+    assert model.permits(lark, '{"unit": "C"}')
     for wrong in ('{"unit": "K"}', "{}", '{"unit": "C"', '{"unit": "C"} ', '{\n\n"unit": "C"}'):
-        assert not permits(PLAIN, lark, wrong)
+        assert not model.permits(lark, wrong)
 
 
 @both_vocabularies
-def test_a_model_may_reason_freely_before_its_json(vocabulary):
-    begun, possible, over = (
-        json_grammar(vocabulary, UNIT, thinking)
-        for thinking in (ReasoningState.BEGUN, ReasoningState.POSSIBLE, ReasoningState.OVER)
-    )
+def test_a_model_may_reason_freely_before_its_json(special):
+    model = Model(HERMES, special)
+    states = (ReasoningState.BEGUN, ReasoningState.POSSIBLE, OVER)
+    begun, possible, over = (model.lark(UNIT, state=state) for state in states)
     thought, answer = "a < b\n{</think>\n\n", '{"unit": "C"}'
-    assert permits(vocabulary, begun, thought + answer)
-    assert not permits(vocabulary, begun, f"{thought}Sure! {answer}")
-    assert permits(vocabulary, possible, f"<think>{thought}{answer}")
-    assert permits(vocabulary, possible, answer)
-    assert not permits(vocabulary, over, f"<think>{thought}{answer}")
+    assert model.permits(begun, thought + answer)
+    assert not model.permits(begun, f"{thought}Sure! {answer}")
+    assert model.permits(possible, f"<think>{thought}{answer}")
+    assert model.permits(possible, answer)
+    assert not model.permits(over, f"<think>{thought}{answer}")
 
 
 @both_vocabularies
-@pytest.mark.parametrize("form", CallForm)
-@pytest.mark.parametrize("parallel", [True, False])
-def test_whatever_a_forced_call_samples_is_parsed_as_valid_calls(vocabulary, form, parallel):
-    tools = Tools(form, ("get", "get_more"), parallel)
-    grammar = Grammar(vocabulary)
-    grammar.allow_calls(tools, dict.fromkeys(tools.names, UNIT))
-    chance, counts, names = random.Random(1), set(), set()
-    for _ in range(20):
-        constraint, parser, deltas = (
-            Constraint(vocabulary, grammar.lark(None)),
-            Parser(None, tools),
-            [],
-        )
-        while (token := chance.choice(allowed(constraint))) != EOS:
-            constraint.accept(token)
-            deltas.append(parser.feed(vocabulary.text_of(token)))
-        whole = gathered([*deltas, parser.feed("", last=True)])
-        assert (constraint.error, whole.text) == ("", "")
-        assert all(json.loads(arguments)["unit"] in "CF" for _, arguments in whole.calls)
+def test_gpt_oss_may_call_or_answer_in_the_order_that_it_has_learnt(special):
+    model = Model(GPT_OSS, special)
+    lark = model.lark(UNIT, Tools({"f": UNIT}), ReasoningState.POSSIBLE)
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    for header in ("final", "commentary to=functions.f json"):
+        assert model.permits(lark, f'{thought}<|channel|>{header}<|message|>{{"unit": "C"}}')
+
+
+def check_samples(model, parallel, rounds):
+    """Whatever is sampled is valid calls or an answer in the schema. Returns how many calls."""
+    tools = Tools(dict.fromkeys(("get", "get_more"), FORECAST), parallel)
+    lark, chance, counts = model.lark(UNIT, tools), random.Random(1), set()
+    for _ in range(rounds):
+        whole = model.sample(lark, tools, chance)
+        assert bool(whole.calls) != bool(whole.text)
+        for name, written in whole.calls or [("get", whole.text)]:
+            arguments = json.loads(written)
+            assert name in tools.parameters and arguments["unit"] in ("C", "F")
+            assert len(arguments.get("code", "00")) == 2
+            assert arguments.get("days") in (None, *range(10))
+            assert set(arguments.get("hours", [])) <= set(range(10))
         counts.add(len(whole.calls))
-        names.update(name for name, _ in whole.calls)
-    assert (min(counts), max(counts) > 1, names) == (1, parallel, set(tools.names))
+    return counts
 
 
-def test_a_keyword_that_cannot_be_enforced_is_refused_in_a_format_and_ignored_in_a_tool():
-    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+def check_own_turn(model):
+    """The grammar permits what the template itself prints, with reasoning if it prints that."""
+    arguments = {"code": 'a < "b"\nc' if not quotes_strings(model) else "a", "days": 3}
+    calls = [("run_code", arguments), ("run_code", arguments)][
+        : 2 if model.markup.calls.separator else 1
+    ]
+    try:
+        turn = published.turn_of(model.name, calls_message(*calls, reasoning="Hm."))
+    except TemplateError:
+        turn = published.turn_of(model.name, calls_message(*calls))
+    opened = "Hm." in turn and model.markup.reasoning.opener.strip() not in turn
+    if empty_content := model.markup.content.opener:  # Inkling's template prints it.
+        turn = turn.replace(empty_content + model.markup.reasoning.closer, "")
+    # JSON is held to one layout, and Inkling's template prints another.
+    turn = turn.replace('"code":"', '"code": "').replace(',"days":', ', "days": ')
+    for ending in model.markup.endings:
+        turn = turn.partition(ending)[0]
+    turn = turn if model.markup.reasoning.opener[0] == "\n" else turn.lstrip("\n")
+    state = ReasoningState.BEGUN if opened else ReasoningState.POSSIBLE
+    lark = model.lark(UNIT, Tools(published.PARAMETERS), state)
+    assert model.permits(lark, turn.rstrip()), turn
+
+
+def quotes_strings(model):
+    return model.markup.calls.tagged and model.markup.calls.tagged.quoted
+
+
+@both_vocabularies
+@pytest.mark.parametrize("name", FORMS)
+def test_beside_a_schema_a_model_may_call_or_answer(name, special):
+    model = Model(name, special)
+    check_own_turn(model)
+    assert check_samples(model, parallel=False, rounds=20) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "token"),
+    [("deepseek-ai-DeepSeek-V4", "\uff5cDSML\uff5c"), ("MiniMax-M3", "]<]minimax[>[")],
+)
+def test_a_special_token_may_be_only_part_of_a_tag(name, token):
+    model = Model(name, [token])
+    check_own_turn(model)
+    assert check_samples(model, parallel=False, rounds=20) == {0, 1}
+
+
+def test_parallel_calls_may_be_forced():
+    assert max(check_samples(Model(CODER), parallel=True, rounds=60)) > 1
+
+
+@pytest.mark.full
+@both_vocabularies
+def test_every_published_template_with_tools_has_a_grammar_for_them(subtests, special):
+    for name in published.all_names():
+        if template_of(name).markup.calls:
+            with subtests.test(name):
+                model = Model(name, special)
+                check_own_turn(model)
+                assert {0, 1} <= check_samples(model, parallel=True, rounds=30)
+
+
+@pytest.mark.parametrize("name", [HERMES, CODER])
+def test_a_keyword_that_cannot_be_enforced_is_refused_in_a_format_and_ignored_in_a_tool(name):
+    model = Model(name)
+    properties = {"a": {"type": "array", "uniqueItems": True}}
     with pytest.raises(Refused, match="uniqueItems"):
-        Constraint(PLAIN, json_grammar(PLAIN, schema))
-    grammar = Grammar(PLAIN)
-    grammar.allow_calls(Tools(CallForm.MISTRAL_NAMED, ["f"]), {"f": schema})
-    assert permits(PLAIN, grammar.lark(None), '[TOOL_CALLS]f[ARGS]{"a": [1, 1]}')
+        GrammarMatcher(model.vocabulary, model.lark({"properties": properties}))
+    properties["b"] = {"type": "string", "pattern": "(?=x)"} if name == CODER else {}
+    turn = published.turn_of(name, calls_message(("f", {"a": [1, 1], "b": "y"})))
+    turn = turn[turn.index("<tool_call>") : turn.index("<|im_end|>")]
+    assert model.permits(model.lark(tools=Tools({"f": {"properties": properties}})), turn)
 
 
 def test_a_continued_answer_goes_on_inside_the_schema():
-    lark = json_grammar(PLAIN, UNIT)
-    assert allowed(Constraint(PLAIN, lark, '{"unit": "')) == [ord("C"), ord("F")]
+    model = Model(HERMES)
+    lark = model.lark(UNIT)
+    assert allowed(GrammarMatcher(model.vocabulary, lark, '{"unit": "')) == [ord("C"), ord("F")]
     with pytest.raises(Refused, match="does not follow the schema"):
-        Constraint(PLAIN, lark, "Sure!")
+        GrammarMatcher(model.vocabulary, lark, "Sure!")
 
 
 def test_a_broken_constraint_allows_only_the_end():
-    constraint = Constraint(PLAIN, json_grammar(PLAIN, UNIT))
-    constraint.accept(ord("x"))
-    assert constraint.error
-    assert allowed(constraint) == [EOS]
+    model = Model(HERMES)
+    matcher = GrammarMatcher(model.vocabulary, model.lark(UNIT))
+    matcher.accept(ord("x"))
+    assert matcher.error
+    assert allowed(matcher) == [EOS]

@@ -13,10 +13,15 @@ from engines.messages import Finish, Generation, Usage
 from engines.worker.driver import Step
 from engines.worker.instance import DriverInstance
 from engines.worker.request import SamplingParams
-from tests.support.scripted import BOS, ScriptedDriver, answer, chat, slowly_forever
+from tests.support.scripted import BOS, SPECIALS, ScriptedDriver, answer, chat, slowly_forever
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}|{% endfor %}"
-MISTRAL = TEMPLATE + "{# tools [TOOL_CALLS] [ARGS] #}"
+WITH_TOOLS = (
+    "{{ tools }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+    "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
+    "{% endfor %}</s>{% endfor %}"
+)
+THINKS = "{% if add_generation_prompt %}<think>{% endif %}{# </think> #}"
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
@@ -64,6 +69,12 @@ async def test_an_answer_ends_with_its_usage(start):
     assert (whole.text, whole.finish) == ("Héllo 😀", Finish("stop", Usage(4, 13)))
     assert driver.prompt() == "<s>Hi|"
     assert await instance.count_tokens(chat()) == 4
+
+
+async def test_it_shows_a_chats_prompt_and_its_control_tokens(start):
+    instance = await start(ScriptedDriver())
+    assert await instance.render(chat()) == "<s>Hi|"
+    assert set(await instance.control_tokens()) == set(SPECIALS)
 
 
 async def test_sampling_is_neutral_unless_asked(start):
@@ -134,7 +145,7 @@ async def test_a_completion_has_no_template_and_no_markup(start):
 
 async def test_reasoning_and_calls_are_split_out_though_marked_by_control_tokens(start):
     written = 'Hm.</think>Wait.[TOOL_CALLS]f[ARGS]{"a": 1}'
-    instance = await start(ScriptedDriver(written, written, written), MISTRAL + "<think>\n")
+    instance = await start(ScriptedDriver(written, written, written), WITH_TOOLS + THINKS)
     whole = await answer(instance, chat(tools=TOOLS))
     assert (whole.reasoning, whole.text, whole.calls) == ("Hm.", "Wait.", [["f", '{"a": 1}']])
     assert whole.finish.reason == "tool_calls"
@@ -145,9 +156,28 @@ async def test_reasoning_and_calls_are_split_out_though_marked_by_control_tokens
 
 async def test_a_continuation_resumes_after_the_reasoning(start):
     driver = ScriptedDriver(" blue")
-    whole = await answer(await start(driver, TEMPLATE + "<think>"), chat(prefix="The sky is"))
+    whole = await answer(await start(driver, TEMPLATE + THINKS), chat(prefix="The sky is"))
     assert driver.prompt() == "<s>Hi|<think>\n</think>\n\nThe sky is"
     assert (whole.text, whole.reasoning) == (" blue", "")
+
+
+@pytest.mark.parametrize("ending", ["<|im_end|>", "<|no_single_token|>"])
+async def test_an_answer_ends_where_only_the_template_says_that_a_turn_does(start, ending):
+    instance = await start(ScriptedDriver(f"Yes.{ending}No."), TEMPLATE.replace("|", ending))
+    whole = await answer(instance, chat())
+    assert (whole.text, whole.finish.reason) == ("Yes.", "stop")
+
+
+async def test_the_first_delta_counts_the_prompt_if_asked(start):
+    request = msgspec.structs.replace(chat(), early_usage=True)
+    first, second, _ = [e async for e in (await start(ScriptedDriver("ab"))).generate(request)]
+    assert (first.usage, second.usage) == (Usage(4, 1), None)
+
+
+async def test_tokens_that_the_parser_holds_back_count_as_progress(start):
+    instance = await start(ScriptedDriver("<think>"))
+    await answer(instance, chat())
+    assert (await instance.metrics()).withheld == len("<think>")
 
 
 async def test_logprobs_come_with_their_text_and_bytes(start):

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from engines.worker.driver import Constraint
+from engines.worker.driver import GrammarMatcher
 from engines.worker.logits import forbidden, scored
 from tests.support.scripted import byte_vocabulary
 
@@ -20,5 +20,5 @@ def test_scores_are_normalised_and_ranked_however_large_the_logits():
 
 
 def test_logits_past_the_vocabulary_are_forbidden():
-    mask = forbidden(Constraint(byte_vocabulary(), "start: /[ab]/"), 1024)
+    mask = forbidden(GrammarMatcher(byte_vocabulary(), "start: /[ab]/"), 1024)
     assert np.flatnonzero(~mask).tolist() == [ord("a"), ord("b")]

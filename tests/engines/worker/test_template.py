@@ -3,10 +3,9 @@ import json
 import pytest
 
 from engines.errors import BadWeights, Refused
-from engines.worker.markup import CallForm, ReasoningState, call_form, reasoning_after
 from engines.worker.request import RequestFields
 from engines.worker.template import Template
-from tests.support import real
+from tests.support.published import source_of
 
 TOOL = {"type": "function", "function": {"name": "f", "description": "<é>", "parameters": {}}}
 CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -78,30 +77,21 @@ def test_a_broken_template_names_the_setting_that_replaces_it():
         Template("\n{% if %}")
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("name", "form", "thinking"),
-    [
-        ("Qwen-Qwen2.5-7B-Instruct", CallForm.HERMES, ReasoningState.UNSUPPORTED),
-        ("Qwen-Qwen3-0.6B", CallForm.HERMES, ReasoningState.POSSIBLE),
-        (
-            "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
-            CallForm.HERMES,
-            ReasoningState.UNSUPPORTED,
-        ),
-        ("meta-llama-Llama-3.1-8B-Instruct", CallForm.LLAMA3, ReasoningState.UNSUPPORTED),
-        ("meta-llama-Llama-3.3-70B-Instruct", CallForm.LLAMA3, ReasoningState.UNSUPPORTED),
-        ("mistralai-Mistral-Nemo-Instruct-2407", CallForm.MISTRAL_LIST, ReasoningState.UNSUPPORTED),
-        ("Mistral-Small-3.2-24B-Instruct-2506", CallForm.MISTRAL_NAMED, ReasoningState.UNSUPPORTED),
-        ("Qwen3-Coder", None, ReasoningState.UNSUPPORTED),
-    ],
-)
-def test_published_templates_render_a_round_of_tool_use(name, form, thinking):
-    source = real.tool_template().with_name(f"{name}.jinja").read_text()
-    parameters = {"type": "object", "properties": {}}
-    tool = {**TOOL, "function": {**TOOL["function"], "parameters": parameters}}
-    prompt = render(source, HISTORY, tools=[tool])
-    assert "42" in prompt
-    assert "<é>" in prompt
-    assert call_form(source) is form
-    assert reasoning_after(prompt, source).state is thinking
+def test_either_name_for_thinking_reaches_the_template():
+    assert render("{{ enable_thinking }} {{ thinking }}", reasoning_effort="none") == "False False"
+
+
+def test_a_template_that_prints_arguments_as_they_come_is_given_json():
+    prompt = render(source_of("meetkai-functionary-medium-v3.2"), HISTORY, tools=[TOOL])
+    assert '>>>f\n{"a": 1}' in prompt
+
+
+def test_a_template_that_prints_only_ids_is_given_ids_that_name_the_tool():
+    source = (
+        "{{ tools }}{% for m in messages %}{{ m.tool_call_id }}{{ m.content }}"
+        "{% for call in m.tool_calls %}<|call|>{{ call.id }}<|arguments|>"
+        "{{ call.function.arguments | tojson }}{% endfor %}<|end|>{% endfor %}"
+    )
+    assert render(source, HISTORY).endswith(
+        '<|call|>functions.f:0<|arguments|>{"a": 1}<|end|>functions.f:042<|end|>'
+    )

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.worker.scanner import Stops
+from engines.worker.stops import Stops
 
 TEXT = st.text("ab\n", max_size=6)
 

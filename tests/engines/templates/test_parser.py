@@ -7,19 +7,30 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.worker.markup import CallForm, Reasoning, ReasoningState
-from engines.worker.parser import Parser, Tools
+from engines.templates.calls import Tools
+from engines.templates.markup import ReasoningState
+from engines.templates.parser import Parser
+from tests.support.published import template_of
 from tests.support.scripted import gathered
 
-HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED = CallForm
+HERMES, LLAMA3 = "Qwen-Qwen3-0.6B", "meta-llama-Llama-3.1-8B-Instruct"
+MISTRAL_LIST = "mistralai-Mistral-Nemo-Instruct-2407"
+MISTRAL_NAMED = "Mistral-Small-3.2-24B-Instruct-2506"
+GPT_OSS, KIMI, CODER = "openai-gpt-oss-120b", "moonshotai-Kimi-K2", "Qwen3-Coder"
+JSON_FORMS = [HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED]
 NAMES = ("f", "get.time-2")
 F = '{"name": "f", "arguments": {"a": 1}}'
+KIMI_ARGUMENTS = '<|tool_call_argument_begin|> {"a": 1} <|tool_call_end|>'
 CALL = ["f", '{"a": 1}']
 
 
-def parse(pieces, form=None, thinking=ReasoningState.POSSIBLE, *, parallel=True, continuing=False):
-    tools = Tools(form, NAMES, parallel) if form else None
-    parser = Parser(Reasoning(thinking), tools, continuing=continuing)
+def parser_of(form, thinking=ReasoningState.POSSIBLE, *, parallel=True, **options):
+    tools = Tools({name: {} for name in NAMES}, parallel) if form else None
+    return Parser(template_of(form or HERMES).markup, thinking, tools, **options)
+
+
+def parse(pieces, form=None, *state, **options):
+    parser = parser_of(form, *state, **options)
     deltas = [*map(parser.feed, pieces), parser.feed("", last=True)]
     assert parser.done
     msgspec.json.encode(deltas)
@@ -51,7 +62,9 @@ def cut(text, places):
         ),
         (LLAMA3, '{"name": "f", "parameters": {"a": 1}}', "", [CALL]),
         (LLAMA3, '{"type": "function", "name": "f", "parameters": {"a": 1}}', "", [CALL]),
-        (LLAMA3, f"Wait.<|python_tag|>{F}; {F}", "Wait.", [CALL, CALL]),
+        (LLAMA3, f"{F}; {F}", "", [CALL, CALL]),
+        (KIMI, f"<|tool_call_begin|> functions.f:12 {KIMI_ARGUMENTS}", "", [CALL]),
+        ("meetkai-functionary-medium-v3.2", 'all\nOn it.>>>f\n{"a": 1}', "On it.", [CALL]),
         (MISTRAL_LIST, f"[TOOL_CALLS] [{F}, {F}]", "", [CALL, CALL]),
         (MISTRAL_NAMED, '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]f{"a": 1}', "", [CALL, CALL]),
         (MISTRAL_NAMED, '[TOOL_CALLS]f[CALL_ID]abcdef123[ARGS]{"a": 1}', "", [CALL]),
@@ -74,6 +87,9 @@ def test_calls_are_read_as_models_write_them(form, written, text, calls):
         (LLAMA3, '{"city": "Paris", "name": "f"}'),
         (LLAMA3, f"For example: {F}"),
         (MISTRAL_LIST, "[TOOL_CALLS] none"),
+        (CODER, "#include <functional>, or <function=unknown>"),
+        ("GLM-4.7-Flash", "The <tool_call> tag begins one."),
+        (GPT_OSS, "An answer with no header."),
     ],
 )
 def test_what_is_not_a_call_stays_text(form, written):
@@ -81,7 +97,7 @@ def test_what_is_not_a_call_stays_text(form, written):
 
 
 def test_arguments_stream_before_the_call_is_whole():
-    parser = Parser(tools=Tools(HERMES, NAMES))
+    parser = parser_of(HERMES)
     (first,) = parser.feed('<tool_call>{"name": "f", "arguments": {"file": "ab').tool_calls
     (second,) = parser.feed("cd").tool_calls
     assert (first.name, first.arguments) == ("f", '{"file": "ab')
@@ -89,7 +105,7 @@ def test_arguments_stream_before_the_call_is_whole():
 
 
 def test_a_json_answer_is_not_held_back_as_a_possible_call():
-    assert Parser(tools=Tools(LLAMA3, NAMES)).feed('{"city": "Pa').text == '{"city": "Pa'
+    assert parser_of(LLAMA3).feed('{"city": "Pa').text == '{"city": "Pa'
 
 
 def test_only_one_call_is_read_when_parallel_calls_are_off():
@@ -99,10 +115,11 @@ def test_only_one_call_is_read_when_parallel_calls_are_off():
 @pytest.mark.parametrize(
     ("thinking", "written", "reasoning", "text"),
     [
-        (ReasoningState.POSSIBLE, "\n<think>\nHm.\n</think>\n\nYes.", "Hm.\n", "Yes."),
+        (ReasoningState.POSSIBLE, "\n<think>\nHm.\n</think>\n\nYes.", "Hm.", "Yes."),
         (ReasoningState.BEGUN, "Hm.</think>Yes.", "Hm.", "Yes."),
         (ReasoningState.BEGUN, "<think>Hm. </thi", "Hm. </thi", ""),
-        (ReasoningState.BEGUN, f"<tool_call>{F}</think>No.", f"<tool_call>{F}", "No."),
+        (ReasoningState.BEGUN, "A <tool_call> tag?</think>No.", "A <tool_call> tag?", "No."),
+        (ReasoningState.POSSIBLE, "</think>\nYes.", "", "Yes."),
         (ReasoningState.POSSIBLE, " A <think> tag</think>", "", " A <think> tag</think>"),
     ],
 )
@@ -110,12 +127,66 @@ def test_reasoning_is_split_from_content(thinking, written, reasoning, text):
     assert parse(written, HERMES, thinking) == (reasoning, text, [])
 
 
+def test_a_call_ends_reasoning_that_was_left_open_unless_a_grammar_did_not_see_it():
+    written = f"Hm.<tool_call>{F}</tool_call>"
+    assert parse(written, HERMES, ReasoningState.BEGUN) == ("Hm.", "", [CALL])
+    assert parse(written, HERMES, ReasoningState.BEGUN, constrained=True) == (written, "", [])
+
+
+NEXT = "<|end|><|start|>assistant"
+ANALYSIS = f"<|channel|>analysis<|message|>Hm.{NEXT}"
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        ("<|channel|>commentary to=functions.f <|constrain|>json<|message|>", ""),
+        ("<|channel|>commentary to=functions.f<|message|>", ""),
+        ("<|channel|>analysis to=functions.f code<|message|>", ""),
+        (" to=functions.f<|channel|>commentary <|constrain|>json<|message|>", ""),
+        (
+            f"<|channel|>commentary<|message|>Looking.{NEXT}"
+            "<|channel|>commentary to=functions.f json<|message|>",
+            "Looking.",
+        ),
+    ],
+)
+def test_gpt_oss_addresses_a_call_anywhere_in_a_header(written, text):
+    written = f'{ANALYSIS}{written}{{"a": 1}}'
+    assert parse([written], GPT_OSS) == parse(written, GPT_OSS) == ("Hm.", text, [CALL])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>final <|constrain|>json<|message|>",
+        "<|channel|>commentary to=assistant<|channel|>final<|message|>",
+    ],
+)
+def test_gpt_oss_says_more_in_an_answers_header_than_its_template_does(header):
+    assert parse(f"{ANALYSIS}{header}Yes.", GPT_OSS) == ("Hm.", "Yes.", [])
+
+
+def test_an_answer_streams_from_the_end_of_its_header():
+    assert parser_of(GPT_OSS).feed("<|channel|>final<|message|>Y").text == "Y"
+
+
+def test_a_control_token_out_of_place_is_left_out():
+    control = frozenset({"<|channel|>", "<|end|>", "<tool_call>"})
+    written = "<|channel|>final<|message|>a<|channel|>b<|end|>"
+    assert parse(written, GPT_OSS, control=control) == ("", "ab", [])
+    assert parse('<tool_call>{"name": 3}', HERMES, control=control) == ("", '{"name": 3}', [])
+
+
 def test_a_continued_answer_keeps_its_first_space_and_begins_nothing_anew():
     assert parse(f" <think>{F}", LLAMA3, continuing=True) == ("", f" <think>{F}", [])
-    assert parse(f" <tool_call>{F}", HERMES, continuing=True) == ("", " ", [CALL])
+    assert parse(f" <tool_call>{F}", HERMES, continuing=True) == ("", "", [CALL])
 
 
+OTHER_FORMS = [GPT_OSS, KIMI, CODER, "google-gemma-4-31B-it", "LFM2.5-8B-A1B"]
 FRAGMENTS = [
+    *("<|channel|>", "<|message|>", " to=functions.", "<function=f>", "<parameter=a>", "'"),
+    *("</parameter>", "</function>", "<|tool_call>call:f{", '<|"|>', "<|tool_call_start|>[f(a="),
     *("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
     *("<think>", "</think>", "<tool", "</", '"name"', '"arguments"', '"parameters"', '"f"', "f"),
     *('{"name": "f", ', '"arguments": ', F, "null", r"\ud800", "é😀", *'{}[]",:;\\< \n'),
@@ -145,14 +216,19 @@ def write(form, calls):
     }[form]
 
 
-@given(st.sampled_from(CallForm), CALLS, PLACES)
+@given(st.sampled_from(JSON_FORMS), CALLS, PLACES)
 def test_any_calls_come_back_whole_whatever_their_arguments_hold(form, calls, places):
     reasoning, text, found = parse(cut(f"<think>Hm.</think>{write(form, calls)}", places), form)
     assert (reasoning, text) == ("Hm.", "")
     assert [(name, json.loads(arguments)) for name, arguments in found] == calls
 
 
-@given(TEXT, st.sampled_from([None, *CallForm]), st.sampled_from(ReasoningState), PLACES)
+@given(
+    TEXT,
+    st.sampled_from([None, *JSON_FORMS, *OTHER_FORMS]),
+    st.sampled_from(ReasoningState),
+    PLACES,
+)
 def test_any_split_gives_the_same_result(written, form, thinking, places):
     assert parse(cut(written, places), form, thinking) == parse([written], form, thinking)
 
@@ -161,7 +237,7 @@ def test_any_split_gives_the_same_result(written, form, thinking, places):
 def test_fuzzed_calls_never_raise_lose_text_or_depend_on_the_split(rounds):
     chance, with_calls = random.Random(7), 0
     for _ in range(rounds):
-        form = chance.choice(list(CallForm))
+        form = chance.choice(JSON_FORMS)
         written = write(form, [("f", {"a": [1, 'x"}']}), (NAMES[1], {})])
         for _ in range(chance.randint(1, 5)):
             at = chance.randrange(len(written) + 1)
@@ -169,7 +245,9 @@ def test_fuzzed_calls_never_raise_lose_text_or_depend_on_the_split(rounds):
         whole = _, text, calls = parse([written], form)
         places = [chance.randrange(len(written)) for _ in range(chance.randint(1, 40))]
         assert parse(cut(written, places), form) == whole, written
-        assert calls or text == written or written.lstrip().startswith("<think>"), written
+        assert calls or text == written or written.lstrip().startswith(("<think>", "</think>")), (
+            written
+        )
         with_calls += bool(calls)
     assert rounds / 4 < with_calls < rounds
 

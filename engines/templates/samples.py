@@ -1,0 +1,110 @@
+"""Made-up turns, rendered through a template to see what it writes around their words."""
+
+import json
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any, TypeAlias
+
+from engines.templates.jinja import compile_template
+
+Message: TypeAlias = dict[str, Any]
+
+# Words that no template has of its own.
+QUESTION, NEXT, THOUGHT, ANSWER = "zqQuestion", "zqNext", "zqThought", "zqAnswer"
+NAMES = ("zq_first", "zq_second")
+IDS = ("zqCallIdA", "zqCallIdB")  # Mistral's templates want nine letters or digits.
+EOS = "<|zqEnd|>"
+
+ARGUMENTS: Mapping[str, Any] = {
+    "text": 'a "b" <c> & {é}\n  d',
+    "digits": "12",
+    "count": 12,
+    "flag": True,
+    "nested": {"list": [1, 2], "word": "x y"},
+}
+"""A call must bring these back exactly."""
+_WORD, _COUNT = {"type": "string"}, {"type": "integer"}
+_NESTED = {"list": {"type": "array", "items": _COUNT}, "word": _WORD}
+_PROPERTIES: Mapping[str, Mapping[str, Any]] = {
+    "text": _WORD,
+    "digits": _WORD,
+    "count": _COUNT,
+    "flag": {"type": "boolean"},
+    "nested": {"type": "object", "properties": _NESTED},
+}
+PARAMETERS = {
+    "type": "object",
+    "properties": {key: {**schema, "description": "-"} for key, schema in _PROPERTIES.items()},
+    "required": ["text"],
+}
+_TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "-", "parameters": PARAMETERS}}
+    for name in NAMES
+]
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+def assistant(content: object = "", reasoning: str | None = None) -> Message:
+    fields = {} if reasoning is None else dict.fromkeys(_REASONING_FIELDS, reasoning)
+    return {"role": "assistant", "content": content, **fields}
+
+
+def tool_calls(
+    arguments: Sequence[Mapping[str, Any]], *, as_text: bool = False, ids: Sequence[str] = IDS
+) -> list[Message]:
+    functions = (
+        {"name": name, "arguments": json.dumps(each, ensure_ascii=False) if as_text else each}
+        for name, each in zip(NAMES, arguments, strict=False)
+    )
+    return [
+        {"id": call_id, "type": "function", "function": function}
+        for call_id, function in zip(ids, functions, strict=False)
+    ]
+
+
+class Samples:
+    """Each method gives what follows the user's question, or "" if the template objects."""
+
+    def __init__(self, source: str) -> None:
+        self._template = compile_template(source)
+        self.shows_tools = NAMES[0] in self._render([], tools=True, prompt=True)
+        # A template that is only for tools fails without them.
+        self._needs_tools = not self._render([], tools=False, prompt=True)
+
+    def prompt(self, *, thinking: bool | None = True, tools: bool = False) -> str:
+        """With `thinking` as `None`, it is left to the template."""
+        return _after_question(self._render([], tools or self._needs_tools, True, thinking))
+
+    def turn(self, message: Message, *, followed: bool = False) -> str:
+        """If it is `followed` by the user or by a tool's result, up to where their words begin."""
+        tools = self._needs_tools or "tool_calls" in message
+        following = {"role": "user", "content": NEXT}
+        if "tool_calls" in message:
+            call = message["tool_calls"][0]
+            following |= {"role": "tool", "tool_call_id": call["id"], "name": NAMES[0]}
+        rest = [following] if followed else []
+        # Some templates want every turn to say what it thought, if only nothing.
+        text = self._render([message, *rest], tools) or self._render(
+            [assistant(reasoning="") | message, *rest], tools
+        )
+        return _after_question(text).partition(NEXT)[0]
+
+    def _render(
+        self, turns: list[Message], tools: bool, prompt: bool = False, thinking: bool | None = True
+    ) -> str:
+        switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        try:
+            return self._template.render(
+                switches,
+                messages=[{"role": "user", "content": QUESTION}, *deepcopy(turns)],
+                tools=deepcopy(_TOOLS) if tools else None,
+                add_generation_prompt=prompt,
+                bos_token="",
+                eos_token=EOS,
+            )
+        except Exception:  # A template can fail in any way that Python can.
+            return ""
+
+
+def _after_question(text: str) -> str:
+    return text.rpartition(QUESTION)[2] if QUESTION in text else ""
