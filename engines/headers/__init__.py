@@ -27,7 +27,9 @@ def inspect(spec: Spec, *, as_gguf: bool = False) -> ModelInfo:
         raise BadWeights("There are no weights to read. Name them with `weights`.")
     info = model(spec.weights)
     draft = model(spec.draft) if spec.draft else None
-    projectors = [locate(spec.mmproj, projector=True)] if spec.mmproj else []
+    projectors = (
+        [locate(spec.mmproj, projector=True)] if spec.mmproj and spec.mmproj != "off" else []
+    )
     adapters = [locate(source) for source in spec.lora.values()]
     parts: list[ModelInfo | Weights | None] = [info, draft, *projectors, *adapters]
     return replace(
@@ -64,7 +66,7 @@ def _read_model_info(weights: Weights) -> ModelInfo:
 
 
 def converted(info: ModelInfo) -> ModelInfo:
-    """The q8_0 GGUF that conversion will make of these weights."""
+    """The GGUF that conversion will make of these weights, without their projector."""
     if info.format is Format.GGUF:
         return info
     if info.format in (Format.AWQ, Format.EXL2, Format.EXL3):
@@ -72,7 +74,10 @@ def converted(info: ModelInfo) -> ModelInfo:
             f"llama.cpp cannot read or convert {info.format.upper()} weights. Use a GGUF of the "
             "model, or its 16-bit original."
         )
-    in_layers, elsewhere = _Q8_0_BITS / info.layer_bits, _Q8_0_BITS / info.float_bits
+    # These are small, and at q8_0 their scores are off by up to 0.02, enough to swap two documents.
+    is_reranker = info.pooling == "rank" and info.architecture in ("bert", "distilbert")
+    precision, bits = ("F16", 16) if is_reranker else ("Q8_0", _Q8_0_BITS)
+    in_layers, elsewhere = bits / info.layer_bits, bits / info.float_bits
     layers = tuple(
         replace(
             layer,
@@ -81,16 +86,21 @@ def converted(info: ModelInfo) -> ModelInfo:
         )
         for layer in info.layers
     )
-    rest_bytes = int((info.weights_bytes - info.layer_bytes) * elsewhere)
+    # BERT's has a second copy of its token table, for the document's token type.
+    copy_bytes = info.embedding_bytes if is_reranker and info.architecture == "bert" else 0
+    text_bytes = info.weights_bytes - info.vision_bytes + copy_bytes
+    rest_bytes = int((text_bytes - info.layer_bytes) * elsewhere)
     return replace(
         info,
         format=Format.GGUF,
-        precision="Q8_0",
+        precision=precision,
         converted=True,
         vision=False,
+        vision_bytes=0,
+        vocabulary=info.vocabulary * (2 if copy_bytes else 1),
         layers=layers,
         weights_bytes=sum(layer.weights_bytes for layer in layers) + rest_bytes,
-        embedding_bytes=int(info.embedding_bytes * elsewhere),
+        embedding_bytes=int((info.embedding_bytes + copy_bytes) * elsewhere),
     )
 
 

@@ -1,6 +1,7 @@
 """Converts safetensors to GGUF with llama.cpp's own scripts, once, and keeps the result."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -16,11 +17,15 @@ from engines.headers import converted, read_model_info
 from engines.installs import conda, environment
 from engines.installs.commands import CommandFailed, run
 from engines.llamacpp import source
+from engines.llamacpp.encoder_limits import dense_folders
 from engines.llamacpp.source import llamacpp_source
 from engines.progress import Progress
 from engines.sizing import format_bytes
+from engines.spec import Task
 from engines.weights import locate
 from engines.weights.base import Weights, fingerprint, require_space
+
+log = logging.getLogger(__name__)
 
 # conda-forge has torch for the CPU on every platform; the package index's is 3 GB with CUDA.
 _PACKAGES = (
@@ -33,13 +38,15 @@ _PACKAGES = (
     "requests",
 )
 _CHILD = Path(__file__).with_name("convert_child.py")
+# The version of what `convert_child.py` adds for an encoder. Other models' keys do without it.
+_ENCODER_FORMAT = "encoder-1"
 
 Check: TypeAlias = Callable[[str], None]
 """Called with llama.cpp's name for the architecture before anything is written. It may raise."""
 
 
 def as_gguf(weights: Weights, progress: Progress, check: Check = lambda _: None) -> Path:
-    """The weights as llama.cpp reads them: as they are if GGUF, else at q8_0. Blocks."""
+    """The weights as llama.cpp reads them: as they are if GGUF, or else converted. Blocks."""
     if weights.is_gguf:
         return weights.fetch(progress)
 
@@ -49,10 +56,38 @@ def as_gguf(weights: Weights, progress: Progress, check: Check = lambda _: None)
         return [*script, folder, "--model-name", _name(weights)]
 
     def convert(folder: Path) -> None:
-        size_bytes = converted(read_model_info(weights)).weights_bytes
-        _convert(weights, command, "q8_0", size_bytes, folder, progress, check)
+        info = converted(read_model_info(weights))
+        precision = info.precision.lower()
+        _convert(weights, command, precision, info.weights_bytes, folder, progress, check)
+        if info.task is Task.EMBEDDING and _outdated_conversion(weights):
+            log.warning(
+                "%s was converted again, to follow its tokenizer exactly. Its vectors change for "
+                "Korean text, and if it is a cased model, for capitals and accents. Rebuild any "
+                "index that holds such text.",
+                weights.source,
+            )
 
-    return _once([weights], convert, progress)
+    return _once(_folder(weights.identity, *_format(weights)), weights, convert, progress)
+
+
+def require_same_vectors(weights: Weights) -> None:
+    """Refuse to add the Dense layers that an earlier conversion left out, under an index."""
+    if dense_folders(weights) and (outdated := _outdated_conversion(weights)):
+        raise BadWeights(
+            f"{weights.source} was converted without its Dense layers, so its vectors were wrong, "
+            f"and the right ones cannot share an index with them. Delete {outdated} and rebuild "
+            "the index; or name that file as the weights, to go on as before."
+        )
+
+
+def _format(weights: Weights) -> list[str]:
+    is_bert = read_model_info(weights).architecture in ("bert", "distilbert")
+    return [_ENCODER_FORMAT] if is_bert or dense_folders(weights) else []
+
+
+def _outdated_conversion(weights: Weights) -> Path | None:
+    """An encoder's GGUF from before `_ENCODER_FORMAT`."""
+    return next(_folder(weights.identity).glob("*.gguf"), None) if _format(weights) else None
 
 
 def lora_as_gguf(adapter: Weights, base: Weights, progress: Progress) -> Path:
@@ -74,20 +109,24 @@ def lora_as_gguf(adapter: Weights, base: Weights, progress: Progress) -> Path:
         size_bytes = adapter.files["adapter_model.safetensors"]
         _convert(adapter, command, "f16", size_bytes, folder, progress)
 
-    return _once([adapter, base], convert, progress)
+    return _once(_folder(adapter.identity, base.identity), adapter, convert, progress)
 
 
-def _once(inputs: list[Weights], convert: Callable[[Path], None], progress: Progress) -> Path:
+def _folder(*identities: str) -> Path:
     """Keyed by content alone, so that every spelling of a source finds the same file."""
-    key = fingerprint(source.PINNED.version, *(weights.identity for weights in inputs))
-    folder = cache_dir() / "converted" / key
+    return cache_dir() / "converted" / fingerprint(source.PINNED.version, *identities)
+
+
+def _once(
+    folder: Path, weights: Weights, convert: Callable[[Path], None], progress: Progress
+) -> Path:
     try:
         if is_whole(folder) and not any(folder.glob("*.gguf")):
             shutil.rmtree(folder)  # the file was deleted by hand, to make room
         return next(make_once(folder, lambda: convert(folder), progress).glob("*.gguf"))
     except OSError as error:
         raise BadWeights(
-            f"Could not convert {inputs[0].source}: {error}. GEARSHIFT_CACHE_DIR can name another "
+            f"Could not convert {weights.source}: {error}. GEARSHIFT_CACHE_DIR can name another "
             "folder for converted weights."
         ) from error
 

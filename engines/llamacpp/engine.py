@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from engines import headers
 from engines.base import Engine, Files, Instance, Launch, Traits
@@ -22,8 +23,9 @@ from engines.http import launched, read_listing
 from engines.installs.environment import HAS_RUN, mark, start_or_roll_back
 from engines.llamacpp import builds, flags, install, sizing
 from engines.llamacpp.builds import Build, program_in
-from engines.llamacpp.convert import as_gguf, lora_as_gguf
+from engines.llamacpp.convert import as_gguf, lora_as_gguf, require_same_vectors
 from engines.llamacpp.devices import confine
+from engines.llamacpp.encoder_limits import require_exact
 from engines.llamacpp.instance import NEUTRAL_SAMPLING, LlamaCppInstance
 from engines.llamacpp.startup_log import read_startup_log
 from engines.messages import Generation
@@ -32,6 +34,9 @@ from engines.progress import Progress
 from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec, Task
 from engines.weights import locate
+
+if TYPE_CHECKING:
+    from engines.llamacpp.encoder import Encoder
 
 # llama-server logs from a thread that it does not wait for, so on a busy machine about one failed
 # start in fifty loses its last lines. Without them, even running out of memory goes unrecognised.
@@ -64,7 +69,12 @@ class LlamaCpp(Engine):
         )
 
     def inspect(self, spec: Spec) -> ModelInfo:
-        return headers.inspect(spec, as_gguf=True)
+        info = headers.inspect(spec, as_gguf=True)
+        assert spec.weights is not None
+        if info.task is not Task.CHAT:
+            require_exact(weights := locate(spec.weights), info.task)
+            require_same_vectors(weights)
+        return info
 
     def probe(self, spec: Spec) -> str:
         program = install.find(spec.executable)
@@ -105,6 +115,8 @@ class LlamaCpp(Engine):
         if weights.is_gguf:  # before the download
             check(headers.read_model_info(weights).architecture)
         check(_architecture(gguf := as_gguf(weights, progress, check)))
+        if task := spec.task:  # Whether a conversion has a classifier shows only in the result.
+            require_exact(locate(str(gguf)), task)
         return Files(
             weights=gguf,
             draft=as_gguf(locate(spec.draft), progress) if spec.draft else None,
@@ -144,6 +156,13 @@ def _architecture(gguf: Path) -> str:
     return headers.read_model_info(locate(str(gguf))).architecture
 
 
+def _encoder(launch: Launch) -> "Encoder":
+    from engines.llamacpp.encoder import Encoder  # It imports numpy.
+
+    assert launch.info and launch.files.weights
+    return Encoder.read(launch.files.weights, launch.info.task)
+
+
 async def _put_on_trial(instance: Instance, launch: Launch) -> None:
     """A new build may load a model, and then die of its first request."""
     assert launch.info is not None
@@ -179,6 +198,8 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
         builds.holds, program, _DRAFT_ALONE.encode()
     )
     flags.fill(line, launch, drafts_alone=drafts_alone)
+    if encoder := None if info.task is Task.CHAT else await asyncio.to_thread(_encoder, launch):
+        encoder.add_flags(line)
     names, env = await confine(program, line, launch)
     if drafts_alone:
         env[_DRAFT_ALONE] = "1"
@@ -194,10 +215,13 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
     async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
         listing = await read_listing(server.client, spec.model)
         loaded = read_startup_log(server.process.output.text(), info, fit, names)
+        loaded = replace(loaded, context=listing.context_within(fit.context), build=build)
+        if encoder:
+            return encoder.around(server, spec.model, loaded)
         instance = LlamaCppInstance(
             server,
             spec.model,
-            replace(loaded, context=listing.context_within(fit.context), build=build),
+            loaded,
             adapters=list(launch.files.lora),
             configured=[n for n in NEUTRAL_SAMPLING if line.is_given(f"--{n.replace('_', '-')}")],
             has_logprobs=not launch.files.draft or flags.is_recent(line),

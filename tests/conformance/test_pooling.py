@@ -42,6 +42,5 @@ async def test_scores_documents_in_order_from_0_to_1(variant, tmp_path):
     async with started(launch) as instance:
         ranking = await instance.rerank(QUERY, DOCUMENTS)
     moon, bread = ranking.scores
-    # The model gives 0.9996. llama.cpp marks no token as the second text, and so gives 0.024.
-    assert 0 <= moon < 0.001 and 0.01 < bread <= 1
+    assert 0 <= moon < 0.001 and 0.999 < bread <= 1  # transformers gives 0.9996
     assert ranking.usage.prompt_tokens > 30

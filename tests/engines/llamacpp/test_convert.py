@@ -12,15 +12,18 @@ from pathlib import Path
 import httpx
 import pytest
 
+from engines.atomic import make_once
 from engines.errors import BadWeights
 from engines.folders import cache_dir
 from engines.headers import read_model_info
-from engines.llamacpp.convert import as_gguf, lora_as_gguf
+from engines.llamacpp.convert import as_gguf, lora_as_gguf, require_same_vectors
+from engines.llamacpp.source import PINNED
 from engines.model_info import Format
 from engines.progress import Progress
 from engines.spec import Task
 from engines.weights import locate
-from tests.support import real
+from engines.weights.base import fingerprint
+from tests.support import made_up, real
 from tests.support.progress import Recorder
 
 
@@ -62,16 +65,16 @@ def serving(folder, *flags):
 
 
 @pytest.mark.parametrize(
-    ("made", "task"),
+    ("made", "precision", "task"),
     [
-        (real.smol_gguf, Task.CHAT),
-        (real.minilm_gguf, Task.EMBEDDING),
-        (real.reranker_gguf, Task.RERANK),
+        (real.smol_gguf, "Q8_0", Task.CHAT),
+        (real.minilm_gguf, "Q8_0", Task.EMBEDDING),
+        (real.reranker_gguf, "F16", Task.RERANK),
     ],
 )
-def test_each_kind_of_model_converts(made, task):
+def test_each_kind_of_model_converts(made, precision, task):
     info = read_model_info(locate(str(made())))
-    assert (info.format, info.precision, info.task) == (Format.GGUF, "Q8_0", task)
+    assert (info.format, info.precision, info.task) == (Format.GGUF, precision, task)
 
 
 def test_what_is_converted_already_is_returned_without_a_word():
@@ -81,17 +84,34 @@ def test_what_is_converted_already_is_returned_without_a_word():
     assert progress.lines == []
 
 
-def test_a_bert_reranker_keeps_its_pooler(tmp_path_factory):
-    documents = [
-        "Berlin has a population of 3,520,031 registered inhabitants.",
-        "Berlin is well known for its museums.",
-        "Bananas are yellow.",
-    ]
-    with serving(tmp_path_factory.mktemp("s"), "-m", real.reranker_gguf(), "--reranking") as post:
-        reply = post("/v1/rerank", query="How many people live in Berlin?", documents=documents)
-    # From transformers, with token types zeroed as in llama.cpp. With no pooler, all are near -0.1.
-    scores = [result["relevance_score"] for result in reply["results"]]
-    assert scores == pytest.approx([-2.14, -6.86, -9.53], abs=0.2)
+def converted_by_the_first_release(weights):
+    """A stand-in for its GGUF, under the key that it used."""
+    folder = cache_dir() / "converted" / fingerprint(PINNED.version, weights.identity)
+    make_once(folder, lambda: made_up.gguf(folder / "old.gguf", made_up.TINY), Progress())
+    return folder / "old.gguf"
+
+
+def test_a_chat_models_earlier_conversion_is_kept(cache):
+    old = converted_by_the_first_release(weights := locate(str(real.smol_folder())))
+    assert as_gguf(weights, Progress()) == old
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("source", "warns"), [(real.RERANKER, False), (real.MINILM, True)])
+def test_an_encoders_earlier_conversion_is_replaced(source, warns, cache, caplog):
+    old = converted_by_the_first_release(weights := locate(source))
+    assert as_gguf(weights, Progress()) != old
+    assert ("Rebuild any index" in caplog.text) == warns
+
+
+def test_dense_layers_are_not_added_under_an_index_unasked(cache, tmp_path):
+    folder = made_up.folder(tmp_path / "m", made_up.TINY)
+    (folder / "modules.json").write_text('[{"type": "models.Dense", "path": "2_Dense"}]')
+    old = converted_by_the_first_release(weights := locate(str(folder)))
+    with pytest.raises(BadWeights, match=f"Delete {old} and rebuild the index"):
+        require_same_vectors(weights)
+    old.unlink()
+    require_same_vectors(weights)
 
 
 def test_the_cost_is_said_and_checked_before_anything_is_downloaded(hub, monkeypatch, smol_files):
