@@ -3,10 +3,11 @@
 import hashlib
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from engines.errors import BadWeights
 from engines.progress import Progress
@@ -33,6 +34,19 @@ class Weights(ABC):
 
         Without `tensors`, only the configuration and tokenizer are sure to be there.
         """
+
+    @abstractmethod
+    def ggufs_nearby(self) -> Collection[str]:
+        """The GGUF files in the same folder or repository, these included. Blocks."""
+
+    @abstractmethod
+    def nearby(self, shards: list[str]) -> "Weights":
+        """Other weights among `ggufs_nearby`."""
+
+    def digest(self, name: str) -> str:
+        """The SHA-256 of one of `files`. Blocks for as long as it takes to read."""
+        with self.open(name) as file:
+            return hashlib.file_digest(cast("BufferedReader", file), "sha256").hexdigest()
 
     def _entry_point(self, folder: Path) -> Path:
         return folder / next(iter(self.files)) if self.is_gguf else folder

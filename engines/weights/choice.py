@@ -112,7 +112,7 @@ def choose_gguf(where: str, names: list[str], quant: str | None, projector: bool
         raise BadWeights(f"{where} holds no {kind}, only {_listed(names)}.")
     matches = named or (_quantised_as(quant, stems) if quant else _usual(stems, projector))
     if not matches:
-        choices = _listed({_quant(stem) or by_stem[stem] for stem in stems})
+        choices = _listed({quant_of(stem) or by_stem[stem] for stem in stems})
         raise BadWeights(f"{where} has no quantisation {quant}. It has {choices}.")
     if len(matches) > 1:
         raise BadWeights(
@@ -128,10 +128,31 @@ def choose_gguf(where: str, names: list[str], quant: str | None, projector: bool
 def require_one_model(where: str, names: list[str]) -> None:
     """A repository holds one model, but a folder may hold a whole collection."""
     models = [name for name in names if _is_wanted(name, projector=False)]
-    plain = {_QUANT.sub("", PurePosixPath(_stem(name)).name.upper()) for name in models}
-    if len({re.sub(r"[-_.]", "", name) for name in plain}) > 1:
+    if len(set(map(model_name, models))) > 1:
         files = _listed({shards_of(name)[0] for name in models})
         raise BadWeights(f"{where} holds several models. Name one of its files: {files}.")
+
+
+def model_name(name: str) -> str:
+    """A file's or model's name, less what differs between one model's files and spellings."""
+    plain = _QUANT.sub("", PurePosixPath(_stem(name) if is_gguf_name(name) else name).name.upper())
+    return re.sub(r"MMPROJ|MODEL|GGUF|GGML|[\W_]", "", plain)
+
+
+def models_among(names: Collection[str]) -> list[list[str]]:
+    """The shards of each GGUF that is whole, and is a model."""
+    firsts = sorted({shards_of(name)[0] for name in names if _is_wanted(name, projector=False)})
+    return [shards for shards in map(shards_of, firsts) if {*shards} <= {*names}]
+
+
+def projectors_among(names: Collection[str]) -> list[str]:
+    """In order of preference."""
+
+    def rank(name: str) -> tuple[list[bool], str]:
+        quant = quant_of(_stem(name))
+        return [not quant.startswith(prefix) for prefix in _PROJECTOR_ORDER], name
+
+    return sorted((name for name in names if _is_wanted(name, projector=True)), key=rank)
 
 
 def _stem(name: str) -> str:
@@ -139,7 +160,7 @@ def _stem(name: str) -> str:
     return match[1] if match else name[: -len(".gguf")]
 
 
-def _quant(stem: str) -> str:
+def quant_of(stem: str) -> str:
     """The last quantisation in the name, since a model's own name may hold another."""
     return str(["", *_QUANT.findall(stem.upper())][-1])
 
@@ -156,14 +177,14 @@ def _is_called(stem: str, text: str) -> bool:
 
 def _quantised_as(quant: str, stems: list[str]) -> list[str]:
     for spelling in (quant.upper(), f"UD-{quant.upper()}"):
-        if matches := [stem for stem in stems if _quant(stem) == spelling]:
+        if matches := [stem for stem in stems if quant_of(stem) == spelling]:
             return matches
     return []
 
 
 def _usual(stems: list[str], projector: bool) -> list[str]:
     order = _PROJECTOR_ORDER if projector else (*_MODEL_ORDER, *_PROJECTOR_ORDER)
-    quants = sorted({_quant(stem) for stem in stems})
+    quants = sorted({quant_of(stem) for stem in stems})
     for prefix in order:
         for quant in quants:
             if quant.removeprefix("UD-").startswith(prefix):

@@ -2,24 +2,30 @@
 
 import io
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO
+
+from msgspec import structs
 
 from engines.atomic import locked, write_atomically
 from engines.errors import BadWeights
 from engines.progress import Progress
 from engines.weights.base import Weights, fingerprint, require_space
 from engines.weights.choice import is_gguf_name
-from engines.weights.local import locate_on_disk
-from engines.weights.reference import (
-    Reference,
+from engines.weights.listing import (
+    HubFile,
+    Patience,
+    RateLimited,
     RepoListing,
     cache_listing,
     cached_listing,
     fetch_listing,
 )
+from engines.weights.local import locate_on_disk
+from engines.weights.reference import Reference
 from engines.weights.transfer import RangeReader, RemoteFile, partial_of
 
 # A GGUF header is up to 10 MB of vocabulary, read a few bytes at a time.
@@ -50,8 +56,23 @@ class HubWeights(Weights):
                 ) from error
         return self._entry_point(self._snapshot)
 
+    def ggufs_nearby(self) -> Collection[str]:
+        return self._ggufs.keys()
+
+    def nearby(self, shards: list[str]) -> Weights:
+        listing = structs.replace(self.listing, files={name: self._ggufs[name] for name in shards})
+        return _weights(replace(self.reference, quant=shards[0]), listing)
+
+    def digest(self, name: str) -> str:
+        return self.listing.files[name].sha256 or super().digest(name)
+
     def has(self, name: str) -> bool:
         return _size(self._snapshot / name) == self.files[name]
+
+    @property
+    def _ggufs(self) -> Mapping[str, HubFile]:
+        known = self.listing.ggufs
+        return _complete_record(self.reference, self.listing.commit) if known is None else known
 
     @property
     def _folder(self) -> Path:
@@ -106,14 +127,30 @@ def locate_on_hub(reference: Reference, projector: bool) -> Weights:
         weights = _weights(reference, listing)
         if all(map(weights.has, weights.files)):
             return weights
+    ask = partial(fetch_listing, reference, projector)
     try:
-        listing = fetch_listing(reference, projector)
-    except BadWeights:
+        listing = ask()
+    except BadWeights as error:
         if found := _left_by_another_client(reference, projector):
             return found
-        raise
+        if not isinstance(error, RateLimited):
+            raise
+        (patience := Patience()).wait(error)
+        listing = patience.call(ask)
     cache_listing(reference, projector, listing)
     return _weights(reference, listing)
+
+
+@cache
+def _complete_record(reference: Reference, commit: str) -> Mapping[str, HubFile]:
+    """Add the repository's GGUF files to an older record. Offline, that waits for the next run."""
+    try:
+        listing = fetch_listing(replace(reference, revision=commit), projector=False)
+    except BadWeights:
+        return {}
+    if record := cached_listing(reference, projector=False):
+        cache_listing(reference, False, structs.replace(record, ggufs=listing.ggufs))
+    return listing.ggufs or {}
 
 
 def _weights(reference: Reference, listing: RepoListing) -> HubWeights:

@@ -1,5 +1,7 @@
 """Weights that are on this machine already."""
 
+import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -10,6 +12,8 @@ from engines.weights.base import Weights, fingerprint
 from engines.weights.choice import (
     choose,
     is_gguf_name,
+    model_name,
+    quant_of,
     require_one_model,
     require_shards,
     shards_of,
@@ -28,6 +32,19 @@ class LocalWeights(Weights):
 
     def fetch(self, progress: Progress, *, tensors: bool = True) -> Path:
         return self._entry_point(self.folder)
+
+    def ggufs_nearby(self) -> Collection[str]:
+        place = self._entry_point(self.folder).parent
+        # A large model's shards are published in a folder such as Q4_K_M, below its projector.
+        places = [
+            place,
+            *([place.parent] if quant_of(place.name) and not model_name(place.name) else []),
+        ]
+        paths = (path for each in places for path in each.glob("*") if is_gguf_name(path.name))
+        return [os.path.relpath(path, self.folder) for path in paths if path.is_file()]
+
+    def nearby(self, shards: list[str]) -> Weights:
+        return locate_on_disk(path := os.path.normpath(self.folder / shards[0]), Path(path), False)
 
 
 def locate_on_disk(source: str, path: Path, projector: bool, quant: str | None = None) -> Weights:

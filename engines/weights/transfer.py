@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import BadWeights
-from engines.weights.reference import HubFile, Reference, Unreachable, endpoint, explained
+from engines.weights.listing import HubFile, Patience, RateLimited, Unreachable, explained
+from engines.weights.reference import Reference, endpoint
 
 # The hub refuses a single request of over 50 GB.
 _REQUEST_BYTES = 8 << 30
@@ -32,13 +33,15 @@ class RemoteFile:
 
     def read(self, start: int, end: int) -> Iterator[bytes]:
         """The bytes from `start` up to `end`, over as many connections as it takes."""
-        pauses = iter(_RETRY_SECONDS)
+        pauses, patience = iter(_RETRY_SECONDS), Patience()
         while start < end:
             try:
                 for chunk in self._request(start, min(end, start + _REQUEST_BYTES)):
                     start += len(chunk)
-                    pauses = iter(_RETRY_SECONDS)
+                    pauses, patience = iter(_RETRY_SECONDS), Patience()
                     yield chunk
+            except RateLimited as limit:
+                patience.wait(limit)
             except Unreachable:
                 if (pause := next(pauses, None)) is None:
                     raise

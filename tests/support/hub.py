@@ -36,6 +36,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.sent_bytes = 0
         self.status = None  # answer everything with this
+        self.refusals = []  # the headers of a 429, for each of the next requests
         self.cut_after_bytes = None  # of each reply
         self.allowance_bytes = None  # of all further replies together
         self.honours_ranges = True
@@ -101,6 +102,8 @@ class _Handler(BaseHTTPRequestHandler):
             f"{owner}/{model}",
             [*rest, "main", "main"][: max(2, len(rest))],
         )
+        if hub.refusals:
+            return self._json({}, 429, headers=hub.refusals.pop(0))
         if hub.status:
             return self._json({}, hub.status)
         if repo not in hub.revisions:
@@ -128,11 +131,13 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             return self._file(content)
 
-    def _json(self, body, status=200, code=None):
+    def _json(self, body, status=200, code=None, headers=()):
         data = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", len(data))
+        for name, value in dict(headers).items():
+            self.send_header(name, value)
         if code:
             self.send_header("x-error-code", code)
         self.end_headers()

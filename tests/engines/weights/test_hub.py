@@ -1,8 +1,10 @@
+import json
 import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -10,7 +12,8 @@ from huggingface_hub import constants, hf_hub_download
 from engines.errors import BadWeights
 from engines.progress import Progress
 from engines.weights import locate
-from engines.weights.reference import Reference, explained
+from engines.weights.listing import explained
+from engines.weights.reference import Reference
 from tests.support.progress import Recorder
 
 REPO, NAME = "acme/m-GGUF", "m-Q4_K_M.gguf"
@@ -179,3 +182,35 @@ def test_a_listing_cannot_name_a_file_outside_the_cache(hub):
 def test_a_failure_that_has_no_message_is_named_by_its_kind():
     with pytest.raises(BadWeights, match=r"\(TimeoutError\)"), explained(Reference(REPO)):
         raise TimeoutError
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr("engines.weights.listing.time", Mock(time=lambda: 0, sleep=waits.append))
+    return waits
+
+
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, waits):
+    hub.refusals = [{"retry-after": "120"}, {"ratelimit": '"api";r=0;t=55'}]
+    weights = locate(REPO)
+    hub.refusals = [{"retry-after": "Thu, 01 Jan 1970 00:03:00 GMT"}, {}, {"retry-after": "soon"}]
+    assert weights.fetch(Progress()).read_bytes() == CONTENT
+    assert waits == [120, 56, 180, 30, 30]
+
+
+def test_a_rate_limit_that_is_too_long_is_reported_at_once(hub, waits):
+    hub.refusals = [{"retry-after": "3600"}]
+    with pytest.raises(BadWeights, match=r"HF_TOKEN raises the limit.* in 3600 s"):
+        locate(REPO)
+    assert not waits
+
+
+def test_an_older_record_learns_its_neighbours_once_and_keeps_its_commit(hub, tmp_path):
+    path, record = fetch(), next((tmp_path / "cache").rglob("*.json"))
+    older = {key: value for key, value in json.loads(record.read_text()).items() if key != "ggufs"}
+    record.write_text(json.dumps(older))
+    hub.publish(REPO, {NAME: b"retrained", "mmproj-F16.gguf": b"other eyes"})
+    assert locate(REPO).nearby(["mmproj-F16.gguf"]).fetch(Progress()).read_bytes() == b"eyes"
+    assert "mmproj-F16.gguf" in json.loads(record.read_text())["ggufs"]
+    assert fetch() == path
