@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from engines.errors import Fault
+from engines.errors import Fault, Outage
 from engines.http.failures import failure
 from engines.messages import (
     LEAST_LOGPROB,
@@ -50,7 +50,7 @@ class EventFramer:
             unfinished += data
             if not complete:
                 if len(unfinished) > MAX_EVENT_BYTES:
-                    raise Fault(f"The engine sent an event of over {MAX_EVENT_BYTES:,} bytes.")
+                    raise Outage(f"The engine sent an event of over {MAX_EVENT_BYTES:,} bytes.")
                 return []
             data = bytes(unfinished)
             unfinished.clear()
@@ -209,7 +209,7 @@ class StreamParser:
         choice = chunk.choices[0]
         if choice.finish_reason:
             if choice.finish_reason in _BROKEN_OFF:
-                raise Fault(f"The engine broke off its answer ({choice.finish_reason}).")
+                raise Outage(f"The engine broke off its answer ({choice.finish_reason}).")
             self.reason = choice.finish_reason
             if isinstance(choice.stop_reason, str):
                 self.stop = choice.stop_reason
@@ -231,7 +231,7 @@ class StreamParser:
     def ending(self) -> tuple[Delta | Finish, ...]:
         """The last events, once the stream is over."""
         if self.reason is None:
-            raise Fault("The engine's stream ended before its answer did.")
+            raise Outage("The engine's stream ended before its answer did.")
         reason = _REASONS.get(self.reason, "stop")
         if reason != "stop" or not self._calls:
             return (Finish(reason, self.usage, self.stop),)
