@@ -22,7 +22,12 @@ from gateway.api.messages.request import (
 )
 from gateway.api.rerank import RankedList, RerankRequest, rerank
 from gateway.api.responses.output import Response, ResponseEvent
-from gateway.api.responses.request import ResponsesRequest, respond
+from gateway.api.responses.request import (
+    InputTokenCount,
+    ResponsesRequest,
+    count_input_tokens,
+    respond,
+)
 
 _HELLO = [{"role": "user", "content": "Say hello."}]
 
@@ -79,6 +84,13 @@ OPERATIONS = (
         example={"input": "Say hello."},
         reply=Response,
         event=ResponseEvent,
+    ),
+    Operation(
+        path="/v1/responses/input_tokens",
+        handle=count_input_tokens,
+        request=ResponsesRequest,
+        example={"input": "Say hello."},
+        reply=InputTokenCount,
     ),
     Operation(
         path="/v1/messages",

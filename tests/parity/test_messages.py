@@ -34,6 +34,18 @@ def test_a_message_says_what_the_same_chat_says(client, ask):
     assert (prompt_tokens(message), message.usage.output_tokens) == (chat.usage.prompt_tokens, 8)
 
 
+def test_a_stream_starts_with_the_length_of_the_prompt(claude, variant):
+    create(claude, max_tokens=1)
+    start, *_, ending, _ = claude.messages.create(**ASK, stream=True)
+    if variant == "quirky":  # It counts only at the end, so this is an estimate.
+        assert prompt_tokens(start.message) == pytest.approx(prompt_tokens(ending), rel=0.5)
+    else:
+        assert prompt_tokens(start.message) == prompt_tokens(ending)
+    if variant == "llamacpp":
+        cached = start.message.usage.cache_read_input_tokens
+        assert cached == ending.usage.cache_read_input_tokens > 0
+
+
 def test_the_stop_sequence_is_named(ask):
     stop = ask().content[0].text.split()[3]
     message = ask(stop_sequences=["never said", stop])

@@ -64,8 +64,14 @@ def test_a_hosted_tool_is_skipped_aloud(client):
     assert raw.parse().output_text == create(client).output_text
 
 
-def test_state_and_a_prompt_too_long_are_refused(ask):
-    with pytest.raises(openai.BadRequestError, match="Nothing is stored"):
-        ask(previous_response_id="resp_1")
+def test_a_stored_response_stands_for_the_conversation_so_far(client, ask):
+    first = ask()
+    whole = ask(input=[*user(STORY), *first.output, *user("Go on.")], max_output_tokens=1)
+    chained = ask(input="Go on.", previous_response_id=first.id, max_output_tokens=1)
+    assert chained.usage.input_tokens == whole.usage.input_tokens > first.usage.total_tokens
+    assert client.responses.retrieve(first.id).output_text == first.output_text
+
+
+def test_a_prompt_too_long_is_refused(ask):
     with pytest.raises(openai.BadRequestError, match="maximum context length is 2048"):
         ask(input=TOO_LONG)

@@ -1,11 +1,13 @@
 """The types of a response and of its events."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Raw, Struct
 
 from gateway.api.chat.reply import TokenLogprob
+from gateway.api.chat.request import Mode
 from gateway.api.errors import Problem
+from gateway.api.responses.tools import ResponseTool, ResponseToolChoice
 
 ItemStatus: TypeAlias = Literal["in_progress", "completed", "incomplete"]
 
@@ -20,6 +22,10 @@ class ReasoningText(Struct, tag="reasoning_text"):
     text: str
 
 
+class SummaryText(Struct, tag="summary_text"):
+    text: str
+
+
 class OutputMessage(Struct, tag="message"):
     id: str
     status: ItemStatus
@@ -28,10 +34,12 @@ class OutputMessage(Struct, tag="message"):
 
 
 class OutputReasoning(Struct, tag="reasoning"):
+    """Both lists have the whole text. Most clients show and send back only `summary`."""
+
     id: str
     status: ItemStatus
     content: list[ReasoningText]
-    summary: tuple[()] = ()
+    summary: list[SummaryText]
 
 
 class OutputCall(Struct, omit_defaults=True, kw_only=True):
@@ -50,7 +58,29 @@ class OutputCustomCall(OutputCall, tag="custom_tool_call", kw_only=True):
     input: str
 
 
-OutputItem: TypeAlias = OutputMessage | OutputReasoning | OutputFunctionCall | OutputCustomCall
+class OutputSearch(Struct):
+    id: str
+    status: ItemStatus
+    call_id: str
+    execution: Literal["server", "client"]
+
+
+class OutputSearchCall(OutputSearch, tag="tool_search_call"):
+    arguments: dict[str, Any]
+
+
+class OutputSearchResult(OutputSearch, tag="tool_search_output"):
+    tools: list[ResponseTool]
+
+
+OutputItem: TypeAlias = (
+    OutputMessage
+    | OutputReasoning
+    | OutputFunctionCall
+    | OutputCustomCall
+    | OutputSearchCall
+    | OutputSearchResult
+)
 
 
 class InputDetails(Struct):
@@ -59,7 +89,7 @@ class InputDetails(Struct):
 
 
 class OutputDetails(Struct):
-    reasoning_tokens: int = 0
+    reasoning_tokens: int
 
 
 class ResponseUsage(Struct):
@@ -79,25 +109,42 @@ class Incomplete(Struct):
     reason: Literal["max_output_tokens", "content_filter"]
 
 
+class ReasoningUsed(Struct):
+    effort: str | None
+    summary: str | None
+
+
 class Response(Struct, kw_only=True, tag_field="object", tag="response"):
     id: str
     created_at: int
+    completed_at: int | None = None
     model: str
-    status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
+    status: Literal["in_progress", "completed", "incomplete", "failed", "cancelled"] = "in_progress"
     output: list[OutputItem] = []
     usage: ResponseUsage | None = None
     error: ResponseFailure | None = None
     incomplete_details: Incomplete | None = None
+    previous_response_id: str | None
+    store: bool
     instructions: str | None
+    tools: Raw
+    tool_choice: Mode | ResponseToolChoice
+    parallel_tool_calls: bool
+    max_tool_calls: int | None
+    text: dict[str, Any]
+    reasoning: ReasoningUsed | None
+    truncation: Literal["auto", "disabled"]
     max_output_tokens: int | None
     temperature: float
     top_p: float
-    tools: Raw
-    tool_choice: Raw
-    parallel_tool_calls: bool
-    text: Raw
+    frequency_penalty: float
+    presence_penalty: float
+    top_logprobs: int
     metadata: dict[str, str]
-    store: bool = False
+    safety_identifier: str | None
+    prompt_cache_key: str | None
+    background: bool = False
+    service_tier: Literal["default"] = "default"
 
 
 class ResponseEvent(Struct, omit_defaults=True):
@@ -110,7 +157,8 @@ class ResponseEvent(Struct, omit_defaults=True):
     item: OutputItem | None = None
     item_id: str | None = None
     content_index: int | None = None
-    part: OutputText | ReasoningText | None = None
+    summary_index: int | None = None
+    part: OutputText | SummaryText | None = None
     delta: str | None = None
     logprobs: list[TokenLogprob] | None = None
     text: str | None = None

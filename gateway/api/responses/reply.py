@@ -1,21 +1,23 @@
 """A response, whole or as events."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
-from msgspec.structs import replace
-
-from engines.messages import Delta, Finish, Usage
-from gateway.api.blocks import Block, BlockReply, Kind, blocks_of
+from engines.messages import Finish
+from gateway.api.blocks import Block, BlockReply, Kind
 from gateway.api.chat.reply import token_logprobs
+from gateway.api.conversation import Conversation
 from gateway.api.errors import STATUS, in_openai_shape
 from gateway.api.reply import event
 from gateway.api.responses import output as out
-from gateway.api.responses.tools import CUSTOM_ARGUMENT, Toolbox
+from gateway.api.responses.stored import item_id
+from gateway.api.responses.tools import CUSTOM_ARGUMENT, SEARCH, FlatTools
 from gateway.errors import GatewayError
 
-_ID_PREFIXES = {Kind.TEXT: "msg", Kind.REASONING: "rs", Kind.CALL: "fc"}
+# OpenAI's, which it checks if a conversation moves there.
+_ID_PREFIXES = {"function": "fc", "custom": "ctc", SEARCH: "tsc"}
 _CUT_SHORT = {
     "length": out.Incomplete("max_output_tokens"),
     "content_filter": out.Incomplete("content_filter"),
@@ -23,20 +25,20 @@ _CUT_SHORT = {
 
 
 class ResponseReply(BlockReply):
-    def __init__(self, response: out.Response, toolbox: Toolbox) -> None:
-        super().__init__()
-        self._response = response
-        self._toolbox = toolbox
-        self._items: list[out.OutputItem] = []
+    """Reasoning streams as a summary: OpenAI and Open Responses name its other events apart."""
+
+    def __init__(
+        self,
+        conversation: Conversation,
+        tools: FlatTools,
+        response: out.Response,
+        keep: Callable[[out.Response], bool],
+    ) -> None:
+        """`keep` stores the response, before the client learns that it has ended."""
+        super().__init__(conversation)
+        self._tools, self._response, self._keep = tools, response, keep
         self._item_id = ""
         self._numbers = count()
-
-    def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> out.Response:
-        [(answer, finish)] = answers
-        blocks = list(blocks_of(answer))
-        for block in blocks:
-            self._items.append(self._item(block, _status(finish if block is blocks[-1] else None)))
-        return self._final(finish)
 
     def begin(self) -> bytes:
         created = self._event("response.created", response=self._response)
@@ -44,25 +46,35 @@ class ResponseReply(BlockReply):
 
     def fail(self, error: GatewayError) -> bytes:
         """The SDKs raise on the first event, by its `error`. Codex reads only the second."""
+        start = b"" if self.variant else self.begin()
         problem = in_openai_shape(error).error
-        failure = out.ResponseFailure("server_error", problem.message)
+        failure = self._response.error = out.ResponseFailure("server_error", problem.message)
         if STATUS[error.code] < 500:
             failure.code = "rate_limit_exceeded" if STATUS[error.code] == 429 else "invalid_prompt"
-        failed = replace(self._response, status="failed", output=self._items, error=failure)
+        self._end("failed")
         return (
-            (b"" if self.variant else self.begin())
+            start
             + self._event("error", code=problem.code, message=problem.message, error=problem)
-            + self._event("response.failed", response=failed)
+            + self._event("response.failed", response=self._response)
         )
+
+    def abandon(self) -> None:
+        """The client has gone. It may still refer to the items that it was sent."""
+        if self.variant and self._response.status == "in_progress":
+            self._end("cancelled")
 
     def _start(self, block: Block) -> bytes:
         item = self._item(Block(block.kind, None, block.call_id, block.name), "in_progress")
         self._item_id = item.id
-        if isinstance(item, out.OutputCall):
-            return self._about_item("added", item)
-        part = item.content.pop()
-        added = self._about_item("added", item)
-        return added + self._within_item("content_part.added", content_index=0, part=part)
+        if isinstance(item, out.OutputMessage):
+            part = item.content.pop()
+            added = self._about_item("added", item)
+            return added + self._within_item("content_part.added", content_index=0, part=part)
+        if isinstance(item, out.OutputReasoning):
+            [summary], item.summary, item.content = item.summary, [], []
+            added = self._about_item("added", item)
+            return added + self._within_summary("part.added", part=summary)
+        return self._about_item("added", item)
 
     def _extend(self, block: Block, more: Block) -> bytes:
         if block.kind is Kind.TEXT:
@@ -71,82 +83,110 @@ class ResponseReply(BlockReply):
                 "output_text.delta", content_index=0, delta=more.text, logprobs=logprobs
             )
         if block.kind is Kind.REASONING:
-            return self._within_item("reasoning_text.delta", content_index=0, delta=more.text)
-        if self._toolbox.origin(block.name).custom:
-            return b""  # Its text is inside JSON, and is sent once that is whole.
-        return self._within_item("function_call_arguments.delta", delta=more.text)
+            return self._within_summary("text.delta", delta=more.text)
+        if self._tools.origin(block.name).tool.type == "function":
+            return self._within_item("function_call_arguments.delta", delta=more.text)
+        return b""  # What the other calls carry is inside JSON, and is sent once that is whole.
 
     def _stop(self, block: Block, finish: Finish | None) -> bytes:
-        item = self._item(block, _status(finish))
-        if isinstance(item, out.OutputFunctionCall):
-            events = self._within_item(
-                "function_call_arguments.done", name=item.name, arguments=item.arguments
-            )
-        elif isinstance(item, out.OutputCustomCall):
-            events = self._within_item("custom_tool_call_input.delta", delta=item.input)
-            events += self._within_item("custom_tool_call_input.done", input=item.input)
-        else:
-            [part] = item.content
-            name = f"{part.__struct_config__.tag}.done"
-            logprobs = part.logprobs if isinstance(part, out.OutputText) else None
-            events = self._within_item(name, content_index=0, text=part.text, logprobs=logprobs)
-            events += self._within_item("content_part.done", content_index=0, part=part)
+        item, events = self._item(block, _status(finish)), b""
+        match item:
+            case out.OutputMessage(content=[part]):
+                events = self._within_item(
+                    "output_text.done", content_index=0, text=part.text, logprobs=part.logprobs
+                )
+                events += self._within_item("content_part.done", content_index=0, part=part)
+            case out.OutputReasoning(summary=[summary]):
+                events = self._within_summary("text.done", text=summary.text)
+                events += self._within_summary("part.done", part=summary)
+            case out.OutputFunctionCall():
+                events = self._within_item(
+                    "function_call_arguments.done", name=item.name, arguments=item.arguments
+                )
+            case out.OutputCustomCall():
+                events = self._within_item("custom_tool_call_input.delta", delta=item.input)
+                events += self._within_item("custom_tool_call_input.done", input=item.input)
         events += self._about_item("done", item)
-        self._items.append(item)
+        self._response.output.append(item)
         return events
 
     def _conclude(self, finish: Finish) -> bytes:
-        response = self._final(finish)
+        response, usage = self._response, self._usage
+        response.usage = out.ResponseUsage(
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            usage.prompt_tokens + usage.completion_tokens,
+            out.InputDetails(usage.cached_tokens),
+            out.OutputDetails(usage.reasoning_tokens),
+        )
+        response.incomplete_details = _CUT_SHORT.get(finish.reason)
+        if not response.incomplete_details:
+            response.completed_at = int(time.time())
+        self._end(_status(finish))
         return self._event(f"response.{response.status}", response=response)
 
+    def _so_far(self) -> out.Response:
+        return self._response
+
+    def _end(self, status: Literal["completed", "incomplete", "failed", "cancelled"]) -> None:
+        response = self._response
+        if self._open:
+            response.output.append(self._item(self._open, "incomplete"))
+        response.status = status
+        response.store = response.store and self._keep(response)
+
     def _item(self, block: Block, status: out.ItemStatus) -> out.OutputItem:
-        id = self._response.id.replace("resp", _ID_PREFIXES[block.kind]) + str(len(self._items))
-        if block.kind is Kind.TEXT:
-            part = out.OutputText(block.text, token_logprobs(block.logprobs))
-            return out.OutputMessage(id, status, [part])
-        if block.kind is Kind.REASONING:
-            return out.OutputReasoning(id, status, [out.ReasoningText(block.text)])
-        origin = self._toolbox.origin(block.name)
+        match block.kind:
+            case Kind.TEXT:
+                part = out.OutputText(block.text, token_logprobs(block.logprobs))
+                return out.OutputMessage(self._next_id("msg"), status, [part])
+            case Kind.REASONING:
+                content, summary = [out.ReasoningText(block.text)], [out.SummaryText(block.text)]
+                return out.OutputReasoning(self._next_id("rs"), status, content, summary)
+            case Kind.CALL:
+                return self._call(block, status)
+            case Kind.FOUND:
+                tools = [self._tools.origin(name).definition for name in block.pieces]
+                id = self._next_id("tso")
+                return out.OutputSearchResult(id, status, block.call_id, "server", tools)
+
+    def _call(self, block: Block, status: out.ItemStatus) -> out.OutputItem:
+        origin = self._tools.origin(block.name)
+        tool = origin.tool
+        id = self._next_id(_ID_PREFIXES[tool.type])
+        if tool.type == SEARCH:
+            execution, arguments = tool.execution or "server", block.arguments() or {}
+            return out.OutputSearchCall(id, status, block.call_id, execution, arguments)
         call: dict[str, Any] = {
             "id": id,
             "status": status,
             "call_id": block.call_id,
-            "name": origin.name,
-            "namespace": origin.namespace,
+            "name": tool.name,
+            "namespace": origin.namespace and origin.namespace.name,
         }
-        if not origin.custom:
+        if tool.type == "function":
             return out.OutputFunctionCall(**call, arguments=block.text)
         text = (block.arguments() or {}).get(CUSTOM_ARGUMENT)
         return out.OutputCustomCall(**call, input=text if isinstance(text, str) else block.text)
 
-    def _final(self, finish: Finish) -> out.Response:
-        usage = finish.usage or Usage(0)
-        return replace(
-            self._response,
-            status=_status(finish),
-            output=self._items,
-            incomplete_details=_CUT_SHORT.get(finish.reason),
-            usage=out.ResponseUsage(
-                usage.prompt_tokens,
-                usage.completion_tokens,
-                usage.prompt_tokens + usage.completion_tokens,
-                out.InputDetails(usage.cached_tokens),
-                out.OutputDetails(),
-            ),
-        )
+    def _next_id(self, prefix: str) -> str:
+        return item_id(prefix, self._response.id, len(self._closed))
 
     def _about_item(self, change: str, item: out.OutputItem) -> bytes:
         name = f"response.output_item.{change}"
-        return self._event(name, output_index=len(self._items), item=item)
+        return self._event(name, output_index=len(self._closed), item=item)
+
+    def _within_summary(self, name: str, /, **fields: Any) -> bytes:
+        return self._within_item(f"reasoning_summary_{name}", summary_index=0, **fields)
 
     def _within_item(self, name: str, /, **fields: Any) -> bytes:
         return self._event(
-            f"response.{name}", output_index=len(self._items), item_id=self._item_id, **fields
+            f"response.{name}", output_index=len(self._closed), item_id=self._item_id, **fields
         )
 
     def _event(self, name: str, /, **fields: Any) -> bytes:
         return event(name, out.ResponseEvent(name, next(self._numbers), **fields))
 
 
-def _status(finish: Finish | None) -> out.ItemStatus:
+def _status(finish: Finish | None) -> Literal["completed", "incomplete"]:
     return "incomplete" if finish and finish.reason in _CUT_SHORT else "completed"

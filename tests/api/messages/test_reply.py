@@ -21,7 +21,7 @@ async def both_ways(api):
 async def test_thinking_text_and_calls_are_blocks(api):
     deltas = [Delta(reasoning="hm"), Delta("On "), Delta("it."), call(0, "a", "f", '{"x":')]
     deltas += [call(0, None, None, "1}"), call(1, "b", "g", "{}")]
-    api.runtime.script = [ROUTE, *deltas, Finish("tool_calls", Usage(10, 5, 4))]
+    api.runtime.script = [ROUTE, *deltas, Finish("tool_calls", Usage(10, 5, 4, 1))]
     for message in await both_ways(api):
         assert [block.to_dict(exclude_none=True) for block in message.content] == [
             {"type": "thinking", "thinking": "hm", "signature": ""},
@@ -32,6 +32,24 @@ async def test_thinking_text_and_calls_are_blocks(api):
         assert message.stop_reason == "tool_use"
         usage = message.usage
         assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (6, 4, 5)
+        assert usage.output_tokens_details.thinking_tokens == 1
+
+
+@pytest.mark.parametrize(
+    "script",
+    [[Delta("a", usage=Usage(10, 1, 4)), Finish("stop")], [Finish("stop", Usage(10, 1, 4))]],
+)
+async def test_a_stream_starts_with_the_engines_count_of_the_prompt(api, script):
+    api.runtime.script = [ROUTE, *script]
+    usage = events(await api.post("messages", **ASK, stream=True))[0]["message"]["usage"]
+    assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (6, 4)
+    assert api.runtime.generation.early_usage
+
+
+async def test_a_stream_starts_with_an_estimate_if_the_engine_counts_only_at_the_end(api):
+    start, *_, ending, _ = events(await api.post("messages", **ASK, stream=True))
+    assert start["message"]["usage"]["input_tokens"] == api.runtime.job.prompt_tokens > 0
+    assert ending["usage"]["input_tokens"] == 6
 
 
 async def test_a_call_is_not_closed_while_an_engine_interleaves_other_things(api):

@@ -1,10 +1,12 @@
 import pytest
 
 from engines.spec import Feature
+from engines.templates.history import note_for
 from tests.support.scripted_app import HELLO, refused_field
 
 READ = {"name": "read", "description": "Reads.", "input_schema": {"type": "object"}}
 PNG = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
 
 
 def text(words):
@@ -31,7 +33,8 @@ async def test_an_agents_history_becomes_a_chat(api):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     assert api.runtime.body["messages"] == [
         {"role": "system", "content": "One.\nTwo."},
-        {"role": "user", "content": "Hello\nA reminder."},
+        *HELLO,
+        {"role": "system", "content": "A reminder."},
         {
             "role": "assistant",
             "content": "On it.",
@@ -39,10 +42,41 @@ async def test_an_agents_history_becomes_a_chat(api):
             "reasoning_content": "hm",
             "tool_calls": [{"id": id, "type": "function", "function": function} for id in "ab"],
         },
-        {"role": "tool", "content": "ok", "tool_call_id": "a"},
+        {"role": "tool", "content": [{"type": "text", "text": "ok"}, image], "tool_call_id": "a"},
         {"role": "tool", "content": "Error:\ngone", "tool_call_id": "b"},
-        {"role": "user", "content": [image, {"type": "text", "text": "Go on."}]},
+        {"role": "user", "content": "Go on."},
     ]
+
+
+@pytest.mark.parametrize(
+    ("role", "block", "kind"),
+    [
+        ("user", PDF, "file"),
+        ("user", {"type": "image", "source": {"type": "file", "file_id": "f"}}, "image"),
+        ("user", {"type": "image", "source": {"type": "url", "url": "file:///a.png"}}, "image"),
+        ("user", {"type": "tool_result", "tool_use_id": "a", "content": [PDF]}, "file"),
+        ("user", {"type": "from_next_year", "text": [], "source": 7}, "item"),
+        ("assistant", {"type": "server_tool_use", "id": "s", "name": "web_search"}, "item"),
+        ("assistant", {"type": "web_search_tool_result", "tool_use_id": "s"}, "item"),
+    ],
+)
+async def test_a_block_that_cannot_be_read_does_not_end_the_conversation(api, role, block, kind):
+    response = await send(api, messages=[*HELLO, {"role": role, "content": [block]}, *HELLO])
+    assert response.status_code == 200
+    assert api.runtime.body["messages"][1]["content"] == note_for(kind)
+
+
+async def test_documents_search_results_and_summaries_keep_their_text(api):
+    blocks = [
+        {"type": "compaction", "content": "So far"},
+        {"type": "redacted_thinking", "data": "EqQB"},
+        {"type": "document", "title": "A", "source": {"type": "text", "data": "one"}},
+        {"type": "document", "source": {"type": "content", "content": [text("two")]}},
+        {"type": "search_result", "title": "B", "source": "wiki", "content": [text("three")]},
+    ]
+    await send(api, messages=[{"role": "user", "content": blocks}])
+    [message] = api.runtime.body["messages"]
+    assert message["content"].split("\n") == ["So far", "A", "one", "two", "B", "wiki", "three"]
 
 
 async def test_claude_codes_changing_first_line_does_not_change_the_prompt(api):
@@ -77,7 +111,6 @@ async def test_settings_are_translated(api):
         output_config={"format": {"type": "json_schema", "schema": {"type": "object"}}},
     )
     function = {"name": "read", "description": "Reads.", "parameters": {"type": "object"}}
-    schema = {"name": "response", "schema": {"type": "object"}}
     assert {
         "max_tokens": 9,
         "top_k": 5,
@@ -86,7 +119,6 @@ async def test_settings_are_translated(api):
         "tool_choice": {"type": "function", "function": {"name": "read"}},
         "parallel_tool_calls": False,
         "chat_template_kwargs": {"enable_thinking": True},
-        "response_format": {"type": "json_schema", "json_schema": schema},
     }.items() <= api.runtime.body.items()
     assert api.runtime.job.needs == {Feature.TOOLS, Feature.JSON_SCHEMA}
     assert response.headers["x-gearshift-tools-dropped"] == "web_search_20250305"
@@ -101,7 +133,7 @@ async def test_settings_are_translated(api):
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         (
-            {"messages": [{"role": "user", "content": [PNG | {"type": "document"}]}]},
+            {"messages": [{"role": "user", "content": [PDF]}]},
             "messages[0].content[0].source",
         ),
     ],

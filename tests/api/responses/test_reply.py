@@ -26,13 +26,17 @@ async def test_reasoning_text_and_calls_are_items_under_the_clients_own_names(ap
     calls = [ToolCallDelta(0, "a", "fs__ls", "{}"), ToolCallDelta(1, "b", "patch", '{"input":')]
     calls.append(ToolCallDelta(1, arguments='"+x\\n"}'))
     deltas = [Delta(reasoning="hm"), Delta("On it."), *(Delta(tool_calls=(c,)) for c in calls)]
-    api.runtime.script = [ROUTE, *deltas, Finish("tool_calls", Usage(10, 5, 4))]
+    api.runtime.script = [ROUTE, *deltas, Finish("tool_calls", Usage(10, 5, 4, 1))]
     whole = await api.openai.responses.create(**ASK)
     async with api.openai.responses.stream(**ASK) as stream:
         assembled = await stream.get_final_response()
     for response in (whole, assembled):
         thought, _, function, custom = response.output
         assert (thought.content[0].text, response.output_text) == ("hm", "On it.")
+        assert (thought.summary[0].text, response.usage.output_tokens_details.reasoning_tokens) == (
+            "hm",
+            1,
+        )
         assert (function.namespace, function.name, function.call_id) == ("fs", "ls", "a")
         assert (custom.type, custom.input) == ("custom_tool_call", "+x\n")
         assert len({item.id for item in response.output}) == 4
@@ -40,6 +44,28 @@ async def test_reasoning_text_and_calls_are_items_under_the_clients_own_names(ap
     sent = await streamed(api)
     done = [event.item for event in sent if event.type == "response.output_item.done"]
     assert done == sent[-1].response.output
+    assert [e.delta for e in sent if e.type == "response.reasoning_summary_text.delta"] == ["hm"]
+
+
+async def test_a_response_repeats_its_settings_with_those_that_were_left_out(api):
+    function = {"type": "function", "name": "ls"}
+    choice = {"type": "allowed_tools", "tools": [function]}
+    tools = [function, {"type": "web_search"}]
+    response = await api.post("responses", input="Hi", tools=tools, tool_choice=choice, text={})
+    absent = {"description": None, "parameters": None, "strict": None, "defer_loading": False}
+    assert response.json()["completed_at"] >= response.json()["created_at"]
+    assert {
+        "tools": [function | absent],
+        "tool_choice": choice | {"mode": "auto"},
+        "text": {"format": {"type": "text"}},
+        "truncation": "disabled",
+        "service_tier": "default",
+        "store": True,
+        "background": False,
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs"), 0),
+        **dict.fromkeys(("previous_response_id", "reasoning", "max_tool_calls")),
+        **dict.fromkeys(("safety_identifier", "prompt_cache_key", "max_output_tokens")),
+    }.items() <= response.json().items()
 
 
 async def test_text_streams_in_openais_order(api):
