@@ -46,6 +46,7 @@ _OTHER_BACK_ENDS = ("cann", "et", "hexagon", "metal", "opencl", "openvino", "syc
 _TRIMMED = (
     "models/ggml-vocab-*",
     "*__pycache__",
+    *(".github", "ui/lib", "ui/apps/*/src", "ui/apps/*/tests"),
     *(f"ggml/src/ggml-{n}" for n in _OTHER_BACK_ENDS),
 )
 
