@@ -23,6 +23,7 @@ T = TypeVar("T")
 SHORT_PROMPT_TOKENS = 256  # read within any sensible timeout, and too few to time a speed by
 UNMEASURED_PROMPT_SPEED = 2.0  # tokens a second: a 70B model that runs wholly on the CPU
 PROMPT_SPEED_MARGIN = 4  # attention slows as a prompt grows, and lengths are only estimates
+MEDIA_SECONDS = 600.0  # a small model on a CPU cuts one image into tiles that take 150 s
 FAULTS_BEFORE_A_PROBE = 3
 TRUSTED_TIMEOUTS = 5
 METRICS_SECONDS = 2.0  # llama-server answers between batches, which a long prompt makes slow
@@ -31,9 +32,9 @@ METRICS_SECONDS = 2.0  # llama-server answers between batches, which a long prom
 class Watch:
     """Times one request's waits for an engine. Inside `with`, a wait can be interrupted."""
 
-    def __init__(self, detector: "StallDetector", prompt_tokens: int) -> None:
+    def __init__(self, detector: "StallDetector", prompt_tokens: int, media: bool) -> None:
         self._detector = detector
-        self.prompt_tokens = prompt_tokens
+        self.prompt_tokens, self.media = prompt_tokens, media
         self.reading_prompt = True
         self.began = monotonic()
         self.waiting_since: float | None = None
@@ -86,8 +87,8 @@ class StallDetector:
         self._withheld_tokens = 0
         self._prompt_speed: float | None = None
 
-    def begin(self, prompt_tokens: int) -> Watch:
-        self.watches.add(watch := Watch(self, prompt_tokens))
+    def begin(self, prompt_tokens: int, *, media: bool = False) -> Watch:
+        self.watches.add(watch := Watch(self, prompt_tokens, media))
         return watch
 
     def end(self, watch: Watch) -> None:
@@ -107,7 +108,7 @@ class StallDetector:
 
     def prompt_read(self, watch: Watch) -> None:
         """A long prompt holds up the other requests, so their timeouts restart after it."""
-        if watch.reading_prompt and watch.prompt_tokens > SHORT_PROMPT_TOKENS:
+        if watch.reading_prompt and (watch.media or watch.prompt_tokens > SHORT_PROMPT_TOKENS):
             self._last_prompt_read = monotonic()
         watch.reading_prompt = False
 
@@ -136,6 +137,7 @@ class StallDetector:
         seconds = (
             unread * PROMPT_SPEED_MARGIN / speed if speed else unread / UNMEASURED_PROMPT_SPEED
         )
+        seconds += MEDIA_SECONDS * any(w.media and w.reading_prompt for w in self.watches)
         cutoff = monotonic() - timeout_seconds - seconds
         if self._last_prompt_read > cutoff:
             return []
