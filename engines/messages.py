@@ -16,9 +16,9 @@ class SchemaConstraint(Struct, frozen=True, tag=True):
 
     schema: dict[str, Any]
     strict: bool = True
-    """If false, a keyword that the engine cannot enforce is no reason to refuse."""
-    name: str = "response"
-    description: str | None = None
+    """If false, what cannot be enforced is left out, and the answer is not checked."""
+    envelope: dict[str, Any] = {}
+    """The `name`, `description` and `strict` that came with it, for a server that reads them."""
 
 
 class ChoiceConstraint(Struct, frozen=True, tag=True):
@@ -51,8 +51,8 @@ class Generation(Struct, frozen=True):
     """OpenAI's fields and any unknown ones; never to be changed in place.
 
     A value may be `msgspec.Raw`, except those of the sampling fields, `max_tokens` (the only
-    spelling here), `stop` (a list), `logprobs`, `top_logprobs`, `tool_choice` and
-    `response_format`. There are no nulls, and no `model`, `n`, `stream` or `stream_options`.
+    spelling here), `stop` (a list), `logprobs`, `top_logprobs` and `tool_choice`. There are no
+    nulls, no `model`, `n`, `stream` or `stream_options`, and no field that makes a `constraint`.
     A trailing assistant message is a finished turn. Past reasoning is under both of its names.
     """
     prefix: str = ""
@@ -67,6 +67,8 @@ class Generation(Struct, frozen=True):
     """By name, the parameters of those tools whose calls must fit them."""
     early_usage: bool = False
     """Ask the engine to count the prompt at the start of the answer, in `Delta.usage`."""
+    seam: str = ""
+    """A character that stands only inside quoted control tokens. An engine drops it if it can."""
 
 
 class ToolCallDelta(Struct, frozen=True):

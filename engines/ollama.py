@@ -4,14 +4,17 @@ Only its native API can be told not to. So a request that might not fit is tried
 one token. That costs little, since the prompt is then in its cache.
 """
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from engines.errors import ContextOverflow, Refused
+from engines.constraints.compiler import as_plain_schema
+from engines.constraints.tools import compilable_tools
+from engines.errors import ContextOverflow, Refused, Unenforceable
 from engines.http import HttpResponse, ServerInstance, plain
-from engines.messages import Embeddings, Generation, Usage
+from engines.messages import Constraint, Embeddings, Generation, SchemaConstraint, Usage
 
 _TEMPLATE_TOKENS = 1024  # An allowance for what its template and a Modelfile add to a prompt.
 
@@ -30,12 +33,22 @@ class OllamaInstance(ServerInstance):
 
     def payload(self, request: Generation) -> dict[str, Any]:
         body = super().payload(request)
-        if body.get("tool_choice") == "none" and "response_format" not in body:
+        if body.get("tool_choice") == "none" and request.constraint is None:
             body.pop("tools", None)
         template_values = plain(body.get("chat_template_kwargs"))
         if isinstance(template_values, dict) and template_values.get("enable_thinking") is False:
             body.setdefault("reasoning_effort", "none")
         return body
+
+    async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
+        if request.kind == "completion":
+            raise Unenforceable("Ollama enforces a schema only in chats. Use /v1/chat/completions.")
+        if isinstance(wanted, SchemaConstraint):
+            wanted = SchemaConstraint(await asyncio.to_thread(as_plain_schema, wanted))
+        return await super().constraint_fields(request, wanted)
+
+    async def offered(self, tools: Any) -> Any:
+        return await compilable_tools(tools)
 
     async def send(self, request: Generation) -> HttpResponse:
         body, context = self.payload(request), await self._context()
@@ -44,6 +57,8 @@ class OllamaInstance(ServerInstance):
         if context and most_tokens + body.get("max_tokens", context) < context:
             return await super().send(request)
 
+        if "tools" in body:
+            body["tools"] = await self.offered(body["tools"])
         path = "/api/chat" if request.kind == "chat" else "/api/generate"
         try:
             trial = await self.client.call(path, _native(body), _Trial)

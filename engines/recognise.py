@@ -1,13 +1,15 @@
 """Tells which program a server of the user's is, so that its known quirks can be removed."""
 
+import asyncio
 import re
 from typing import Any
 
 from engines.base import Loaded
+from engines.constraints.compiler import as_gbnf
 from engines.errors import Fault, Refused, StartFailed
 from engines.http import EngineServer, HttpResponse, Listing, ServerInstance, read_listing
 from engines.llamacpp.instance import LlamaCppInstance
-from engines.messages import Generation
+from engines.messages import Constraint, Delta, Generation, GrammarConstraint
 from engines.ollama import OllamaInstance, names_the_model
 from engines.spec import Spec
 from engines.vllm.instance import VllmInstance
@@ -15,6 +17,15 @@ from engines.vllm.instance import VllmInstance
 # The gateway may add these by itself, and a strict server refuses what OpenAI does not define.
 _EXTENSIONS = ("chat_template_kwargs", "top_k", "min_p", "repetition_penalty", "stream_options")
 _UNKNOWN = re.compile(r"unknown|unrecogni[sz]ed|unsupported|extra (inputs|fields)", re.I)
+_SHIBBOLETH = "q7z"
+_GRAMMAR_TRIAL = Generation(
+    "chat",
+    {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "grammar": f'root ::= "{_SHIBBOLETH}"',
+        "max_tokens": 8,
+    },
+)
 
 
 async def recognise(server: EngineServer, spec: Spec) -> ServerInstance:
@@ -52,12 +63,32 @@ class UnknownInstance(ServerInstance):
     """Any other server. It is sent everything, until it says that it does not know a field."""
 
     _refused: frozenset[str] = frozenset()
+    _enforces_gbnf: bool | None = None
 
     def payload(self, request: Generation) -> dict[str, Any]:
         body = super().payload(request)
         for name in self._refused:
             body.pop(name, None)
         return body
+
+    async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
+        if isinstance(wanted, GrammarConstraint):
+            grammar = await asyncio.to_thread(as_gbnf, wanted, left_recursion=False)
+            if await self._passes_grammar_trial():
+                return {"grammar": grammar.text}
+        return await super().constraint_fields(request, wanted)
+
+    async def _passes_grammar_trial(self) -> bool:
+        """It may be a proxy before llama-server. Most other servers would ignore a grammar."""
+        if self._enforces_gbnf is None:
+            try:
+                texts = [
+                    e.text async for e in self.generate(_GRAMMAR_TRIAL) if isinstance(e, Delta)
+                ]
+            except Refused:
+                texts = []
+            self._enforces_gbnf = "".join(texts) == _SHIBBOLETH
+        return self._enforces_gbnf
 
     async def send(self, request: Generation) -> HttpResponse:
         while True:

@@ -4,22 +4,11 @@ from msgspec import structs
 
 from engines.messages import Delta, Finish, Generation, Usage
 
-# A second engine would start the grammar from its beginning, not from the middle of the text.
-_CONSTRAINTS = (
-    *("grammar", "json_schema", "structured_outputs"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-)
-_PLAIN = {"type": "text"}
-
 
 def is_constrained(request: Generation) -> bool:
-    body = request.body
-    return (
-        request.constraint is not None
-        or body.get("response_format", _PLAIN) != _PLAIN
-        or body.get("tool_choice", "auto") not in ("auto", "none")
-        or any(key in body for key in _CONSTRAINTS)
-    )
+    """A second engine would start the grammar from its beginning, not from the middle."""
+    must_call = request.body.get("tool_choice", "auto") not in ("auto", "none")
+    return must_call or request.constraint is not None
 
 
 class Transcript:

@@ -1,5 +1,6 @@
 """`tool_choice` for servers that do not enforce it: the call is asked for as JSON, to a schema."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -7,42 +8,47 @@ from typing import Any
 
 import msgspec
 
-from engines.errors import Refused
-from engines.messages import Delta, Finish, Generation, ToolCallDelta, new_call_id
+from engines.constraints.subschemas import relocated
+from engines.constraints.tools import bare_tools
+from engines.errors import Refused, Unenforceable
+from engines.messages import Delta, Finish, Generation, SchemaConstraint, ToolCallDelta, new_call_id
 
 Events = AsyncGenerator[Delta | Finish, None]
 
 _OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\S)')
 
 
-def enforcing_tool_choice(generate: Callable[[Generation], Events], request: Generation) -> Events:
-    """Like `generate`, but if the request demands a tool call, the answer is exactly one."""
-    choice = request.body.get("tool_choice", "auto")
-    if choice in ("auto", "none"):
-        return generate(request)
-    return _forced(generate, request, None if choice == "required" else choice["function"]["name"])
-
-
-async def _forced(
-    generate: Callable[[Generation], Events], request: Generation, name: str | None
-) -> Events:
+async def forced_call(generate: Callable[[Generation], Events], request: Generation) -> Events:
+    """The answer to a request that demands a tool call: exactly one."""
+    choice = request.body["tool_choice"]
+    name = None if choice == "required" else choice["function"]["name"]
     tools = msgspec.json.decode(msgspec.json.encode(request.body.get("tools", [])))  # May be raw.
-    schemas = _parameters(tools, name)
+    try:
+        async with aclosing(_as_json(generate, request, _parameters(tools, name))) as events:
+            async for event in events:
+                yield event
+    except Unenforceable:  # It is raised before the first event.
+        schemas = _parameters(await asyncio.to_thread(bare_tools, tools), name)
+        async with aclosing(_as_json(generate, request, schemas)) as events:
+            async for event in events:
+                yield event
+
+
+async def _as_json(
+    generate: Callable[[Generation], Events], request: Generation, schemas: dict[str, Any]
+) -> Events:
+    name = None
     if len(schemas) == 1:
         [(name, schema)] = schemas.items()
     else:
         schema = _any_call(schemas)
     # The tools stay in the prompt, so that the model knows what they mean.
-    body = request.body | {
-        "tool_choice": "none",
-        "stop": [],  # These are for text, and would cut the arguments short.
-        "response_format": {
-            "type": "json_schema",
-            "json_schema": {"name": "call", "schema": schema},
-        },
-    }
+    # Stop strings are for text, and would cut the arguments short.
+    body = request.body | {"tool_choice": "none", "stop": []}
+    constraint = SchemaConstraint(schema, strict=False, envelope={"name": "call"})
+    as_json = msgspec.structs.replace(request, body=body, constraint=constraint)
     call = _Call(name)
-    async with aclosing(generate(msgspec.structs.replace(request, body=body))) as events:
+    async with aclosing(generate(as_json)) as events:
         async for event in events:
             if isinstance(event, Delta):
                 pieces = event.tool_calls or call.take(event.text)
@@ -89,8 +95,8 @@ def _parameters(tools: Any, only: str | None) -> dict[str, Any]:
     try:
         schemas = {
             function["name"]: {
-                "type": "object",
                 **(function.get("parameters") or {"properties": {}}),
+                "type": "object",
             }
             for function in (tool["function"] for tool in tools)
             if only in (None, function["name"])
@@ -105,7 +111,7 @@ def _parameters(tools: Any, only: str | None) -> dict[str, Any]:
 def _any_call(schemas: dict[str, Any]) -> dict[str, Any]:
     return {
         "$defs": {
-            f"tool{n}": _rooted_at(f"#/$defs/tool{n}", schema)
+            f"tool{n}": relocated(schema, f"#/$defs/tool{n}")
             for n, schema in enumerate(schemas.values())
         },
         "anyOf": [
@@ -118,15 +124,3 @@ def _any_call(schemas: dict[str, Any]) -> dict[str, Any]:
             for n, name in enumerate(schemas)
         ],
     }
-
-
-def _rooted_at(root: str, node: Any) -> Any:
-    """A schema whose references still hold once it has been moved to `root`."""
-    if isinstance(node, list):
-        return [_rooted_at(root, item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    moved = {key: _rooted_at(root, value) for key, value in node.items()}
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = root + reference[1:]
-    return moved

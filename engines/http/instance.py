@@ -10,29 +10,32 @@ import msgspec
 from msgspec import Struct
 
 from engines.base import Instance, Loaded
-from engines.errors import ContextOverflow, EngineError, Fault, Refused
+from engines.errors import ContextOverflow, EngineError, Fault, Refused, Unenforceable
+from engines.fields import RESERVED
 from engines.http.client import HttpClient
 from engines.http.discovery import read_metrics
-from engines.http.forced_call import Events, enforcing_tool_choice
+from engines.http.forced_call import Events, forced_call
 from engines.http.stream import EventFramer, StreamParser, TokenCounts
 from engines.http.transport import HttpResponse
-from engines.messages import Embeddings, EngineMetrics, Generation, Ranking, Usage
+from engines.http.wrapped_text import as_json_string
+from engines.messages import (
+    ChoiceConstraint,
+    Constraint,
+    Delta,
+    Embeddings,
+    EngineMetrics,
+    Generation,
+    Ranking,
+    RegexConstraint,
+    SchemaConstraint,
+    Usage,
+)
 
 _PATHS = {"chat": "chat/completions", "completion": "completions"}
 _UNRELATED = ("What is the capital of France?", ["Beat the eggs, then fold in the flour."])
 # The HTTP body ends just after [DONE], and only then can its connection be reused.
 _LINGER_SECONDS = 0.1
-# A client could undo the gateway's choices with these. All other fields pass through.
-_RESERVED = frozenset(
-    {
-        *("n", "n_cmpl", "best_of", "use_beam_search"),  # one answer
-        *("lora", "lora_path", "lora_request"),  # the adapter that the model's name chose
-        *("continue_final_message", "add_generation_prompt"),  # `prefix`
-        *("n_predict", "max_completion_tokens"),  # `max_tokens`
-        *("truncate_prompt_tokens", "id_slot", "priority", "request_id", "response_fields"),
-        *("chat_template", "kv_transfer_params", "ec_transfer_params"),  # run code, or reach hosts
-    }
-)
+_TEXTS = (ChoiceConstraint, RegexConstraint)
 _STREAMED = {"stream": True, "stream_options": msgspec.Raw(b'{"include_usage":true}')}
 
 
@@ -69,6 +72,7 @@ class EngineServer(Protocol):
 
 class ServerInstance(Instance):
     enforces_tool_choice: ClassVar[bool] = True
+    takes_grammars: ClassVar[bool] = False
 
     def __init__(self, server: EngineServer, model: str, loaded: Loaded | None = None) -> None:
         self.server, self.client, self.pid = server, server.client, server.pid
@@ -84,9 +88,27 @@ class ServerInstance(Instance):
             body["max_tokens"] = max(1, context - 1)
         return body
 
+    async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
+        """What makes the server enforce it. Raises `Unenforceable` if nothing does."""
+        if not isinstance(wanted, SchemaConstraint):
+            raise Unenforceable("This server cannot enforce a `grammar`. Send a JSON schema.")
+        if wanted.schema == {"type": "object"}:  # Some servers have only this.
+            return {"response_format": {"type": "json_object"}}
+        named = {"name": "response", **wanted.envelope, "schema": wanted.schema}
+        return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+    async def offered(self, tools: Any) -> Any:
+        """A request's `tools`, in a form that the server takes."""
+        return tools
+
     async def send(self, request: Generation) -> HttpResponse:
         """Ask for the answer, and return at its headers."""
         path, body = _PATHS[request.kind], self.payload(request)
+        if "tools" in body:
+            body["tools"] = await self.offered(body["tools"])
+        if request.constraint:
+            body |= await self.constraint_fields(request, request.constraint)
+            body.pop("ignore_eos", None)  # At the grammar's end, no token would be left.
         try:
             return await self.client.post(path, body)
         except ContextOverflow as overflow:
@@ -103,9 +125,16 @@ class ServerInstance(Instance):
         return StreamParser(alternatives_wanted(request))
 
     def generate(self, request: Generation) -> Events:
-        if self.enforces_tool_choice:
+        if self.enforces_tool_choice or request.body.get("tool_choice", "auto") in ("auto", "none"):
+            wanted = request.constraint
+            if isinstance(wanted, _TEXTS) and not self.takes_grammars:
+                return as_json_string(self._stream, request, wanted)
             return self._stream(request)
-        return enforcing_tool_choice(self._stream, request)
+        return forced_call(self._stream, request)
+
+    async def after_cut(self, request: Generation, parser: StreamParser) -> list[Delta]:
+        """What is left of an answer whose stream `parser` cut short."""
+        return []
 
     async def _stream(self, request: Generation) -> Events:
         response = await self.send(request)
@@ -131,6 +160,9 @@ class ServerInstance(Instance):
                 raise self.client.lost(error) from None
         finally:
             response.close()
+        if parser.cut_short:
+            for delta in await self.after_cut(request, parser):
+                yield delta
         for last in parser.ending():
             yield last
 
@@ -192,7 +224,7 @@ async def _linger(response: HttpResponse) -> None:
 def _body_of(request: Generation, model: str) -> dict[str, Any]:
     """Always asks for a stream, since closing one is what cancels the work on every engine."""
     body = {**request.body, "model": model, **_STREAMED}
-    for name in _RESERVED.intersection(body):
+    for name in RESERVED.intersection(body):
         del body[name]
     if not (request.prefix or request.reasoning):
         return body

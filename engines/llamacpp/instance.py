@@ -1,5 +1,7 @@
 """A running llama-server, and its departures from what other engines do."""
 
+import asyncio
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,18 +10,30 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from engines.base import Loaded
-from engines.errors import EngineError, Fault, Refused
+from engines.constraints.compiler import as_gbnf, as_plain_schema
+from engines.constraints.tools import bare_tools, compilable_tools
+from engines.errors import ContextOverflow, EngineError, Fault, Refused, Unenforceable
 from engines.http import (
     EngineServer,
     Events,
+    HttpResponse,
     ServerInstance,
     StreamParser,
     alternatives_wanted,
     plain,
 )
+from engines.llamacpp import vocabulary
+from engines.llamacpp.parsers import LlamaCppParser, StoppingParser
+from engines.llamacpp.preamble import ANSWER, THOUGHT, Preamble
 from engines.llamacpp.shared_cache import SharedCache
-from engines.messages import Delta, EngineMetrics, Finish, Generation, Usage
-from engines.worker.scanner import Stops
+from engines.messages import (
+    Constraint,
+    Delta,
+    EngineMetrics,
+    Generation,
+    SchemaConstraint,
+    Usage,
+)
 
 # Left alone, it keeps the top 40 tokens, applies a min_p, and applies the temperature last.
 NEUTRAL_SAMPLING = {
@@ -31,7 +45,9 @@ NEUTRAL_SAMPLING = {
     ),
 }
 _COUNT = {"messages": [{"role": "user", "content": "Count."}]}
-_ANY_OBJECT = {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}
+_TEMPLATE_SETTINGS = ("chat_template_kwargs", "reasoning_effort", "reasoning_format")
+_KEPT_PREAMBLES = 16
+_DISLIKED_SCHEMA = re.compile("schema|grammar|generate parser|json.exception", re.I)
 
 
 class _Prompt(Struct):
@@ -44,6 +60,7 @@ class _Tokens(Struct):
 
 class LlamaCppInstance(ServerInstance):
     enforces_tool_choice = False  # It ignores a name, and lets "required" talk without end.
+    takes_grammars = True
 
     def __init__(
         self,
@@ -64,6 +81,7 @@ class LlamaCppInstance(ServerInstance):
         self._may_sleep = may_sleep
         self._has_logprobs = has_logprobs
         self._shared_cache: SharedCache | None = None
+        self._preambles: dict[bytes, Preamble | None] = {}
 
     async def test_continuation(self) -> None:
         """Builds from before `continue_final_message` would begin a new turn instead."""
@@ -95,14 +113,12 @@ class LlamaCppInstance(ServerInstance):
             body["return_progress"] = True
         if "repetition_penalty" in body:
             body["repeat_penalty"] = body.pop("repetition_penalty")
-        if body.get("response_format") == {"type": "json_object"}:  # Some builds ignore it.
-            body["response_format"] = _ANY_OBJECT
         # Its own field works beside `tools`, where `logprobs` is refused. Zero would mean none.
         if (alternatives := alternatives_wanted(request)) is not None:
             if not self._has_logprobs:
                 raise Refused(
                     "This llama-server gives wrong logprobs when it has a draft model. Remove "
-                    "`draft`, or run `gearshift install llamacpp --upgrade`."
+                    "`draft`, or use a newer llama.cpp."
                 )
             body["n_probs"] = max(1, alternatives)
         body.pop("logprobs", None)
@@ -118,7 +134,56 @@ class LlamaCppInstance(ServerInstance):
     def parser(self, request: Generation) -> StreamParser:
         if stops := request.body.get("stop"):
             return StoppingParser(alternatives_wanted(request), stops)
-        return super().parser(request)
+        return LlamaCppParser(alternatives_wanted(request))
+
+    async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
+        preamble = None if request.prefix else await self._preamble(request)
+        if preamble is None and isinstance(wanted, SchemaConstraint):
+            # Only its own converter's grammar can begin in the middle, or knows of this template.
+            schema = await asyncio.to_thread(as_plain_schema, wanted)
+            return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+        if request.prefix:
+            raise Unenforceable("llama.cpp can continue an answer only under a JSON schema.")
+        grammar = await asyncio.to_thread(as_gbnf, wanted, left_recursion=False)
+        for token in grammar.tokens:
+            if not token.startswith("<[") and await self._count(token) != 1:
+                raise Refused(f"The `grammar` names `{token}`, which is not a token of this model.")
+        return {"grammar": (preamble or Preamble()).before(grammar), "grammar_lazy": False}
+
+    async def offered(self, tools: Any) -> Any:
+        return await compilable_tools(tools)
+
+    async def send(self, request: Generation) -> HttpResponse:
+        try:
+            return await super().send(request)
+        except EngineError as error:
+            disliked = "tools" in request.body and _DISLIKED_SCHEMA.search(str(error))
+            if not disliked or isinstance(error, ContextOverflow | Unenforceable):
+                raise
+        tools = await asyncio.to_thread(bare_tools, request.body["tools"])
+        return await super().send(structs.replace(request, body=request.body | {"tools": tools}))
+
+    async def after_cut(self, request: Generation, parser: StreamParser) -> list[Delta]:
+        assert isinstance(parser, LlamaCppParser)
+        if parser.unparsed is None:
+            return []
+        rest = parser.rest(await self._preamble(request) or Preamble())
+        parser.deltas.append(rest)
+        deltas = [] if rest == Delta() else [rest]
+        if not (deltas or parser.deltas[:-1]):
+            raise Refused(
+                "llama-server could not parse what the model wrote as its chat template's format. "
+                "Check that the template belongs to the model, or lower `temperature`."
+            )
+        # The error takes the place of the last chunk, which has the usage and the reason.
+        written = rest.text + rest.reasoning + "".join(each.arguments for each in rest.tool_calls)
+        tokens = len(parser.deltas) - 1 + await self._count(written.replace("\ufffd", "\0"))
+        limit = request.body.get("max_tokens", tokens + 1)
+        if parser.stop is None and (tokens >= limit or not parser.calls_are_whole()):
+            parser.reason = "length"
+        if prompt_tokens := await self.count_tokens(request):
+            parser.usage = Usage(prompt_tokens, min(tokens, limit))
+        return deltas
 
     async def count_tokens(self, request: Generation) -> int | None:
         with suppress(Fault):  # A proxy before it may pass only /v1.
@@ -129,6 +194,12 @@ class LlamaCppInstance(ServerInstance):
                 body = {"model": self.model, "content": prompt, "add_special": True}
                 return len((await self.client.call("/tokenize", body, _Tokens)).tokens)
         return None
+
+    async def render(self, request: Generation) -> str:
+        return str(await self._prompt(request))
+
+    async def control_tokens(self) -> list[str]:
+        return await vocabulary.control_tokens(self.client, self.model)
 
     async def metrics(self) -> EngineMetrics | None:
         with suppress(EngineError):
@@ -142,6 +213,30 @@ class LlamaCppInstance(ServerInstance):
             return found
         return None
 
+    async def _count(self, text: str) -> int:
+        with suppress(Fault):
+            body = {"model": self.model, "content": text}
+            return len((await self.client.call("/tokenize", body, _Tokens)).tokens)
+        return 1
+
+    async def _preamble(self, request: Generation) -> Preamble | None:
+        """`None` if the server cannot say."""
+        if request.kind == "completion":
+            return Preamble()
+        settings = {name: request.body[name] for name in _TEMPLATE_SETTINGS if name in request.body}
+        if (key := msgspec.json.encode(settings)) in self._preambles:
+            return self._preambles[key]
+        trial = Generation("chat", _COUNT | settings)
+        try:
+            prompt = await self._prompt(trial)
+            continued = await self._prompt(structs.replace(trial, prefix=ANSWER, reasoning=THOUGHT))
+        except EngineError:
+            return None
+        preamble = Preamble.between(prompt, continued)
+        if len(self._preambles) < _KEPT_PREAMBLES and len(key) < 1000:
+            self._preambles[key] = preamble
+        return preamble
+
     async def _continues(self, request: Generation) -> bool:
         with suppress(EngineError):
             prompt: str = await self._prompt(request)
@@ -152,41 +247,6 @@ class LlamaCppInstance(ServerInstance):
         body = self.payload(request)
         if request.kind == "completion":
             return plain(body["prompt"])
+        if "tools" in body:
+            body["tools"] = await self.offered(body["tools"])
         return (await self.client.call("/apply-template", body, _Prompt)).prompt
-
-
-class _Timings(msgspec.Struct):
-    cache_n: int = 0
-    prompt_n: int = 0
-    predicted_n: int = 0
-
-
-class _Timed(msgspec.Struct):
-    timings: _Timings | None = None
-
-
-class StoppingParser(StreamParser):
-    """Matches stop strings, because llama-server does not say that one ended the answer.
-
-    A stream that is left early brings no usage, so the request must have `timings_per_token`.
-    """
-
-    def __init__(self, alternatives: int | None, stops: Sequence[str]) -> None:
-        super().__init__(alternatives)
-        self._stops = Stops(stops)
-
-    def take(self, data: bytes) -> Delta | None:
-        delta = super().take(data)
-        if delta is None or not delta.text:
-            return delta
-        delta = msgspec.structs.replace(delta, text=self._stops.feed(delta.text))
-        if self._stops.found is not None:
-            self.cut_short, self.reason, self.stop = True, "stop", self._stops.found
-            if counts := msgspec.json.decode(data, type=_Timed).timings:
-                prompt_tokens = counts.cache_n + counts.prompt_n
-                self.usage = Usage(prompt_tokens, counts.predicted_n, counts.cache_n)
-        return None if delta == Delta(usage=delta.usage) else delta
-
-    def ending(self) -> tuple[Delta | Finish, ...]:
-        ending = super().ending()
-        return (Delta(held), *ending) if (held := self._stops.feed("", last=True)) else ending

@@ -1,25 +1,37 @@
 """A running vLLM, and its departures from what other engines do."""
 
+import asyncio
+import re
+from functools import cached_property
 from typing import Any
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct, structs
 
-from engines.errors import ContextOverflow, Fault
-from engines.http import ServerInstance, plain
-from engines.messages import Generation
+from engines.constraints.compiler import as_gbnf
+from engines.errors import ContextOverflow, Fault, Unenforceable
+from engines.http import HttpResponse, ServerInstance, plain
+from engines.messages import Constraint, Generation, GrammarConstraint
+from engines.vllm.vocabulary import ExactPrompt, VllmTokenizer
 
-_PROMPT_FIELDS = (
-    *("model", "prompt", "messages", "tools", "chat_template_kwargs"),
-    *("continue_final_message", "add_generation_prompt"),
-)
+_STRUCTURED_OUTPUTS = (0, 11)  # The release that renamed `guided_grammar`.
 
 
-class _Count(Struct):
-    count: int
+class _Tool(Struct):
+    type: str
+    function: dict[str, Raw]
 
 
 class VllmInstance(ServerInstance):
     enforces_tool_choice = False  # Whether it holds a call to its schema depends on the release.
+    takes_grammars = True
+    _release: tuple[int, int] | None = None
+    known_control_tokens: list[str] | None = None
+    """From the files of its weights, if it was started here."""
+
+    @cached_property
+    def _tokenizer(self) -> VllmTokenizer:
+        return VllmTokenizer(self.client, self.model)
 
     def payload(self, request: Generation) -> dict[str, Any]:
         body = super().payload(request)
@@ -28,16 +40,56 @@ class VllmInstance(ServerInstance):
             body.setdefault("repetition_penalty", body.pop("repeat_penalty"))
         if request.early_usage:
             body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        if isinstance(exact := request.body.get("kv_transfer_params"), ExactPrompt):
+            body["kv_transfer_params"] = exact
+        if request.strict_tools and "tools" in body:
+            body["tools"] = _not_strict(body["tools"])
         # What is not said, it takes from the weights' generation_config.json.
         return {"min_p": 0.0, "repetition_penalty": 1.0} | body
+
+    async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
+        """Always a grammar, because vLLM picks one library for all requests by its first schema.
+
+        After that, it skips in silence what a schema has that the library lacks.
+        """
+        if request.prefix:
+            raise Unenforceable("vLLM cannot hold an answer to a constraint from its middle.")
+        if isinstance(wanted, GrammarConstraint) and wanted.syntax == "lark":
+            grammar = wanted.grammar
+        elif (gbnf := await asyncio.to_thread(as_gbnf, wanted)).tokens:
+            raise Unenforceable("vLLM cannot enforce a `grammar` that names tokens, as `<think>`.")
+        else:
+            grammar = gbnf.text
+        if await self._is_before(_STRUCTURED_OUTPUTS):
+            return {"guided_grammar": grammar}
+        return {"structured_outputs": {"grammar": grammar}}
+
+    async def _is_before(self, release: tuple[int, int]) -> bool:
+        if self._release is None:
+            version = str((await self.client.look_up("/version")).get("version"))
+            found = re.match(r"(\d+)\.(\d+)(?!.*dev)", version)
+            self._release = (int(found[1]), int(found[2])) if found else release
+        return self._release < release
+
+    async def send(self, request: Generation) -> HttpResponse:
+        if request.seam:
+            exact = await self._tokenizer.exact(self.payload(request), request.seam)
+            request = structs.replace(request, body=request.body | {"kv_transfer_params": exact})
+        return await super().send(request)
+
+    async def render(self, request: Generation) -> str:
+        return await self._tokenizer.text(await self._tokenizer.tokens(self.payload(request)))
+
+    async def control_tokens(self) -> list[str]:
+        return self.known_control_tokens or await self._tokenizer.added_tokens()
 
     async def count_tokens(self, request: Generation) -> int | None:
         body = self.payload(request)
         if request.kind == "completion" and isinstance(prompt := plain(body["prompt"]), list):
             return len(prompt)
-        asked = {name: body[name] for name in _PROMPT_FIELDS if name in body}
+
         try:
-            return (await self.client.call("/tokenize", asked, _Count)).count
+            return len(await self._tokenizer.tokens(body, request.seam))
         except ContextOverflow as overflow:
             return overflow.prompt_tokens
         except Fault:  # A proxy before it may pass only /v1.
@@ -55,3 +107,11 @@ class VllmInstance(ServerInstance):
         # It answers 200 whatever happened, and a request to a sleeping engine waits for ever.
         if (await self.client.look_up("/is_sleeping")).get("is_sleeping") is not asleep:
             raise Fault(f"vLLM did not {'go to sleep' if asleep else 'wake up'}. See its log.")
+
+
+def _not_strict(tools: Any) -> list[_Tool]:
+    """vLLM fails on a strict tool that it cannot compile, and the gateway checks the calls."""
+    decoded = msgspec.json.decode(msgspec.json.encode(tools), type=list[_Tool])
+    for tool in decoded:
+        tool.function.pop("strict", None)
+    return decoded

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from engines.messages import Delta, Finish, Generation
 from engines.spec import Feature
 from gateway.api.chat.reply import ChoicesReply, CompletionUsage, Envelope, token_logprobs
+from gateway.api.constraints import ConstrainedSampling
 from gateway.api.endpoint import RawRequest, estimate_tokens
 from gateway.api.headers import new_id
 from gateway.api.reply import Responder, Translation, data, send_reply
@@ -20,7 +21,7 @@ _DEFAULT_TOKENS = 16  # OpenAI's, on this route alone.
 _OPENING_LENGTH = 1024  # Characters or tokens: enough to tell one document from another.
 
 
-class CompletionRequest(Sampling, kw_only=True):
+class CompletionRequest(ConstrainedSampling, kw_only=True):
     """Fields that are not listed here go to the engine as they are."""
 
     prompt: Prompts
@@ -101,13 +102,18 @@ def complete(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitab
     if request.logprobs is not None:
         needs |= {Feature.LOGPROBS}
         body["logprobs"] = request.logprobs
+    if constraint := request.constraint(raw.fields):
+        needs |= {Feature.JSON_SCHEMA}
 
     answers, echoes = [], []
     for prompt in prompts:
         job = raw.job(estimate_tokens(prompt), needs=needs, opening=str(prompt[:_OPENING_LENGTH]))
         for seed in request.seeds():
             fields = body | seed | {"prompt": prompt}
-            answers.append((job, Generation("completion", fields, adapter=raw.model.adapter)))
+            generation = Generation(
+                "completion", fields, adapter=raw.model.adapter, constraint=constraint
+            )
+            answers.append((job, generation))
             echoes.append(prompt if request.echo and isinstance(prompt, str) else "")
     reply = CompletionReply(raw.name, request, echoes)
     return send_reply(runtime, Translation(answers, request.stream), reply, responder)

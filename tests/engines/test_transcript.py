@@ -1,11 +1,13 @@
 import pytest
 
-from engines.messages import Delta, Finish, Generation, ToolCallDelta, Usage
+from engines.messages import Delta, Finish, Generation, SchemaConstraint, ToolCallDelta, Usage
 from engines.transcript import Transcript
 
 
-def sent(*deltas, prefix="", **body):
-    transcript = Transcript(Generation("chat", body, prefix), estimated_prompt_tokens=99)
+def sent(*deltas, prefix="", constraint=None, **body):
+    transcript = Transcript(
+        Generation("chat", body, prefix, constraint=constraint), estimated_prompt_tokens=99
+    )
     for delta in deltas:
         transcript.add(Delta(delta) if isinstance(delta, str) else delta)
     return transcript
@@ -48,10 +50,9 @@ def test_nothing_remains_of_a_spent_budget():
     [
         (sent("a", Delta(tool_calls=(ToolCallDelta(0, "id", "f"),))), "it was inside a tool call"),
         (sent(Delta(reasoning="hm")), "it was still reasoning"),
-        (sent("{", response_format={"type": "json_schema"}), "its output is constrained"),
-        (sent("a", grammar="root ::= 'ab'"), "its output is constrained"),
+        (sent("{", constraint=SchemaConstraint({})), "its output is constrained"),
         (sent("a", tool_choice="required"), "its output is constrained"),
-        (sent("a", tool_choice="auto", response_format={"type": "text"}), None),
+        (sent("a", tool_choice="auto"), None),
     ],
 )
 def test_what_cannot_be_continued(transcript, obstacle):

@@ -3,16 +3,16 @@
 from engines.messages import Delta, Finish, Generation
 
 
-def chat(content, *, prefix="", adapter=None, **fields):
+def chat(content, *, prefix="", adapter=None, constraint=None, **fields):
     """A greedy request. `content` is a user's text, or a list of messages."""
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
     body = {"messages": messages, "temperature": 0, "max_tokens": 8, **fields}
-    return Generation("chat", body, prefix, adapter)
+    return Generation("chat", body, prefix, adapter, constraint=constraint)
 
 
-def completion(prompt, *, prefix="", **fields):
+def completion(prompt, *, prefix="", constraint=None, **fields):
     body = {"prompt": prompt, "temperature": 0, "max_tokens": 8, **fields}
-    return Generation("completion", body, prefix)
+    return Generation("completion", body, prefix, constraint=constraint)
 
 
 class Reply:

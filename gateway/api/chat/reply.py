@@ -3,19 +3,20 @@
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
 from msgspec.json import encode
 
 from engines.messages import Delta, Finish, FinishReason, Logprob, ToolCallDelta
-from gateway.api.chat.prompt import FunctionCall, ToolCall
+from gateway.api.chat.parts import FunctionCall, ToolCall
 from gateway.api.errors import in_openai_shape
 from gateway.api.reply import Reply, data
 from gateway.api.sampling import Sampling
 from gateway.errors import GatewayError
 
 C = TypeVar("C")
+ChatFinishReason: TypeAlias = Literal[FinishReason, "function_call"]
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -101,13 +102,14 @@ class AssistantMessage(Struct, omit_defaults=True):
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
+    function_call: FunctionCall | None = None
 
 
 class Choice(Struct):
     index: int
     message: AssistantMessage
     logprobs: Logprobs | None
-    finish_reason: FinishReason
+    finish_reason: ChatFinishReason
 
 
 class ChatCompletion(Envelope[Choice], tag_field="object", tag="chat.completion"):
@@ -131,6 +133,7 @@ class MessagePiece(Struct, omit_defaults=True, gc=False):
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: list[CallPiece] = []
+    function_call: FunctionPiece | None = None
     role: Literal["assistant"] | None = None
 
 
@@ -138,7 +141,7 @@ class ChunkChoice(Struct, gc=False):
     index: int
     delta: MessagePiece
     logprobs: Logprobs | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: ChatFinishReason | None = None
 
 
 class ChatCompletionChunk(Envelope[ChunkChoice], tag_field="object", tag="chat.completion.chunk"):
@@ -188,6 +191,30 @@ class ChatReply(ChoicesReply):
 
     def _last_chunk(self, usage: CompletionUsage) -> ChatCompletionChunk:
         return ChatCompletionChunk(*self._head, self.variant, [], usage)
+
+
+class FunctionCallReply(ChatReply):
+    """For a client that sent `functions`, the form from before `tool_calls`."""
+
+    def whole(self, answers: Sequence[tuple[Delta, Finish]]) -> ChatCompletion:
+        completion = super().whole(answers)
+        for choice in completion.choices:
+            if calls := choice.message.tool_calls:
+                choice.message.function_call, choice.message.tool_calls = calls[0].function, []
+            choice.finish_reason = _legacy_reason(choice.finish_reason)
+        return completion
+
+    def _chunk(self, choice: ChunkChoice) -> bytes:
+        if pieces := [piece.function for piece in choice.delta.tool_calls if piece.index == 0]:
+            arguments = "".join(piece.arguments for piece in pieces)
+            choice.delta.function_call = FunctionPiece(arguments, pieces[0].name)
+        choice.delta.tool_calls = []
+        choice.finish_reason = choice.finish_reason and _legacy_reason(choice.finish_reason)
+        return super()._chunk(choice)
+
+
+def _legacy_reason(reason: ChatFinishReason) -> ChatFinishReason:
+    return "function_call" if reason == "tool_calls" else reason
 
 
 def token_logprobs(logprobs: Sequence[Logprob]) -> list[TokenLogprob]:

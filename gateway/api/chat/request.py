@@ -5,16 +5,18 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
+from msgspec.structs import replace
 
 from engines.messages import Generation
 from engines.spec import Feature
 from gateway.api.chat.prompt import ChatPrompt, Messages
-from gateway.api.chat.reply import ChatReply
+from gateway.api.chat.reply import ChatReply, FunctionCallReply
+from gateway.api.constraints import ConstrainedSampling
 from gateway.api.endpoint import CHARACTERS_PER_TOKEN, RawRequest
 from gateway.api.headers import new_id
 from gateway.api.reply import Responder, Translation, send_reply
-from gateway.api.sampling import Alternatives, Sampling, present, read_sampling
-from gateway.api.validation import decode, invalid
+from gateway.api.sampling import Alternatives, present, read_sampling
+from gateway.api.validation import decode_leniently, invalid
 from gateway.runtime.runtime import Runtime
 
 Name = Annotated[str, Meta(min_length=1)]
@@ -25,12 +27,6 @@ _NO_PARAMETERS = {"type": Raw(b'"object"'), "properties": Raw(b"{}")}
 MAX_TOOLS = 1024  # Eight times OpenAI's limit: agents with many MCP servers pass theirs.
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-_UNSUPPORTED = {
-    "functions": "This form is deprecated. Use `tools`.",
-    "function_call": "This form is deprecated. Use `tool_choice`.",
-    "audio": "Only text is generated.",
-}
 
 
 class Function(Struct, omit_defaults=True):
@@ -73,6 +69,14 @@ class ToolSelection(Struct, frozen=True):
     def required(self) -> bool:
         return self.choice not in ("auto", "none")
 
+    def strict(self) -> dict[str, dict[str, Any]]:
+        """The parameters of each strict function."""
+        return {
+            function.name: msgspec.json.decode(msgspec.json.encode(function.parameters))
+            for tool in self.tools
+            if (function := tool.function) and function.strict
+        }
+
     @classmethod
     def of(cls, tools: list[Tool], choice: ToolChoice) -> Self:
         if not tools and choice == "auto":
@@ -107,27 +111,42 @@ def _complete(function: Function | None, param: str) -> Function:
     return function
 
 
-class JsonSchema(Struct, omit_defaults=True, kw_only=True):
-    name: str | None = None
-    description: str | None = None
-    schema: dict[str, Any]
-    strict: bool | None = None
+class NamedFunction(Struct):
+    name: Name
 
 
-class ResponseFormat(Struct, omit_defaults=True):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-
-class ChatSettings(Sampling, kw_only=True):
+class ChatSettings(ConstrainedSampling, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat | None = None
+    functions: Annotated[
+        list[Function], Meta(max_length=MAX_TOOLS, description="The older form of `tools`.")
+    ] = field(default_factory=list)
+    function_call: Literal["auto", "none"] | NamedFunction | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def legacy(self) -> bool:
+        """True if the client knows only `functions`, and so expects one `function_call` at most."""
+        return bool(self.functions) and not self.tools
+
+    def selection(self) -> ToolSelection:
+        tools, choice = self.tools, self.tool_choice
+        if self.functions:
+            tools = [*tools, *(Tool("function", function) for function in self.functions)]
+        if isinstance(self.function_call, NamedFunction):
+            if all(
+                tool.function is None or tool.function.name != self.function_call.name
+                for tool in tools
+            ):
+                raise invalid("function_call", "It names a function that is not in `functions`.")
+            choice = NamedChoice(Function(self.function_call.name))
+        elif self.function_call:
+            choice = self.function_call
+        return ToolSelection.of(tools, choice)
 
 
 class ChatRequest(ChatSettings, kw_only=True):
@@ -137,21 +156,27 @@ class ChatRequest(ChatSettings, kw_only=True):
     continue_final_message: Annotated[
         bool, Meta(description="Go on with the last message, instead of starting a new turn.")
     ] = False
+    add_generation_prompt: Annotated[
+        bool, Meta(description="False is the same as `continue_final_message`.")
+    ] = True
 
 
 def chat(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[None]:
     """Answer a chat."""
     fields = dict(raw.fields)
-    for name in _UNSUPPORTED.keys() & fields:
-        raise invalid(name, _UNSUPPORTED[name])
+    if "audio" in fields:
+        raise invalid("audio", "Only text is generated.")
     if "messages" not in fields:
         raise invalid("messages", "This field is required.")
-    flag = fields.pop("continue_final_message", None)
-    continued = flag is not None and decode(bool, flag, "continue_final_message")
-    fields.pop("add_generation_prompt", None)  # It follows from the flag.
+    continued = False
+    for name, continues in (("continue_final_message", True), ("add_generation_prompt", False)):
+        if name in fields:
+            continued |= decode_leniently(bool, fields.pop(name), name) is continues
     prompt = ChatPrompt.read(fields.pop("messages"), may_fetch=raw.may_fetch, continued=continued)
     settings, translation = translate_chat(raw, prompt, fields)
-    reply = ChatReply(new_id("chatcmpl-"), raw.name, settings)
+    reply = (FunctionCallReply if settings.legacy else ChatReply)(
+        new_id("chatcmpl-"), raw.name, settings
+    )
     return send_reply(runtime, translation, reply, responder)
 
 
@@ -172,15 +197,15 @@ def translate_chat(
         body |= {"logprobs": True, "top_logprobs": settings.top_logprobs}
     elif settings.top_logprobs:
         raise invalid("top_logprobs", "It needs `logprobs: true`.")
-    if settings.response_format and settings.response_format.type != "text":
+    if constraint := settings.constraint(fields):
         needs.add(Feature.JSON_SCHEMA)
-        body["response_format"] = _constraint(settings.response_format)
-    selection = ToolSelection.of(settings.tools, settings.tool_choice)
+    selection, strict_tools = settings.selection(), {}
     if selection.tools:
         needs.add(Feature.TOOLS)
         body["tools"] = Raw(msgspec.json.encode(selection.tools))
         body["tool_choice"] = selection.choice
-        body["parallel_tool_calls"] = settings.parallel_tool_calls
+        body["parallel_tool_calls"] = settings.parallel_tool_calls and not settings.legacy
+        strict_tools = selection.strict()
         if Feature.TOOLS in raw.model.features:
             tokens += len(body["tools"]) // CHARACTERS_PER_TOKEN
 
@@ -190,20 +215,22 @@ def translate_chat(
         tools_optional=bool(selection.tools) and not selection.required,
         opening=prompt.opening,
     )
+    job = replace(job, outline=prompt.outline)
     answers = [
-        (job, Generation("chat", body | seed, prompt.prefix, raw.model.adapter))
+        (
+            job,
+            Generation(
+                "chat",
+                body | seed,
+                prompt.prefix,
+                raw.model.adapter,
+                constraint=constraint,
+                strict_tools=strict_tools,
+            ),
+        )
         for seed in settings.seeds()
     ]
     return settings, Translation(answers, settings.stream, selection.skipped)
-
-
-def _constraint(wanted: ResponseFormat) -> dict[str, Any]:
-    if wanted.type == "json_object":
-        return {"type": wanted.type}
-    if wanted.json_schema is None:
-        raise invalid("response_format.json_schema", "This field is required.")
-    wanted.json_schema.name = wanted.json_schema.name or "response"
-    return {"type": wanted.type, "json_schema": msgspec.to_builtins(wanted.json_schema)}
 
 
 def _reasoning(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.errors import Refused
-from engines.http.forced_call import enforcing_tool_choice
+from engines.http.forced_call import forced_call
 from engines.messages import Delta, Finish
 from tests.support.asking import Reply, chat
 
@@ -16,14 +16,14 @@ TOOLS = [{"function": {"name": "grow", "parameters": TREE}}, {"function": {"name
 
 async def forced(pieces, choice="required", finish="stop", tools=TOOLS):
     async def generate(request):
-        sent.append(request.body)
+        sent.append(request)
         yield Delta(reasoning="Hm")
         for piece in filter(None, pieces):
             yield Delta(piece)
         yield Finish(finish)
 
     sent, request = [], chat("Hi", tools=tools, tool_choice=choice)
-    return Reply([event async for event in enforcing_tool_choice(generate, request)]), sent[0]
+    return Reply([event async for event in forced_call(generate, request)]), sent[0]
 
 
 VALUES = st.recursive(st.text('}{" \\a', max_size=3), lambda v: st.dictionaries(st.just("k"), v))
@@ -43,22 +43,16 @@ async def test_a_wrapped_call_is_unwrapped_however_it_is_split(arguments, indent
 
 
 async def test_a_named_tool_is_asked_for_by_its_own_schema():
-    reply, body = await forced(["{", "}"], {"type": "function", "function": {"name": "grow"}})
-    assert body["response_format"]["json_schema"]["schema"] == {"type": "object", **TREE}
-    assert (body["tools"], body["tool_choice"]) == (TOOLS, "none")
+    reply, sent = await forced(["{", "}"], {"type": "function", "function": {"name": "grow"}})
+    assert sent.constraint.schema == {"type": "object", **TREE}
+    assert (sent.body["tools"], sent.body["tool_choice"]) == (TOOLS, "none")
     assert (reply.calls[0]["name"], reply.calls[0]["arguments"]) == ("grow", "{}")
 
 
 async def test_references_follow_a_schema_that_is_moved():
-    _, body = await forced(["{"], finish="length")
-    moved = body["response_format"]["json_schema"]["schema"]["$defs"]["tool0"]["properties"]
+    _, sent = await forced(["{"], finish="length")
+    moved = sent.constraint.schema["$defs"]["tool0"]["properties"]
     assert moved == {"child": {"$ref": "#/$defs/tool0"}, "leaf": {"$ref": "#/$defs/tool0/$defs/x"}}
-
-
-@pytest.mark.parametrize("choice", ["auto", "none"])
-async def test_a_free_choice_is_left_alone(choice):
-    reply, body = await forced(["Hi"], choice)
-    assert (reply.text, body["tool_choice"]) == ("Hi", choice) and "response_format" not in body
 
 
 @pytest.mark.parametrize("tools", [[], [{"type": "web_search"}], "grow"])
