@@ -29,12 +29,12 @@ _LLAMACPP = {
         "n_keep reasoning_budget_tokens repeat_last_n speculative.n_max speculative.n_min "
         "t_max_predict_ms thinking_budget_tokens",
     ),
-    **_typed(bool, "backend_sampling cache_prompt grammar_lazy ignore_eos reasoning_control"),
+    **_typed(bool, "backend_sampling cache_prompt ignore_eos reasoning_control"),
     **_typed(str, "reasoning_budget_message reasoning_budget_start_tag reasoning_format"),
     **_typed(
         Any,
-        "dry_sequence_breakers grammar_triggers preserved_tokens reasoning_budget_end_tag "
-        "reasoning_budget_end_tags samplers",
+        "dry_sequence_breakers preserved_tokens reasoning_budget_end_tag reasoning_budget_end_tags "
+        "samplers",
     ),
 }
 _VLLM = {
@@ -67,6 +67,7 @@ RESERVED = frozenset(
         *("n", "n_cmpl", "best_of", "use_beam_search"),  # one answer
         *("lora", "lora_path", "lora_request"),  # the adapter that the model's name chose
         *("continue_final_message", "add_generation_prompt"),  # `prefix`
+        *("grammar_lazy", "grammar_triggers"),  # a constraint holds from the first token
         *("n_predict", "max_completion_tokens"),  # `max_tokens`
         *("truncate_prompt_tokens", "id_slot", "priority", "request_id", "response_fields"),
         *("chat_template", "kv_transfer_params", "ec_transfer_params"),  # run code, or reach hosts

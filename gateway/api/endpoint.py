@@ -13,7 +13,7 @@ from engines.spec import Feature, Task
 from gateway.api import headers
 from gateway.api.errors import error_response, for_client, record_refusal
 from gateway.api.headers import request_id
-from gateway.api.ignored import naming_ignored
+from gateway.api.ignored import naming_ignored, refuse_constraints
 from gateway.api.models import meant_name
 from gateway.api.reply import Responder
 from gateway.api.spellings import respell
@@ -198,6 +198,8 @@ class InferenceEndpoint:
         raw = await RawRequest.of(scope, fields, respelt, size_bytes, self.runtime, self.task)
         if unknown := fields.keys() - self._declared - respelt.keys():
             passes_on = issubclass(self.request, ModelRequest) and self.request.passes_on
+            if self.task is Task.CHAT and not passes_on:
+                refuse_constraints({name: fields[name] for name in unknown})
             sent_to = raw.config if passes_on else None
             responder.send = naming_ignored(responder.send, unknown, sent_to)
         return raw

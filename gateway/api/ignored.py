@@ -1,13 +1,31 @@
 """Names, in a header of the reply, the fields of a request that had no effect."""
 
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Collection, Mapping
 from urllib.parse import unquote
 
+import msgspec
 from starlette.types import Message, Send
 
 from engines.fields import RESERVED, fields_read_by
 from gateway.api import headers
+from gateway.api.validation import invalid
 from gateway.config.schema import ModelConfig
+
+_CONSTRAINTS = ("response_format", "json_schema", "grammar", "structured_outputs", "guided_")
+
+
+def refuse_constraints(unknown: Mapping[str, msgspec.Raw]) -> None:
+    """A client that expects a form would misread a free answer, so a header is not enough."""
+    for name, value in unknown.items():
+        if name.startswith(_CONSTRAINTS) and msgspec.json.decode(value) not in (
+            "",
+            {"type": "text"},
+        ):
+            raise invalid(
+                name[:100],
+                "This route cannot enforce it. Use /v1/chat/completions, or give a schema as "
+                "`text.format` to Responses and as `output_config.format` to Messages.",
+            )
 
 
 def naming_ignored(send: Send, unknown: Collection[str], model: ModelConfig | None) -> Send:

@@ -22,6 +22,7 @@ _ADAPTER = "Ask for an adapter by its name, as `model`. GET /v1/models lists the
 _REFUSED = {
     **dict.fromkeys(("lora", "lora_path", "lora_request"), _ADAPTER),
     "chat_template": "A request cannot bring a template. Set the variant's `chat_template`.",
+    "grammar_lazy": "A grammar holds from the first token. Write the free text into it.",
     "use_beam_search": "Beam search is not supported. Ask for `n` answers with `logprobs`.",
     "best_of": "Not supported. Ask for `n` answers with `logprobs`, and choose.",
 }

@@ -81,3 +81,7 @@ def test_a_users_own_engine_may_read_anything(checked, variant):
 
 def test_a_field_that_a_newer_engine_reads_can_be_vouched_for(checked):
     assert checked("top_h: 1", more="engine_fields: [top_h]") == {"top_h": 1}
+
+
+def test_a_constraint_may_be_a_default(checked):
+    assert checked("{grammar: 'root ::= [a-z]+'}") == {"grammar": "root ::= [a-z]+"}

@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.config.schema import Config
-from tests.support.scripted_app import HELLO
+from tests.support.scripted_app import HELLO, refused_field
 
 HEADER = "x-gearshift-ignored"
 FIELDS = {"mirostat": 2, "min_tokens": 1, "temprature": 0, "id_slot": 1, "n_predict": 3}
@@ -41,3 +41,11 @@ async def test_other_routes_pass_nothing_on_and_say_so(api):
     assert message.headers[HEADER] == "mirostat"
     vectors = await api.post("embeddings", model="emb", input="a", **{"task\r\n": "query"})
     assert vectors.headers[HEADER] == "task"
+
+
+async def test_a_constraint_on_a_route_that_would_ignore_it_is_refused(api):
+    wrong = await api.post("responses", input="Hi", response_format={"type": "json_object"})
+    assert refused_field(wrong) == "response_format"
+    wrong = await api.post("messages", messages=HELLO, max_tokens=1, guided_choice=["a"])
+    assert refused_field(wrong) == "guided_choice"
+    assert (await api.post("responses", input="Hi", response_format={"type": "text"})).is_success

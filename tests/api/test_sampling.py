@@ -29,8 +29,8 @@ async def test_a_bad_default_is_blamed_on_the_configuration(api):
 
 
 async def test_unknown_fields_pass_through(api):
-    await api.chat(grammar="root ::= 'a'", extra={"deep": [1, None]})
-    assert api.runtime.body["grammar"] == "root ::= 'a'"
+    await api.chat(mirostat=2, extra={"deep": [1, None]})
+    assert api.runtime.body["mirostat"] == 2
     assert api.runtime.body["extra"] == {"deep": [1, None]}
 
 
@@ -91,13 +91,13 @@ async def test_values_take_the_form_that_every_engine_accepts(api, field, sent, 
         ("lora", [{"id": 0, "scale": 1}]),
         ("chat_template", "{{ 1 }}"),
         ("use_beam_search", True),
+        ("grammar_lazy", True),
         ("best_of", 2),
         ("top_logprobs", 3),
         ("model", 5),
         ("model", None),
         ("messages", None),
         ("messages", []),
-        ("functions", []),
     ],
 )
 async def test_a_bad_value_is_refused_by_name(api, field, value):
