@@ -24,7 +24,7 @@ _FLAG = r"--?[a-zA-Z][\w-]*"
 # An option's spellings start its line, each perhaps with a placeholder. Descriptions are indented.
 _OPTION = re.compile(rf"^ {{0,2}}((?:{_FLAG}(?: [A-Z_]+)?, +)*{_FLAG})", re.M)
 
-_USES_TOOLS = re.compile(r"\{[{%][^{}]*tools\b")
+_USES_TOOLS = re.compile(r"\{[{%][^{}]*\btools\b")
 
 
 class Flags:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from engines.templates.call_analysis import CallSamples, candidates
 from engines.templates.calls import Tools
-from engines.templates.markup import MARKER, Delimiters, Markup, atoms, shared_start
+from engines.templates.markup import MARKER, Delimiters, Markup, ReasoningState, atoms, shared_start
 from engines.templates.parser import Parser
 from engines.templates.samples import (
     ANSWER,
@@ -39,7 +39,7 @@ def markup_of(source: str) -> Markup:
     samples = Samples(source)
     prompt, plain = samples.prompt(), samples.turn(assistant(ANSWER))
     if ANSWER not in plain:
-        return Markup(reasons=Markup.reasoning.closer in source)
+        return Markup(reasons=Markup.reasoning.closer in source, shows_tools=samples.shows_tools)
     markup = _with_reasoning(samples, source, prompt, plain)
     before, _, after = plain.partition(ANSWER)
     # If the prompt says more than a past turn does, the past is no guide to what the model writes.
@@ -86,9 +86,14 @@ def _with_reasoning(samples: Samples, source: str, prompt: str, plain: str) -> M
     if not (reasoning.opener.strip() and reasoning.closer.strip()):
         reasoning, turn = Markup.reasoning, ""
     reasons = bool(turn) or any(d.strip() in source for d in (reasoning.opener, reasoning.closer))
-    without = samples.prompt(thinking=False)
-    declined = without.removeprefix(header) if without != prompt else ""
-    return Markup(header=header, reasoning=reasoning, reasons=reasons, declined=declined)
+    markup = Markup(
+        header=header, reasoning=reasoning, reasons=reasons, shows_tools=samples.shows_tools
+    )
+    markup = replace(markup, opens_reasoning=markup.state_after(prompt) is ReasoningState.BEGUN)
+    if (without := samples.prompt(thinking=False)) == prompt:
+        return markup
+    unasked = samples.prompt(thinking=None) != without
+    return replace(markup, declined=without.removeprefix(header), thinks_unasked=unasked)
 
 
 def _through_marker(text: str) -> str:

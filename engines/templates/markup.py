@@ -100,7 +100,12 @@ class Markup:
     """The template shows that the model reasons."""
     declined: str = ""
     """What the prompt has after the header when reasoning is switched off."""
+    thinks_unasked: bool | None = None
+    """If reasoning can be switched, whether it is on by default."""
+    opens_reasoning: bool = False
+    """With reasoning switched on, the prompt begins it."""
     content: Delimiters = Delimiters()
+    shows_tools: bool = False
     calls: CallMarkup | None = None
     """`None` unless the template shows the tools, and its own calls were parsed back exactly."""
     endings: tuple[str, ...] = ()

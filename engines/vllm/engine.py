@@ -17,7 +17,6 @@ from engines.command_line import (
     Flags,
     read_help,
     refuse_listening_flags,
-    shows_tools,
 )
 from engines.errors import BadWeights, StartFailed, Unavailable
 from engines.fit import Budget, Device, DeviceKind, Fit, NoFit
@@ -31,7 +30,7 @@ from engines.spec import Feature, Spec, Task
 from engines.vllm import flags, install, sizing
 from engines.vllm.install import VllmInstall
 from engines.vllm.instance import VllmInstance
-from engines.vllm.parsers import tool_parsers
+from engines.vllm.parsers import parsers_for
 from engines.vllm.startup_log import read_startup_log
 from engines.weights import fetch_files
 
@@ -96,7 +95,7 @@ class Vllm(Engine):
         assert info is not None
         if info.task is not Task.CHAT:
             return frozenset()
-        parsed = shows_tools(spec, info) and tool_parsers(info.chat_template or "")
+        parsed = parsers_for(spec, info).tools
         conditional = {
             Feature.TOOLS: bool(parsed) or Flags(spec.args).has("--tool-call-parser"),
             Feature.VISION: info.vision,
