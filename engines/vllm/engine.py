@@ -31,6 +31,7 @@ from engines.vllm import flags, install, sizing
 from engines.vllm.install import VllmInstall
 from engines.vllm.instance import VllmInstance
 from engines.vllm.parsers import parsers_for
+from engines.vllm.reasoning import SplittingInstance
 from engines.vllm.startup_log import read_startup_log
 from engines.weights import fetch_files
 
@@ -138,14 +139,18 @@ class Vllm(Engine):
             line.require("--host", "127.0.0.1")
             line.require("--port", "{port}")
 
+        assert launch.info is not None
+        unparsed = parsers_for(spec, launch.info).unparsed
         argv = [str(vllm.program), "serve", str(launch.files.weights), *line.words()]
         async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
             listing = await read_listing(server.client, spec.model)
             loaded = read_startup_log(server.process.output.text(), launch)
-            instance = VllmInstance(
-                server,
-                listing.names[0] if listing.names else spec.model,
-                replace(loaded, context=listing.context_within(launch.fit.context)),
+            name = listing.names[0] if listing.names else spec.model
+            loaded = replace(loaded, context=listing.context_within(launch.fit.context))
+            instance = (
+                SplittingInstance(server, name, loaded, unparsed)
+                if unparsed
+                else VllmInstance(server, name, loaded)
             )
             instance.can_sleep = can_sleep
             return instance

@@ -101,6 +101,8 @@ class Parsers:
     reasoning: tuple[str, ...] = ()
     thinking: bool | None = None
     """What `enable_thinking` must default to, for the parser to assume what the template does."""
+    unparsed: Markup | None = None
+    """The markup of reasoning that vLLM may leave in the content."""
 
 
 # vLLM writes these architectures' prompts by its own code, so their weights may have no template.
@@ -173,7 +175,10 @@ def parsers_of(template: str) -> Parsers:
         return Parsers(both if markup.calls else (), both)
     tools = _tool_parsers(markup, template) if markup.shows_tools else ()
     reasoning = _reasoning_parsers(markup, tools) if markup.reasons else ()
-    return Parsers(tools, reasoning, markup.thinks_unasked if reasoning else None)
+    # M3's parser gives up on a prompt that holds a closer, and M3's own instructions do.
+    is_left = reasoning in ((), ("minimax_m3",)) and markup.reasons and not markup.opens_reasoning
+    unparsed = Markup(reasoning=markup.reasoning) if is_left and not markup.content.opener else None
+    return Parsers(tools, reasoning, markup.thinks_unasked if reasoning else None, unparsed)
 
 
 def _tool_parsers(markup: Markup, template: str) -> tuple[str, ...]:

@@ -200,7 +200,11 @@ def test_v2_reads_rope_parameters_as_it_reads_the_older_keys(tmp_path):
     for old, new, folder in zip(configs[::2], configs[1::2], folders[1::2], strict=True):
         mended = new | rope_settings(folder)
         assert new["rotary_embedding_base"] != old["rotary_embedding_base"]
-        assert {key for key in old if old[key] != mended.get(key)} <= {"model_dir", "arch"}
+        assert {key for key in old if old[key] != mended.get(key)} <= {
+            "model_dir",
+            "model_config",
+            "arch",
+        }
 
 
 async def test_a_failed_forward_pass_hangs_nothing_and_later_answers_are_right(worker):

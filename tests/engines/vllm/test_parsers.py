@@ -123,6 +123,12 @@ def test_a_template_picks_its_parsers(name, tools, reasoning, thinking):
     assert (*chosen(name), parsers_of(source_of(name)).thinking) == (tools, reasoning, thinking)
 
 
+def test_reasoning_that_no_parser_gets_right_is_left_to_the_gateway():
+    names = ("LFM2.5-8B-A1B", "MiniMax-M3", "Qwen-Qwen3-0.6B", "Qwen-Qwen2.5-7B-Instruct")
+    left = [parsers_of(source_of(name)).unparsed for name in names]
+    assert [m and m.reasoning.opener for m in left] == ["<think>", "<mm:think>", None, None]
+
+
 def variant(architecture, template=None, executable=None):
     spec = Spec(model="m", variant="v", engine="vllm", executable=executable)
     return spec, SimpleNamespace(architecture=architecture, chat_template=template)
