@@ -1,5 +1,6 @@
 """The adapter: from a variant's settings to a running vLLM."""
 
+import asyncio
 import json
 import os
 import platform
@@ -33,6 +34,7 @@ from engines.vllm.instance import VllmInstance
 from engines.vllm.parsers import parsers_for
 from engines.vllm.reasoning import SplittingInstance
 from engines.vllm.startup_log import read_startup_log
+from engines.vllm.vocabulary import control_tokens_in
 from engines.weights import fetch_files
 
 _RAM_TO_SLEEP = 1.5  # A multiple of the weights, which move to pinned RAM, with a margin.
@@ -139,7 +141,7 @@ class Vllm(Engine):
             line.require("--host", "127.0.0.1")
             line.require("--port", "{port}")
 
-        assert launch.info is not None
+        assert launch.files.weights is not None and launch.info is not None
         unparsed = parsers_for(spec, launch.info).unparsed
         argv = [str(vllm.program), "serve", str(launch.files.weights), *line.words()]
         async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
@@ -153,6 +155,9 @@ class Vllm(Engine):
                 else VllmInstance(server, name, loaded)
             )
             instance.can_sleep = can_sleep
+            instance.known_control_tokens = await asyncio.to_thread(
+                control_tokens_in, launch.files.weights, launch.info.chat_template
+            )
             return instance
 
     def install(self, progress: Progress, *, native: bool = False, upgrade: bool = False) -> str:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from llguidance import LLMatcher, LLTokenizer
 
-from engines.errors import Refused
+from engines.errors import Refused, Unenforceable
 from engines.worker.request import SamplingParams
 
 
@@ -41,9 +41,9 @@ class GrammarMatcher:
     def __init__(self, vocabulary: Vocabulary, grammar: str, prefix: str = "") -> None:
         self._matcher = LLMatcher(vocabulary.pieces, grammar, log_level=0)
         if self.error:
-            raise Refused(f"The schema cannot be enforced: {self.error}")
+            raise Unenforceable(f"The constraint cannot be enforced: {self.error}")
         if not self._matcher.consume_tokens(vocabulary.pieces.tokenize_str(prefix)):
-            raise Refused("The answer to be continued does not follow the schema.")
+            raise Refused("The answer to be continued does not follow the constraint.")
 
     @property
     def error(self) -> str:

@@ -1,18 +1,19 @@
-"""Holds an answer to a JSON schema or to a tool call, with llguidance."""
+"""Holds an answer to a constraint or to tool calls, with llguidance."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 
-from llguidance import LLMatcher
-
+from engines.constraints.compiler import as_lark
+from engines.constraints.plain_schema import PlainSchema
+from engines.constraints.reader import read_shape
+from engines.messages import Constraint, SchemaConstraint
 from engines.templates.calls import Tools
 from engines.templates.markup import (
     CALL_ID,
     INDEX,
     KEY,
     NAME,
-    Delimiters,
     Markup,
     ReasoningState,
     TaggedArguments,
@@ -20,17 +21,14 @@ from engines.templates.markup import (
 from engines.templates.values import Schema, alternatives, string
 from engines.worker.markers import Markers
 
-# Given free whitespace, a model can write it until its tokens run out.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PLACEHOLDERS = {CALL_ID: "/[A-Za-z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
 _ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,4}/?"
 _SINGLE_QUOTED = r"/'([^'\\]|\\.)*'/"
-_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.', re.S)
 
 
 class Grammar:
-    """The answers allowed, built up one kind at a time, in llguidance's dialect of Lark.
+    """One request's grammar, in llguidance's dialect of Lark.
 
     Its lexer takes the longest match and never goes back. So plain markup in a row is one lexeme,
     and free text shares a lexeme with the markup that ends it.
@@ -39,23 +37,22 @@ class Grammar:
     def __init__(self, markers: Markers, markup: Markup) -> None:
         self._markers, self._markup = markers, markup
         self._rules: list[str] = []
-        self._answers: list[str] = []
         self._terms = {text: f"<[{token}]>" for text, token in markers.special.items()}
         self._terms |= _PLACEHOLDERS
         longest_first = sorted(self._terms, key=len, reverse=True)
         self._apart = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
-    def allow_json(self, schema: Schema, *, begun: bool = False) -> None:
-        """If the answer has `begun`, nothing comes before it."""
-        self._allow_content(self._json(schema, lenient=False), begun)
-
-    def _allow_content(self, rule: str, begun: bool) -> None:
-        content = Delimiters() if begun else self._markup.content
+    def for_answer(
+        self, constraint: Constraint, state: ReasoningState, *, begun: bool = False
+    ) -> str:
+        """If the answer has `begun`, the prompt holds all that comes before it."""
+        content = self._markup.content
+        opener = "" if begun else self._literal(content.opener)
         # Unless the model may close its content as it has learnt to, it sees no way to end.
-        closer = self._literal(self._markup.content.closer)
-        self._answers.append(f"{self._literal(content.opener)} {rule} {_optional(closer)}")
+        closer = _optional(self._literal(content.closer))
+        return self._lark(state, f"{opener} {self._rule(as_lark(constraint))} {closer}")
 
-    def allow_calls(self, tools: Tools) -> None:
+    def for_calls(self, tools: Tools, state: ReasoningState) -> str:
         calls = self._markup.calls
         assert calls
         arguments = {name: self._arguments(schema) for name, schema in tools.parameters.items()}
@@ -63,17 +60,17 @@ class Grammar:
         def any_call(*openers: str) -> str:
             return self._rule(
                 " | ".join(
-                    f"{self._opener(opener.replace(NAME, name))} {rule}"
+                    f"{self._literal(opener.replace(NAME, name))} {rule}"
                     for name, rule in arguments.items()
                     for opener in openers
                 )
             )
 
         more = f"{any_call(calls.separator)}*" if tools.parallel and calls.separator else ""
-        self._answers.append(f"{any_call(*calls.openers)} {more} {self._literal(calls.closer)}")
+        return self._lark(state, f"{any_call(*calls.openers)} {more} {self._literal(calls.closer)}")
 
-    def lark(self, state: ReasoningState) -> str:
-        """The whole grammar. A model that reasons may do so freely before it answers."""
+    def _lark(self, state: ReasoningState, answer: str) -> str:
+        """A model that reasons may do so freely before it answers."""
         reasoning, thought = self._markup.reasoning, ""
         if state in (ReasoningState.BEGUN, ReasoningState.POSSIBLE):
             thought = self._text_until(reasoning.closer.strip())
@@ -82,20 +79,12 @@ class Grammar:
         if state is ReasoningState.POSSIBLE:
             thought = _optional(f"{self._literal(reasoning.opener.rstrip())} {thought}")
         end = " | ".join(f"<[{token}]>" for token in sorted(self._markers.template_end))
-        start = f"start: {thought} ({' | '.join(self._answers)}) {_optional(end)}"
-        return "\n".join([start, *self._rules])
-
-    def _opener(self, markup: str) -> str:
-        """A call that is bare JSON must have the lexemes of a JSON answer, which begins alike."""
-        if not markup.startswith("{"):
-            return self._literal(markup)
-        return " ".join(map(json.dumps, _JSON_LEXEME.findall(markup)))
+        return "\n".join([f"start: {thought} {answer} {_optional(end)}", *self._rules])
 
     def _arguments(self, parameters: Schema) -> str:
         assert self._markup.calls
-        # A tool's schema was written to guide a model, and may use keywords that no grammar can.
         if not (tagged := self._markup.calls.tagged):
-            return self._json({"type": "object", **parameters}, lenient=True)
+            return self._json({"type": "object", **parameters})
         shapes = (
             self._tagged(tagged, shape, parameters)
             for shape in alternatives(parameters, parameters)
@@ -138,7 +127,7 @@ class Grammar:
                     plain, *rest = self._apart.split(closer, maxsplit=1)
                     value, closer = string(branch["const"] + plain), "".join(rest)
                 else:
-                    value = self._json({"type": kind, **branch, **definitions}, lenient=True)
+                    value = self._json({"type": kind, **branch, **definitions})
                     if kind == "string" and branch.keys() <= {"type", "description", "title"}:
                         value = f"({value} | {_SINGLE_QUOTED})"
                 yield f"{self._literal(opener)} {value} {self._literal(closer)}"
@@ -152,9 +141,9 @@ class Grammar:
         lexeme = self._rule(f"({text}) {json.dumps(plain if limits else plain.lstrip())}", "TEXT")
         return f"{lexeme} {self._literal(''.join(rest))}"
 
-    def _json(self, schema: Schema, *, lenient: bool) -> str:
-        options = {**_LAYOUT, "coerce_one_of": True, "lenient": lenient}
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+    def _json(self, schema: Schema) -> str:
+        """A tool's schema was written to guide a model, and may say more than a grammar can."""
+        return self._rule(as_lark(SchemaConstraint(dict(schema), strict=False)))
 
     def _literal(self, markup: str) -> str:
         """Fixed text, up to any token that ends the turn."""
@@ -180,15 +169,9 @@ def _escaped(text: str) -> str:
 
 
 def _limits(schema: Schema) -> str:
-    """A string's length and pattern, if llguidance can compile them."""
-    limits = []
-    if "minLength" in schema or "maxLength" in schema:
-        limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-    if isinstance(pattern := schema.get("pattern"), str):
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        body = re.sub(r"\\?/", r"\/", pattern.removeprefix("^").removesuffix("$"))
-        limits.append(f"/{before}(?:{body}){after}/")
-    return " & ".join(
-        limit for limit in limits if not LLMatcher.validate_grammar(f"start: {limit}")
-    )
+    """A string's length, pattern and format, as regular expressions that must all match."""
+    plain = PlainSchema().write(read_shape(dict(schema), strict=False))
+    limits = [f"/{plain['pattern'][1:-1] or '()'}/"] if "pattern" in plain else []
+    if "minLength" in plain or "maxLength" in plain:
+        limits.append(f"/(?s:.{{{plain.get('minLength', 0)},{plain.get('maxLength', '')}}})/")
+    return " & ".join(limits)

@@ -7,7 +7,7 @@ import msgspec
 from engines.errors import ContextOverflow, Refused
 from engines.messages import Generation
 from engines.templates.calls import Tools
-from engines.templates.control_tokens import is_markup
+from engines.templates.control_tokens import encode_apart, is_markup
 from engines.templates.markup import Markup, ReasoningState
 from engines.templates.parser import Parser
 from engines.worker.driver import GenerationJob, GrammarMatcher, Vocabulary
@@ -86,7 +86,7 @@ class InputProcessor:
             state = self._template.markup.state_after(text)
             if prefix:
                 text += self._template.markup.before_content(state)
-            tokens = self._encode(text + prefix)
+            tokens = self._encode(text + prefix, generation.seam)
         elif isinstance(request.prompt, str):
             tokens = self._encode(request.prompt + prefix)
         else:
@@ -100,9 +100,9 @@ class InputProcessor:
         bos, eos = map(self._vocabulary.text_of, (self._vocabulary.bos, self._vocabulary.eos))
         return self._template.render(request, bos=bos, eos=eos)
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, seam: str = "") -> list[int]:
         """Most templates write the first token themselves, and a second one harms the answer."""
-        tokens, bos = self._vocabulary.encode(text), self._vocabulary.bos
+        tokens, bos = encode_apart(text, seam, self._vocabulary.encode), self._vocabulary.bos
         if self._vocabulary.adds_bos and bos is not None and tokens[:1] != [bos]:
             return [bos, *tokens]
         return tokens
@@ -141,15 +141,15 @@ class InputProcessor:
         tools: Tools | None,
         state: ReasoningState,
     ) -> GrammarMatcher | None:
-        must_call = tools is not None and request.must_call
-        if not must_call and request.schema is None:
+        if tools and request.must_call:
+            lark = Grammar(self._markers, self._template.markup).for_calls(tools, state)
+            return GrammarMatcher(self._vocabulary, lark)
+        if generation.constraint is None:
             return None
         markup = self._template.markup if generation.kind == "chat" else Markup()
-        grammar = Grammar(self._markers, markup)
-        if tools:
-            grammar.allow_calls(tools)
-        if not must_call and request.schema is not None:
-            grammar.allow_json(request.schema, begun=bool(generation.prefix))
-        # Text may come before a call, so the prefix is checked only against a schema.
-        prefix = "" if must_call else generation.prefix
-        return GrammarMatcher(self._vocabulary, grammar.lark(state), prefix)
+        lark = Grammar(self._markers, markup).for_answer(
+            generation.constraint, state, begun=bool(generation.prefix)
+        )
+        return GrammarMatcher(
+            self._vocabulary, lark, generation.prefix.replace(generation.seam, "")
+        )

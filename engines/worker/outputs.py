@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from engines.errors import Fault, Refused
+from engines.errors import Fault, Unenforceable
 from engines.messages import LEAST_LOGPROB, Delta, Finish, FinishReason, Logprob, Usage
 from engines.templates.parser import Parser
 from engines.worker.driver import GenerationJob, Step, Token, Vocabulary
@@ -37,7 +37,9 @@ class OutputProcessor:
         if step.error is not None:
             raise Fault(f"The engine failed on this request: {step.error}")
         if self.job.constraint and self.job.constraint.error:
-            raise Refused(f"The schema could not be enforced: {self.job.constraint.error}")
+            raise Unenforceable(
+                f"The constraint could not be enforced: {self.job.constraint.error}"
+            )
         for token in step.tokens:
             self.tokens += 1
             if token.id in self.job.end_tokens:

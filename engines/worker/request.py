@@ -12,15 +12,6 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]  # OpenAI's limit
 
 
-class _NamedSchema(Struct):
-    schema: dict[str, Any] = {}
-
-
-class _ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _NamedSchema = msgspec.field(default_factory=_NamedSchema)
-
-
 class _Function(Struct):
     name: str
     parameters: dict[str, Any] | None = None
@@ -55,7 +46,6 @@ class RequestFields(SamplingParams, frozen=True, kw_only=True):
     logprobs: bool | Alternatives = False
     """A switch for chat, and a number of alternatives for a completion."""
     top_logprobs: Alternatives = 0
-    response_format: _ResponseFormat = msgspec.field(default_factory=_ResponseFormat)
     tools: list[dict[str, Any]] = []
     """As they were sent, since the template prints them."""
     tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
@@ -69,13 +59,6 @@ class RequestFields(SamplingParams, frozen=True, kw_only=True):
         if isinstance(self.logprobs, bool):
             return self.top_logprobs if self.logprobs else None
         return self.logprobs
-
-    @property
-    def schema(self) -> dict[str, Any] | None:
-        if self.response_format.type == "json_object":
-            return {"type": "object"}
-        wanted = self.response_format.type == "json_schema"
-        return self.response_format.json_schema.schema if wanted else None
 
     @property
     def must_call(self) -> bool:

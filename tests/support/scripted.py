@@ -99,8 +99,9 @@ def slowly_forever(job):
         yield ord(".")
 
 
-def chat(text="Hi", *, prefix="", **body):
-    return Generation("chat", {"messages": [{"role": "user", "content": text}], **body}, prefix)
+def chat(text="Hi", *, prefix="", constraint=None, **body):
+    body = {"messages": [{"role": "user", "content": text}], **body}
+    return Generation("chat", body, prefix, constraint=constraint)
 
 
 def gathered(events):

@@ -11,7 +11,7 @@ import pytest
 from engines.errors import Fault, OutOfMemory, StartFailed
 from engines.exllama.folder import rope_settings
 from engines.exllama.install import V2, V3
-from engines.messages import Generation
+from engines.messages import Generation, SchemaConstraint
 from tests.support.exllama import NO_GPU, exllama_python, exllama_variant
 from tests.support.gateway import one_model, read_stream
 from tests.support.launching import GIB, launch_of, started
@@ -25,7 +25,7 @@ CONTEXT = 768
 POISON = 1
 ORIGINAL = "original_max_position_embeddings"
 CLOSED = {"type": "object", "additionalProperties": False}
-COLOUR = {"type": "json_schema", "json_schema": {"schema": {"enum": ["red", "green"]}}}
+COLOUR = SchemaConstraint({"enum": ["red", "green"]})
 
 
 class Worker:
@@ -137,7 +137,7 @@ async def test_a_turn_ends_at_a_token_that_any_file_or_only_the_template_names(w
             ended = await answer(instance, chat(logit_bias={str(token): 100}, max_tokens=3))
             assert (ended.text, ended.finish.reason) == ("", "stop")
         bias = {str(END_OF_TURN): 100}
-        held = await answer(instance, chat(response_format=COLOUR, logit_bias=bias))
+        held = await answer(instance, chat(constraint=COLOUR, logit_bias=bias))
         assert (json.loads(held.text) in ("red", "green"), held.finish.reason) == (True, "stop")
 
 
@@ -233,7 +233,7 @@ async def test_a_draft_model_changes_no_answer_up_to_the_end_of_the_context(work
     async with worker(env=env, slots=1, draft=draft, args=["--draft-tokens", "3"]) as instance:
         assert await texts(instance, prompts) == expected
         assert (await answer(instance, greedy("x" * (CONTEXT - 1), 99))).text == last.text
-        constrained = await answer(instance, chat(response_format=COLOUR))
+        constrained = await answer(instance, chat(constraint=COLOUR))
         assert json.loads(constrained.text) in ("red", "green")
     assert worker.call("Generator.__init__")["num_draft_tokens"] == 3
 
@@ -245,7 +245,7 @@ def repetitive(max_tokens=80, **fields):
 
 
 async def varied_answers(instance):
-    run = {"type": "json_schema", "json_schema": {"schema": {"enum": ["ab" * 20, "ba" * 20]}}}
+    run = SchemaConstraint({"enum": ["ab" * 20, "ba" * 20]})
     requests = [
         repetitive(),
         repetitive(temperature=2, min_p=0.05),
@@ -253,7 +253,7 @@ async def varied_answers(instance):
         repetitive(logprobs=2),
         repetitive(logit_bias={"97": 100}, stop=["a" * 23]),
         repetitive(99, logit_bias={"97": 100}, prompt="a" * (CONTEXT - 30)),
-        chat(response_format=run, temperature=0, max_tokens=60),
+        chat(constraint=run, temperature=0, max_tokens=60),
     ]
     wholes = [await answer(instance, request) for request in requests]
     return [(w.text, w.finish.reason, w.finish.usage.completion_tokens) for w in wholes]

@@ -80,7 +80,7 @@ def test_every_published_template_parses_back_exactly_what_it_claims(subtests):
             if markup.reasons and check_reasoning(name, markup):
                 with_reasoning.append(name)
     assert len(with_tools) >= 63
-    assert len(with_reasoning) >= 33
+    assert len(with_reasoning) >= 38
     families = ("Qwen3.5", "Qwen3-Coder", "GLM", "gemma-4-", "gpt-oss", "DeepSeek-V3.2")
     families += ("DeepSeek-V4", "Nemotron", "Kimi", "MiniMax-M1", "MiniMax-M2", "MiniMax-M3")
     wanted = {name for name in published.all_names() if any(f in name for f in families)}

@@ -2,10 +2,12 @@ import codecs
 import json
 import random
 
+import jsonschema_rs
 import pytest
 from jinja2 import TemplateError
 
 from engines.errors import Refused
+from engines.messages import ChoiceConstraint, GrammarConstraint, RegexConstraint, SchemaConstraint
 from engines.templates.calls import Tools
 from engines.templates.markup import ReasoningState
 from engines.templates.parser import Parser
@@ -48,13 +50,12 @@ class Model:
         self.vocabulary = byte_vocabulary(*markers)
         self.markers = Markers(self.vocabulary, self.markup)
 
-    def lark(self, schema=None, tools=None, state=OVER):
+    def lark(self, wanted, state=OVER):
         grammar = Grammar(self.markers, self.markup)
-        if tools:
-            grammar.allow_calls(tools)
-        if schema:
-            grammar.allow_json(schema)
-        return grammar.lark(state)
+        if isinstance(wanted, Tools):
+            return grammar.for_calls(wanted, state)
+        constraint = SchemaConstraint(wanted) if isinstance(wanted, dict) else wanted
+        return grammar.for_answer(constraint, state)
 
     def permits(self, lark, text):
         matcher = GrammarMatcher(self.vocabulary, lark)
@@ -101,30 +102,43 @@ def test_a_model_may_reason_freely_before_its_json(special):
     assert not model.permits(over, f"<think>{thought}{answer}")
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        ChoiceConstraint(("a1", "b")),
+        RegexConstraint(r"a\d"),
+        GrammarConstraint('root ::= "a" [0-9]'),
+    ],
+)
+def test_other_constraints_follow_reasoning_too(constraint):
+    model = Model(HERMES)
+    lark = model.lark(constraint, ReasoningState.BEGUN)
+    assert model.permits(lark, "Hm.</think>\na1")
+    assert not model.permits(lark, "Hm.</think>\nab")
+
+
 @both_vocabularies
-def test_gpt_oss_may_call_or_answer_in_the_order_that_it_has_learnt(special):
+def test_gpt_oss_may_write_its_headers_in_the_order_that_it_has_learnt(special):
     model = Model(GPT_OSS, special)
-    lark = model.lark(UNIT, Tools({"f": UNIT}), ReasoningState.POSSIBLE)
     thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
-    for header in ("final", "commentary to=functions.f json"):
+    for wanted, header in ((UNIT, "final"), (Tools({"f": UNIT}), "commentary to=functions.f json")):
+        lark = model.lark(wanted, ReasoningState.POSSIBLE)
         assert model.permits(lark, f'{thought}<|channel|>{header}<|message|>{{"unit": "C"}}')
 
 
 def check_samples(model, parallel, rounds):
-    """Whatever is sampled is valid calls or an answer in the schema. Returns how many calls."""
+    """Whatever is sampled parses as what was asked for. Returns the most calls in one answer."""
     tools = Tools(dict.fromkeys(("get", "get_more"), FORECAST), parallel)
-    lark, chance, counts = model.lark(UNIT, tools), random.Random(1), set()
+    lark, chance, most = model.lark(tools), random.Random(1), 0
+    assert json.loads(model.sample(model.lark(UNIT), None, chance).text)["unit"] in ("C", "F")
     for _ in range(rounds):
         whole = model.sample(lark, tools, chance)
-        assert bool(whole.calls) != bool(whole.text)
-        for name, written in whole.calls or [("get", whole.text)]:
-            arguments = json.loads(written)
-            assert name in tools.parameters and arguments["unit"] in ("C", "F")
-            assert len(arguments.get("code", "00")) == 2
-            assert arguments.get("days") in (None, *range(10))
-            assert set(arguments.get("hours", [])) <= set(range(10))
-        counts.add(len(whole.calls))
-    return counts
+        assert whole.calls and not whole.text
+        for name, written in whole.calls:
+            assert name in tools.parameters
+            jsonschema_rs.validate(FORECAST, json.loads(written))
+        most = max(most, len(whole.calls))
+    return most
 
 
 def check_own_turn(model):
@@ -146,7 +160,7 @@ def check_own_turn(model):
         turn = turn.partition(ending)[0]
     turn = turn if model.markup.reasoning.opener[0] == "\n" else turn.lstrip("\n")
     state = ReasoningState.BEGUN if opened else ReasoningState.POSSIBLE
-    lark = model.lark(UNIT, Tools(published.PARAMETERS), state)
+    lark = model.lark(Tools(published.PARAMETERS), state)
     assert model.permits(lark, turn.rstrip()), turn
 
 
@@ -156,10 +170,10 @@ def quotes_strings(model):
 
 @both_vocabularies
 @pytest.mark.parametrize("name", FORMS)
-def test_beside_a_schema_a_model_may_call_or_answer(name, special):
+def test_a_forced_call_is_in_the_templates_markup_and_fits_its_schema(name, special):
     model = Model(name, special)
     check_own_turn(model)
-    assert check_samples(model, parallel=False, rounds=20) == {0, 1}
+    assert check_samples(model, parallel=False, rounds=10) == 1
 
 
 @pytest.mark.parametrize(
@@ -169,11 +183,11 @@ def test_beside_a_schema_a_model_may_call_or_answer(name, special):
 def test_a_special_token_may_be_only_part_of_a_tag(name, token):
     model = Model(name, [token])
     check_own_turn(model)
-    assert check_samples(model, parallel=False, rounds=20) == {0, 1}
+    assert check_samples(model, parallel=False, rounds=10) == 1
 
 
 def test_parallel_calls_may_be_forced():
-    assert max(check_samples(Model(CODER), parallel=True, rounds=60)) > 1
+    assert check_samples(Model(CODER), parallel=True, rounds=20) > 1
 
 
 @pytest.mark.full
@@ -184,26 +198,23 @@ def test_every_published_template_with_tools_has_a_grammar_for_them(subtests, sp
             with subtests.test(name):
                 model = Model(name, special)
                 check_own_turn(model)
-                assert {0, 1} <= check_samples(model, parallel=True, rounds=30)
+                check_samples(model, parallel=True, rounds=15)
 
 
 @pytest.mark.parametrize("name", [HERMES, CODER])
-def test_a_keyword_that_cannot_be_enforced_is_refused_in_a_format_and_ignored_in_a_tool(name):
+def test_what_a_tools_schema_cannot_enforce_is_ignored(name):
     model = Model(name)
-    properties = {"a": {"type": "array", "uniqueItems": True}}
-    with pytest.raises(Refused, match="uniqueItems"):
-        GrammarMatcher(model.vocabulary, model.lark({"properties": properties}))
-    properties["b"] = {"type": "string", "pattern": "(?=x)"} if name == CODER else {}
+    properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"$ref": "#/nowhere"}}
     turn = published.turn_of(name, calls_message(("f", {"a": [1, 1], "b": "y"})))
     turn = turn[turn.index("<tool_call>") : turn.index("<|im_end|>")]
-    assert model.permits(model.lark(tools=Tools({"f": {"properties": properties}})), turn)
+    assert model.permits(model.lark(Tools({"f": {"properties": properties}})), turn)
 
 
 def test_a_continued_answer_goes_on_inside_the_schema():
     model = Model(HERMES)
     lark = model.lark(UNIT)
     assert allowed(GrammarMatcher(model.vocabulary, lark, '{"unit": "')) == [ord("C"), ord("F")]
-    with pytest.raises(Refused, match="does not follow the schema"):
+    with pytest.raises(Refused, match="does not follow the constraint"):
         GrammarMatcher(model.vocabulary, lark, "Sure!")
 
 

@@ -9,7 +9,7 @@ from engines.errors import ContextOverflow, Fault, Refused, StartFailed
 from engines.exllama.engine import WorkerInstance
 from engines.exllama.main import serve
 from engines.http import Endpoint, HttpClient
-from engines.messages import Finish, Generation, Usage
+from engines.messages import Finish, Generation, GrammarConstraint, Usage
 from engines.worker.driver import Step
 from engines.worker.instance import DriverInstance
 from engines.worker.request import SamplingParams
@@ -77,6 +77,12 @@ async def test_it_shows_a_chats_prompt_and_its_control_tokens(start):
     assert set(await instance.control_tokens()) == set(SPECIALS)
 
 
+async def test_a_control_token_with_a_seam_in_it_is_ordinary_text(start):
+    driver = ScriptedDriver("")
+    await answer(await start(driver), msgspec.structs.replace(chat("</s\u200b>"), seam="\u200b"))
+    assert driver.jobs[-1].prompt == [BOS, *b"</s>|"]
+
+
 async def test_sampling_is_neutral_unless_asked(start):
     driver = ScriptedDriver("", "")
     instance = await start(driver)
@@ -120,10 +126,7 @@ async def test_a_prompt_that_fills_the_context_is_refused_with_the_numbers(start
         (chat(tools=[{"type": "function"}]), "`tools` is not valid"),
         (chat(tools=TOOLS, tool_choice="required"), "chat_template"),
         (chat(tools=TOOLS, tool_choice={"function": {"name": "g"}}), "not among"),
-        (
-            chat(response_format={"type": "json_schema", "json_schema": {"schema": {"type": 1}}}),
-            "schema",
-        ),
+        (chat(constraint=GrammarConstraint("start: none", "lark")), "cannot be enforced"),
         (Generation("completion", {"prompt": [1, -1]}), "`prompt` has a token id"),
         (Generation("completion", {"prompt": []}), "empty"),
         (Generation("completion", {"prompt": "a", "suffix": "b"}), "suffix"),
