@@ -70,6 +70,29 @@ def as_gguf(weights: Weights, progress: Progress, check: Check = lambda _: None)
     return _once(_folder(weights.identity, *_format(weights)), weights, convert, progress)
 
 
+def projector_as_gguf(weights: Weights, progress: Progress) -> Path:
+    """A vision model's projector, at f16 since quantisation hurts it. Blocks."""
+    if weights.is_gguf:
+        return weights.fetch(progress)
+
+    def command() -> list[str | Path]:
+        folder = weights.fetch(progress)
+        script = converter("convert_hf_to_gguf.py", progress)
+        return [*script, folder, "--mmproj", "--model-name", _name(weights)]
+
+    def convert(folder: Path) -> None:
+        size_bytes = projector_bytes(weights)
+        _convert(weights, command, "f16", size_bytes, folder, progress, projector=True)
+
+    return _once(_folder(weights.identity, "mmproj"), weights, convert, progress)
+
+
+def projector_bytes(weights: Weights) -> int:
+    """The size of what `projector_as_gguf` will make of these safetensors."""
+    info = read_model_info(weights)
+    return info.vision_bytes * 16 // info.float_bits
+
+
 def require_same_vectors(weights: Weights) -> None:
     """Refuse to add the Dense layers that an earlier conversion left out, under an index."""
     if dense_folders(weights) and (outdated := _outdated_conversion(weights)):
@@ -139,24 +162,28 @@ def _convert(
     folder: Path,
     progress: Progress,
     check: Check = lambda _: None,
+    *,
+    projector: bool = False,
 ) -> None:
     """Say the cost first. `prepare` then downloads what is needed, and gives the command."""
+    what = f"the vision projector of {weights.source}" if projector else weights.source
+    target = folder / f"{'mmproj-' if projector else ''}{_name(weights)}-{precision}.gguf"
 
     def check_space() -> None:
-        require_space(folder, size_bytes, f"Converting {weights.source}", "GEARSHIFT_CACHE_DIR")
+        require_space(folder, size_bytes, f"Converting {what}", "GEARSHIFT_CACHE_DIR")
 
     progress.say(
-        f"llama.cpp reads GGUF, so {weights.source} will be converted once, to {precision}: "
+        f"llama.cpp reads GGUF, so {what} will be converted once, to {precision}: "
         f"about {format_bytes(size_bytes)} in {folder.parent}."
     )
     check_space()
     command = [*prepare(), "--outtype", precision]
     check_space()  # the downloads may have gone to the same disk
     try:
-        write(command, folder / f"{_name(weights)}-{precision}.gguf", size_bytes, progress, check)
+        write(command, target, size_bytes, progress, check)
     except CommandFailed as error:
         raise BadWeights(
-            f"llama.cpp could not convert {weights.source}. Use a GGUF of it that is ready made, "
+            f"llama.cpp could not convert {what}. Use a GGUF of it that is ready made, "
             f"or another engine. The converter said: {_last_error(str(error))}"
         ) from error
 

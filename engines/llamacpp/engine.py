@@ -12,16 +12,17 @@ from engines import headers
 from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.command_line import (
     CommandLine,
+    Flags,
     fingerprint,
     read_help,
     refuse_listening_flags,
     shows_tools,
 )
-from engines.errors import Fault, StartFailed, Unexplained
+from engines.errors import Fault, OutOfMemory, StartFailed, Unexplained
 from engines.fit import Budget, Fit, NoFit
 from engines.http import launched, read_listing
 from engines.installs.environment import HAS_RUN, mark, start_or_roll_back
-from engines.llamacpp import builds, flags, install, sizing
+from engines.llamacpp import builds, flags, install, projector, sizing
 from engines.llamacpp.builds import Build, program_in
 from engines.llamacpp.convert import as_gguf, lora_as_gguf, require_same_vectors
 from engines.llamacpp.devices import confine
@@ -74,7 +75,7 @@ class LlamaCpp(Engine):
         if info.task is not Task.CHAT:
             require_exact(weights := locate(spec.weights), info.task)
             require_same_vectors(weights)
-        return info
+        return projector.with_projector(spec, info)
 
     def probe(self, spec: Spec) -> str:
         program = install.find(spec.executable)
@@ -101,7 +102,8 @@ class LlamaCpp(Engine):
         assert info is not None
         if info.task is not Task.CHAT:
             return frozenset()
-        conditional = {Feature.TOOLS: shows_tools(spec, info), Feature.VISION: bool(spec.mmproj)}
+        sees = info.vision or Flags(spec.args).has(*projector.PROJECTOR_FLAGS)
+        conditional = {Feature.TOOLS: shows_tools(spec, info), Feature.VISION: sees}
         return frozenset(feature for feature in Feature if conditional.get(feature, True))
 
     def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
@@ -120,7 +122,7 @@ class LlamaCpp(Engine):
         return Files(
             weights=gguf,
             draft=as_gguf(locate(spec.draft), progress) if spec.draft else None,
-            mmproj=locate(spec.mmproj, projector=True).fetch(progress) if spec.mmproj else None,
+            mmproj=projector.fetch(spec, progress),
             lora={
                 name: lora_as_gguf(locate(source), weights, progress)
                 for name, source in spec.lora.items()
@@ -128,6 +130,19 @@ class LlamaCpp(Engine):
         )
 
     async def start(self, launch: Launch) -> Instance:
+        try:
+            return await self._start_best_build(launch)
+        except StartFailed as error:
+            if launch.spec.mmproj or not launch.files.mmproj or isinstance(error, OutOfMemory):
+                raise
+            cause = f"This llama.cpp cannot load it, though an upgrade may. {error}"
+        # A build may know a language model and not its projector, which nobody has asked for.
+        blind = replace(launch, files=replace(launch.files, mmproj=None))
+        instance = await self._start_best_build(blind)
+        projector.give_up(launch.spec, cause)
+        return instance
+
+    async def _start_best_build(self, launch: Launch) -> Instance:
         if own := install.users_own(launch.spec.executable):
             return await _start(launch, own, str(own))
         assert launch.files.weights is not None
@@ -201,6 +216,7 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
     if encoder := None if info.task is Task.CHAT else await asyncio.to_thread(_encoder, launch):
         encoder.add_flags(line)
     names, env = await confine(program, line, launch)
+    env |= await projector.encode_with_blas(program, line, launch)
     if drafts_alone:
         env[_DRAFT_ALONE] = "1"
     key = None

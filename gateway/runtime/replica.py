@@ -11,7 +11,7 @@ from engines.base import Instance
 from engines.fit import Fit
 from engines.folders import state_dir
 from engines.messages import EngineMetrics
-from engines.spec import Spec
+from engines.spec import Feature, Spec
 from gateway.config.schema import VariantConfig
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.events import Change, Changed
@@ -82,6 +82,10 @@ class Replica:
         return (self.run and self.run.instance.loaded.build) or self.resolved.build
 
     @property
+    def vision_problem(self) -> str | None:
+        return self.resolved.info.vision_problem if self.resolved.info else None
+
+    @property
     def log_file(self) -> Path:
         copy = f".{self.index}" if self.index else ""
         # A name may hold any character, and a file name only 255 bytes.
@@ -101,6 +105,7 @@ class Replica:
             fit=self.resolved.fit,
             role=self.role,
             features=self.resolved.features,
+            feature_problems={Feature.VISION: self.vision_problem} if self.vision_problem else {},
             adapters=frozenset(config.lora),
             prior=Prior(
                 speed=config.speed or traits.speed,
