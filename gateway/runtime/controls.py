@@ -36,6 +36,9 @@ class Controls:
         self._loading.add(replica)
         deadline = monotonic() + self._scheduler.limits.max_wait_seconds
         while (state := self._state(replica)) is not State.READY:
+            if replica in self._loading and self._has_successor(replica):
+                await self.load(model, replica.spec.variant)
+                return
             if state is None or replica not in self._loading:
                 message = f"`{replica.spec.variant}` was unloaded or replaced before it was ready."
                 raise GatewayError(Code.ENGINE_UNAVAILABLE, message)
@@ -77,6 +80,12 @@ class Controls:
     async def _entry(self, name: str) -> ModelEntry:
         model = await self._registry.model(name)
         return self._registry.entries[model.name]
+
+    def _has_successor(self, replica: Replica) -> bool:
+        """True if it was replaced under the same settings, as when its files have changed."""
+        entry = self._registry.entries.get(replica.spec.model)
+        current = entry.replicas if entry else []
+        return replica not in current and any(other.spec == replica.spec for other in current)
 
     def _predicted_speed(self, replica: Replica) -> float | None:
         view = self._scheduler.view(replica.id)

@@ -1,4 +1,4 @@
-"""Every model's replicas, kept in step with the configuration and the installed engines."""
+"""Every model's replicas, kept in step with the configuration, the engines and the weights."""
 
 import asyncio
 import itertools
@@ -21,13 +21,14 @@ from gateway.runtime.events import EventBus
 from gateway.runtime.profiles import Profiles
 from gateway.runtime.replica import Replica
 from gateway.runtime.request import Model
+from gateway.runtime.resolver import FileChange, Recheck, Resolver
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.types import Role
 
 # An engine may be installed, or the hub come back, while the gateway runs.
 FIRST_RECHECK_SECONDS = 10.0
 LONGEST_RECHECK_SECONDS = 300.0
-WATCH_INSTALLS_SECONDS = 2.0
+WATCH_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -131,14 +132,16 @@ class ModelRegistry:
         self._events = events
         self._tasks = tasks
         self._profiles = Profiles()
+        self._resolver = Resolver(backend, events)
         self._ids = itertools.count()
         self._opening: dict[str, asyncio.Task[None]] = {}
         self._lock = asyncio.Lock()
 
     def open(self, *, preload_best: bool) -> None:
         """Each model is inspected in its own task, so that a slow hub holds up no other."""
-        for model in self.config.models:
-            self._opening[model] = self._tasks.spawn(self._open(model, preload_best))
+        for number, model in enumerate(self.config.models):
+            self._opening[model] = self._tasks.spawn(self._open(model, preload_best and not number))
+        self._tasks.every(WATCH_SECONDS, self._watch_files)
         self._tasks.spawn(self._recheck_unavailable())
         self._tasks.spawn(self._watch_installs(revision()))
 
@@ -154,10 +157,21 @@ class ModelRegistry:
     async def reload(self, config: Config, accepted: Callable[[], Awaitable[object]]) -> None:
         """`accepted` is awaited once nothing can refuse the change, just before it is made."""
         async with self._changing():
-            entries = await asyncio.gather(*(self._inspect(config, name) for name in config.models))
+            inspections = (self._inspect(config, name, Recheck.RELOAD) for name in config.models)
+            entries = await asyncio.gather(*inspections)
             await self._refuse_regressions(config, entries)
             await accepted()
+            for replica in (replica for entry in entries for replica in entry.usable):
+                await self._resolver.accept(replica, replacing=True)
             await self._commit(config, entries)
+
+    async def confirm(self, replica: Replica) -> bool:
+        """False if its files are not those that it was planned for. It then has a successor."""
+        if not await self._resolver.is_outdated(replica.resolved):
+            await self._resolver.accept(replica, replacing=False)
+            return True
+        await self._take_files(replica)
+        return replica.id in self._current_ids()
 
     async def save_profiles(self) -> bool:
         """Returns whether all are stored."""
@@ -196,14 +210,36 @@ class ModelRegistry:
     async def _watch_installs(self, known: object) -> None:
         """Change over to an engine that has been tuned or upgraded, as in a reload."""
         while True:
-            await asyncio.sleep(WATCH_INSTALLS_SECONDS)
+            await asyncio.sleep(WATCH_SECONDS)
             if (latest := await in_thread(revision)) == known:
                 continue
             known = latest
             async with self._changing():
                 for model in list(self.entries):
-                    entry = await self._inspect(self.config, model, new_install=True)
+                    entry = await self._inspect(self.config, model, Recheck.INSTALL)
                     await self._commit(self.config, [entry])
+
+    async def _watch_files(self) -> None:
+        """A running engine keeps the files that it loaded, unless they are being overwritten."""
+        for first in [r for e in self.entries.values() for r in e.replicas if r.index == 0]:
+            replicas = self._replicas(first.spec)
+            change = await self._resolver.poll(replicas) if first in replicas else None
+            if change is FileChange.REPLACED and any(replica.run for replica in replicas):
+                self._resolver.announce_waiting(first)
+            elif change:
+                await self._take_files(first)
+                for replica in replicas:
+                    if replica.run and change is FileChange.OVERWRITTEN:
+                        self._dispatcher.apply(
+                            self._dispatcher.scheduler.unload(replica.id, monotonic())
+                        )
+
+    async def _take_files(self, replica: Replica) -> None:
+        async with self._changing():
+            if replica.id in self._current_ids():
+                spec = replica.spec
+                entry = await self._inspect(self.config, spec.model, Recheck.FILES, spec.variant)
+                await self._commit(self.config, [entry])
 
     async def _recheck_unavailable(self) -> None:
         seconds = FIRST_RECHECK_SECONDS
@@ -217,14 +253,24 @@ class ModelRegistry:
                     if len(entry.usable) < len(entry.replicas):
                         await self._commit(self.config, [await self._inspect(self.config, model)])
 
-    async def _inspect(self, config: Config, model: str, new_install: bool = False) -> ModelEntry:
+    async def _inspect(
+        self, config: Config, model: str, recheck: Recheck = Recheck.NOTHING, only: str = ""
+    ) -> ModelEntry:
         """Read a model's weights and probe its engines, without putting the result in force.
 
-        An unchanged variant keeps its replicas, and so its running engines.
+        An unchanged variant keeps its replicas, and so its running engines. `only` may name the
+        one variant to which `recheck` applies.
         """
         settings = config.models[model]
         wanted = [(spec, variant) for spec, variant in specs_of(config) if spec.model == model]
-        variants = await asyncio.gather(*(self._resolve(*each, new_install) for each in wanted))
+        variants = await asyncio.gather(
+            *(
+                self._resolve(
+                    spec, variant, recheck if only in ("", spec.variant) else Recheck.NOTHING
+                )
+                for spec, variant in wanted
+            )
+        )
         replicas = []
         for (spec, variant), resolved, role in zip(
             wanted, variants, roles(settings, variants), strict=True
@@ -237,30 +283,10 @@ class ModelRegistry:
         return ModelEntry(model, settings, replicas)
 
     async def _resolve(
-        self, spec: Spec, variant: VariantConfig, new_install: bool
+        self, spec: Spec, variant: VariantConfig, recheck: Recheck
     ) -> ResolvedVariant:
-        """Returns the object now in use, unless the variant's replicas have to be replaced."""
         replicas = [r for r in self._replicas(spec) if r.spec == spec and r.config == variant]
-        if not replicas:
-            return await self._backend.resolve(spec, variant)
-        old = replicas[0].resolved
-        if old.unavailable:
-            new = await self._backend.resolve(spec, variant)
-            return old if new.unavailable == old.unavailable else new
-        return await self._change_over(replicas) if new_install else old
-
-    async def _change_over(self, replicas: Sequence[Replica]) -> ResolvedVariant:
-        """Probe a working variant's engine again, and take the new install if it differs."""
-        old, label = replicas[0].resolved, replicas[0].label
-        new = await self._backend.resolve(old.spec, replicas[0].config)
-        if new.unavailable:
-            return old
-        outdated = any(r.run and r.run.local_build not in (None, new.build) for r in replicas)
-        if new.version == old.version and not outdated:
-            old.build = new.build  # nothing has to restart, and the next start uses it
-            return old
-        self._events.info(f"{label} changes over to {new.build}.")
-        return new
+        return await self._resolver.resolve(spec, variant, replicas, recheck)
 
     async def _refuse_regressions(self, config: Config, entries: Sequence[ModelEntry]) -> None:
         """A mistyped path, device or size must not take down a variant that works."""
@@ -282,6 +308,8 @@ class ModelRegistry:
         await self.save_profiles()
         profiles = [await in_thread(self._profiles.load, r.resolved.identity) for r in new]
 
+        for replica in (replica for replica in new if replica.index == 0):
+            self._announce(replica)
         before = self._current_ids()
         self.config = config
         self.entries = {name: each for name, each in self.entries.items() if name in config.models}
@@ -290,9 +318,15 @@ class ModelRegistry:
         specs = list(map(Replica.for_scheduler, new, profiles))
         dispatcher.apply(scheduler.add(specs, monotonic()))
         dispatcher.apply(scheduler.retire(sorted(before - self._current_ids()), monotonic()))
-        for replica in new:
-            if replica.index == 0 and (cause := replica.resolved.unavailable):
-                self._events.warn(f"{replica.label} is unavailable: {cause}")
+
+    def _announce(self, new: Replica) -> None:
+        if cause := new.resolved.unavailable:
+            self._events.warn(f"{new.label} is unavailable: {cause}")
+            return
+        if old := next((r for r in self._replicas(new.spec) if r.spec == new.spec), None):
+            self._resolver.announce(old, new)
+        if new.vision_problem:
+            self._events.warn(f"{new.label} takes no images. {new.vision_problem}")
 
     async def _capacity(self) -> dict[str, int]:
         return {name: each.capacity_bytes for name, each in (await self._backend.read()).items()}

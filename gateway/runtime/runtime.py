@@ -41,7 +41,7 @@ class Runtime:
         backend: Backend | None = None,
         preload_best: bool = False,
     ) -> None:
-        """With `preload_best`, each model's best variant for one user is preloaded."""
+        """With `preload_best`, the first model's best variant for one user is preloaded."""
         self.events = events = EventBus()
         self.on_reload: list[Callable[[Config], None]] = []
         self._reread = reread
@@ -58,7 +58,7 @@ class Runtime:
 
         self._memory = MemoryMonitor(backend, dispatcher, events)
         self._health = health = HealthMonitor(dispatcher, events, self._tasks, current)
-        self._supervisor = Supervisor(dispatcher, backend, self._memory, health, events, current)
+        self._supervisor = Supervisor(dispatcher, backend, self._memory, health, events, registry)
         self._reloading = asyncio.Lock()
         self.responses = ResponseStore(lambda: registry.config.limits)
 

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from engines.errors import EngineError, Fault, OutOfMemory, StartFailed
-from gateway.config.schema import Config
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher, EngineCommand
 from gateway.runtime.events import Change, EventBus
 from gateway.runtime.health import HealthMonitor, StallDetector
 from gateway.runtime.memory_monitor import MemoryMonitor
+from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.types import Effect, Prepare, Reason, Sleep, Start, Stop, Wake, Why
@@ -29,7 +29,7 @@ class Supervisor:
         memory: MemoryMonitor,
         health: HealthMonitor,
         events: EventBus,
-        config: Callable[[], Config],
+        registry: ModelRegistry,
     ) -> None:
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
@@ -37,7 +37,7 @@ class Supervisor:
         self._memory = memory
         self._health = health
         self._events = events
-        self._config = config
+        self._registry = registry
         self._tasks = Tasks()
 
     async def take_commands(self) -> None:
@@ -70,11 +70,15 @@ class Supervisor:
         self._dispatcher.apply(effects)
 
     async def _start(self, replica: Replica, command: Start) -> list[Effect]:
+        if not await self._registry.confirm(replica):
+            return await self._abandon(replica)
         self._publish(replica, "starting", command.reason)
         began = monotonic()
         before = await self._memory.read()
-        instance = await self._backend.start(replica, command.fit, self._config())
+        instance = await self._backend.start(replica, command.fit, self._registry.config)
         run = replica.run = EngineRun(instance, command.fit, StallDetector())
+        if not await self._registry.confirm(replica):  # They may have changed as it loaded them.
+            return await self._abandon(replica)
         if command.probe:
             await self._health.probe(replica, run)
         await self._memory.measure(run, before)
@@ -88,6 +92,12 @@ class Supervisor:
         return self._scheduler.started(
             replica.id, run.measured, instance.loaded.context, monotonic()
         )
+
+    async def _abandon(self, replica: Replica) -> list[Effect]:
+        """End the start of a replica that has been replaced. Its requests go to its successor."""
+        await self._stop_engine(replica)
+        await self._memory.read()
+        return self._scheduler.failed(replica.id, "its files have changed", monotonic())
 
     async def _stop(self, replica: Replica, command: Stop) -> list[Effect]:
         began = monotonic()
@@ -120,7 +130,7 @@ class Supervisor:
     async def _toggle(self, run: EngineRun, sleep_or_wake: Callable[[], Awaitable[None]]) -> None:
         before = await self._memory.read()
         try:
-            async with asyncio.timeout(self._config().limits.start_timeout):
+            async with asyncio.timeout(self._registry.config.limits.start_timeout):
                 await sleep_or_wake()
         except Fault as error:  # The cause is logged, and this engine has seen requests.
             raise StartFailed(error.for_log) from None
