@@ -103,8 +103,11 @@ class BlockReply(Reply):
     def finish(self, index: int, finish: Finish) -> bytes:
         held = b"".join([self._begin_block(block) for block in self._held.values()])
         events = held + self._close(finish)
-        self._held, self.next_round = {}, None
-        usage = finish.usage or Usage(0)
+        self._held = {}
+        return events + self._end_round(finish)
+
+    def _end_round(self, finish: Finish) -> bytes:
+        usage, self.next_round = finish.usage or Usage(0), None
         self._usage = Usage(*map(add, astuple(self._usage), astuple(usage)))
         blocks, self._round_start = self._closed[self._round_start :], len(self._closed)
         calls = [block for block in blocks if block.kind is Kind.CALL]
@@ -115,9 +118,9 @@ class BlockReply(Reply):
                 self._add_to_conversation(blocks)
                 self.next_round = self._conversation.after_search(usage.completion_tokens)
                 if self.next_round:
-                    return events
+                    return b""
                 reason = "length"
-        return events + self._conclude(replace(finish, reason=reason, usage=self._usage))
+        return self._conclude(replace(finish, reason=reason))
 
     def _is_hosted(self, call: Block) -> bool:
         return call.name == self._conversation.toolbox.hosted_search

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gateway.api.chat.parts import TextPart
 from gateway.api.chat.prompt import ChatPrompt
-from gateway.api.chat.request import ChatSettings, NamedChoice, translate_chat
+from gateway.api.chat.request import ChatSettings, translate_chat
 from gateway.api.chat.turns import Turns
 from gateway.api.endpoint import RawRequest
 from gateway.api.headers import ESTIMATED, of_route
@@ -59,13 +59,8 @@ class Conversation:
 
     def after_search(self, spent_tokens: int) -> Translation | None:
         """The request for the rest of the answer, or `None` if its length is spent."""
-        toolbox = self.toolbox
         self.search_rounds -= 1
-        if not self.search_rounds and toolbox.hosted_search:
-            toolbox.unload(toolbox.hosted_search)
-        forced = toolbox.choice.function.name if isinstance(toolbox.choice, NamedChoice) else None
-        if forced == toolbox.hosted_search or not self.search_rounds:
-            toolbox.choice = "auto"
+        self.toolbox.searched(last=not self.search_rounds)
         if self._max_tokens:
             if self._max_tokens <= spent_tokens:
                 return None

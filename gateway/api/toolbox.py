@@ -74,6 +74,16 @@ class Toolbox:
                 if tool.function:
                     self.load(tool.function.name)
 
+    def searched(self, *, last: bool) -> None:
+        """Free the model of a choice that only another search could meet."""
+        choice = self.choice
+        if isinstance(choice, NamedChoice) or (last and choice == "required"):
+            self.choice = "auto"
+        elif last and isinstance(choice, AllowedChoice):
+            choice.allowed_tools.mode = "auto"
+        if last and self.hosted_search:
+            self.unload(self.hosted_search)
+
     @property
     def has_unloaded(self) -> bool:
         return not self._deferred.keys() <= self._shown.keys()

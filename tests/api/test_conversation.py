@@ -137,6 +137,13 @@ async def test_openais_hosted_search_runs_within_one_response(api, stream):
     ]
 
 
+async def test_a_search_that_was_demanded_is_demanded_once(api):
+    play(api, calling(ANTHROPIC_SEARCH["name"]))
+    choice = {"type": "tool", "name": ANTHROPIC_SEARCH["name"]}
+    await message(api, False, tools=[ANTHROPIC_SEARCH, *DEFERRED], tool_choice=choice)
+    assert (len(api.runtime.asked), api.runtime.body["tool_choice"]) == (2, "auto")
+
+
 async def test_a_search_beside_a_clients_call_ends_the_answer(api):
     play(api, calling(ANTHROPIC_SEARCH["name"], "read"))
     reply = await message(api, False, tools=[ANTHROPIC_SEARCH, {"name": "read"}, *DEFERRED])

@@ -40,6 +40,8 @@ class OutputReasoning(Struct, tag="reasoning"):
     status: ItemStatus
     content: list[ReasoningText]
     summary: list[SummaryText]
+    encrypted_content: str = ""
+    """With `store: false`, the AI SDK sends back only reasoning that has this field."""
 
 
 class OutputCall(Struct, omit_defaults=True, kw_only=True):

@@ -73,6 +73,7 @@ class SameInChat(ModelRequest, kw_only=True):
     stop: AsInChat = None
     repetition_penalty: AsInChat = None
     chat_template_kwargs: AsInChat = None
+    structured_outputs: AsInChat = None
 
 
 class ResponsesRequest(SameInChat, kw_only=True):
@@ -223,7 +224,7 @@ def _new_response(request: ResponsesRequest, settings: ChatSettings) -> Response
 def _format_used(wanted: TextFormat) -> dict[str, Any]:
     if wanted.type != "json_schema":
         return {"type": wanted.type}
-    defaults = {"name": wanted.name or "response", "strict": bool(wanted.strict)}
+    defaults = {"name": wanted.name or "response", "strict": wanted.strict is not False}
     return msgspec.structs.asdict(wanted) | defaults
 
 

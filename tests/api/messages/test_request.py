@@ -6,6 +6,7 @@ from tests.support.scripted_app import HELLO, refused_field
 
 READ = {"name": "read", "description": "Reads.", "input_schema": {"type": "object"}}
 PNG = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+OBJECT = {"type": "json_schema", "schema": {"type": "object"}}
 PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
 
 
@@ -108,7 +109,7 @@ async def test_settings_are_translated(api):
         tools=[READ, {"type": "web_search_20250305", "name": "web_search"}],
         tool_choice={"type": "tool", "name": "read", "disable_parallel_tool_use": True},
         thinking={"type": "adaptive"},
-        output_config={"format": {"type": "json_schema", "schema": {"type": "object"}}},
+        output_config={"format": OBJECT},
     )
     function = {"name": "read", "description": "Reads.", "parameters": {"type": "object"}}
     assert {
@@ -122,6 +123,15 @@ async def test_settings_are_translated(api):
     }.items() <= api.runtime.body.items()
     assert api.runtime.job.needs == {Feature.TOOLS, Feature.JSON_SCHEMA}
     assert response.headers["x-gearshift-tools-dropped"] == "web_search_20250305"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"output_config": {"format": OBJECT}}, {"output_format": OBJECT}]
+)
+async def test_a_format_is_a_strict_schema_under_either_name(api, fields):
+    await send(api, **fields)
+    constraint = api.runtime.generation.constraint
+    assert (constraint.schema, constraint.strict) == (OBJECT["schema"], True)
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,7 @@ async def test_settings_are_translated(api):
         "chat_template_kwargs": {"enable_thinking": False},
         "logprobs": True,
     }.items() <= api.runtime.body.items()
+    assert api.runtime.generation.constraint.schema == schema["schema"]
 
 
 @pytest.mark.parametrize(
