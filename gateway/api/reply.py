@@ -283,7 +283,8 @@ def _headers(translation: Translation, route: Route | None) -> list[Header]:
     """`route` is `None` for a stream that has to start while it is still queued."""
     job = translation.answers[0][0]
     if route is None:
-        found, dropped = [], job.tools_optional and Feature.TOOLS not in job.model.features
+        blind, dropped = Feature.VISION in job.will_lack, Feature.TOOLS in job.will_lack
+        found = headers.of_replaced(job.outline.replaced.union(job.outline.media if blind else ()))
     else:
         found, dropped = headers.of_route(route), route.tools_dropped
     if dropped or translation.skipped_tools:

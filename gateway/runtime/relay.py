@@ -6,30 +6,31 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from time import monotonic
 from typing import Self, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
-from msgspec import structs
-
-from engines.base import Instance
-from engines.errors import EngineError, Fault
+from engines.errors import EngineError, Outage
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Usage
 from engines.spec import Feature
 from engines.transcript import Transcript
+from engines.truncation import Truncator
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError, drop_tracebacks
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus, Served
 from gateway.runtime.failover import Failover, Quarantine
 from gateway.runtime.health import HealthMonitor
+from gateway.runtime.prompts import Prompter, PromptRules
+from gateway.runtime.replica import EngineRun
 from gateway.runtime.request import Attempt, Job, Route
-from gateway.scheduling.types import Request, RequestId, Sample
+from gateway.scheduling.types import Request, RequestId, Role, Sample
 
 T = TypeVar("T")
 
 Emit: TypeAlias = Callable[[Route | Delta], Awaitable[None]]
 """Takes an answer's events. Nothing more is read from the engine until it returns."""
 
-_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _request_ids = itertools.count()
+_rules: WeakKeyDictionary[EngineRun, PromptRules] = WeakKeyDictionary()
 
 
 class RequestContext:
@@ -51,12 +52,10 @@ class RequestContext:
         self._first_token_seconds: float | None = None
         self._request: RequestId | None = None
         self._attempt: Attempt | None = None
-        self.tools_dropped = False
-        if job.tools_optional:
-            failover.needs |= {Feature.TOOLS}
-            if not failover.eligible(failover.needs):
-                failover.needs -= {Feature.TOOLS}
-                self.tools_dropped = True
+        self._prompter: Prompter | None = None
+        self._wants: frozenset[Feature] = frozenset()
+        if job.tools_optional or job.outline.media:
+            self._weigh_wants(job.wants)
 
     def __enter__(self) -> Self:
         return self
@@ -76,9 +75,28 @@ class RequestContext:
         finally:
             self._wait_seconds += monotonic() - queued
         self._failover.check_length(replica.id)
-        watch = replica.run.stalls.begin(prompt_tokens)
+        media = bool(self._job.outline.media) and Feature.VISION in replica.resolved.features
+        watch = replica.run.stalls.begin(prompt_tokens, media=media)
         self._attempt = Attempt(replica, replica.run, dispatch, watch, monotonic())
         return self._attempt
+
+    async def prompter(self, attempt: Attempt, request: Generation | None) -> Prompter:
+        """What fits prompts to the attempt's engine. An encoder has no `request`."""
+        run, job = attempt.run, self._job
+        rules = _rules.get(run) or _rules.setdefault(run, PromptRules())
+        prompter = Prompter(run.instance, rules, job, attempt.replica.resolved.features)
+        self._prompter = prompter
+        if not prompter.is_ready(request):
+            await attempt.watch.wait(prompter.learn(request))
+            attempt.began = monotonic()  # Or the scheduler would think the engine slow.
+        return prompter
+
+    def cutting(self, prompter: Prompter) -> Prompter | Truncator:
+        """It cuts a long input if the client has asked for that."""
+        if self._job.truncation is None or self._attempt is None:
+            return prompter
+        context = self._dispatcher.scheduler.context(self._attempt.replica.id)
+        return Truncator(prompter, self._job.truncation, context)
 
     def answering(self, attempt: Attempt) -> Route:
         """Call when the engine has produced its first event."""
@@ -87,7 +105,9 @@ class RequestContext:
         if self._first_token_seconds is None:
             self._first_token_seconds = attempt.first_event - self._arrived
         self._failover.leave_quarantine()
-        return Route(attempt.replica.spec.variant, attempt.dispatch.reason, self.tools_dropped)
+        prompter, variant = self._prompter, attempt.replica.spec.variant
+        assert prompter is not None
+        return Route(variant, attempt.dispatch.reason, prompter.tools_dropped, prompter.replaced)
 
     def succeeded(self, attempt: Attempt, usage: Usage | None) -> None:
         """`usage` is the engine's own count. Without it, the scheduler learns no speed."""
@@ -110,8 +130,21 @@ class RequestContext:
     ) -> None:
         """Free the slot if the request may try again, else raise the error for the client."""
         drop_tracebacks(error)
+        if begun:  # The headers have gone, so nothing more can be left out.
+            self._failover.needs |= self._wants & attempt.replica.resolved.features
         await self._failover.failed(attempt, error, begun, obstacle)
         self._release()
+
+    def _weigh_wants(self, wants: frozenset[Feature]) -> None:
+        """With no fallback to keep the prompt from, it waits for a variant that has them."""
+        failover, replicas = self._failover, self._dispatcher.replicas
+        failover.needs -= wants
+        if any(replicas[id].role is Role.FALLBACK for id in failover.eligible(failover.needs)):
+            self._wants = wants
+            return
+        for want in sorted(wants):
+            if failover.eligible(failover.needs | {want}):
+                failover.needs |= {want}
 
     def _next_request(self, prompt_tokens: int) -> Request:
         job, failover = self._job, self._failover
@@ -123,6 +156,7 @@ class RequestContext:
             max_tokens=self._max_tokens,
             min_context=failover.min_context,
             needs=failover.needs,
+            wants=self._wants,
             adapter=job.model.adapter,
             pin=job.pin,
             avoid=failover.avoid,
@@ -153,7 +187,7 @@ class RequestContext:
                 engine=attempt.replica.spec.engine if attempt else "",
                 reason=attempt.dispatch.reason if attempt else None,
                 outcome=_outcome(error),
-                cause=_cause(error),
+                cause=error.for_log if isinstance(error, GatewayError) else "",
                 client=job.client,
                 prompt_tokens=self.usage.prompt_tokens,
                 cached_tokens=self.usage.cached_tokens,
@@ -162,7 +196,7 @@ class RequestContext:
                 first_token_seconds=self._first_token_seconds,
                 total_seconds=monotonic() - self._arrived,
                 predicted_seconds=attempt.dispatch.predicted_seconds if attempt else None,
-                tools_dropped=self.tools_dropped,
+                tools_dropped=self._prompter is not None and self._prompter.tools_dropped,
             )
         )
 
@@ -187,7 +221,6 @@ class Relay:
         The next engine continues the answer or, if `restartable`, begins it again.
         """
         with self._context(job, request, request.body.get("max_tokens")) as context:
-            request = _without_tools(request) if context.tools_dropped else request
             transcript = Transcript(request, job.prompt_tokens)
             try:
                 while True:
@@ -220,16 +253,17 @@ class Relay:
 
     async def embed(self, job: Job, inputs: Sequence[str | list[int]]) -> tuple[Route, Embeddings]:
         with self._context(job, inputs, max_tokens=1) as context:
-            return await _call(context, lambda engine: engine.embed(inputs))
+            return await _call(context, lambda engine: context.cutting(engine).embed(inputs))
 
     async def rerank(self, job: Job, query: str, documents: Sequence[str]) -> tuple[Route, Ranking]:
         with self._context(job, (query, documents), max_tokens=1) as context:
-            return await _call(context, lambda engine: engine.rerank(query, documents))
+            return await _call(
+                context, lambda engine: context.cutting(engine).rerank(query, documents)
+            )
 
     async def count_tokens(self, job: Job, request: Generation) -> tuple[Route, int | None]:
         with self._context(job, request, max_tokens=1) as context:
-            counted = _without_tools(request) if context.tools_dropped else request
-            return await _call(context, lambda engine: engine.count_tokens(counted))
+            return await _call(context, lambda engine: engine.count_tokens(request), request)
 
     def _context(self, job: Job, content: object, max_tokens: int | None) -> RequestContext:
         scheduler, events = self._dispatcher.scheduler, self._events
@@ -245,12 +279,15 @@ async def _generate(
     context: RequestContext, attempt: Attempt, transcript: Transcript, emit: Emit
 ) -> Finish:
     """Relay what one engine writes of the answer. Every token passes through this loop."""
-    request = await _rest_of(transcript, attempt) if transcript.tokens else transcript.request
+    engine = await context.prompter(attempt, transcript.request)
+    request = (
+        await _rest_of(transcript, attempt, engine) if transcript.tokens else transcript.request
+    )
     if request is None:
         return Finish("length")
     watch, replica = attempt.watch, attempt.replica
     with watch:
-        async with aclosing(attempt.run.instance.generate(request)) as events:
+        async with aclosing(context.cutting(engine).generate(request)) as events:
             async for event in events:
                 watch.waiting_since = None  # An engine that waits for the client has not stalled.
                 if attempt.first_event is None:
@@ -262,17 +299,20 @@ async def _generate(
                 replica.output_tokens += 1
                 await emit(event)
                 watch.listen()
-    raise Fault("The engine's stream ended before its answer did.")
+    raise Outage("The engine's stream ended before its answer did.")
 
 
 async def _call(
-    context: RequestContext, ask: Callable[[Instance], Awaitable[T]]
+    context: RequestContext,
+    ask: Callable[[Prompter], Awaitable[T]],
+    request: Generation | None = None,
 ) -> tuple[Route, T]:
     """Relay a request whose answer comes in one piece."""
     while True:
         attempt = await context.acquire()
         try:
-            answer = await attempt.watch.wait(ask(attempt.run.instance))
+            engine = await context.prompter(attempt, request)
+            answer = await attempt.watch.wait(ask(engine))
         except EngineError as error:
             await context.failed(attempt, error)
             continue
@@ -283,16 +323,11 @@ async def _call(
         return route, answer
 
 
-async def _rest_of(transcript: Transcript, attempt: Attempt) -> Generation | None:
-    count = attempt.run.instance.count_tokens
+async def _rest_of(transcript: Transcript, attempt: Attempt, engine: Prompter) -> Generation | None:
+    count = engine.count_tokens
     before = await attempt.watch.wait(count(transcript.request))
     after = await attempt.watch.wait(count(transcript.with_prefix))
     return transcript.remainder(after - before if before and after and after > before else None)
-
-
-def _without_tools(request: Generation) -> Generation:
-    body = {key: value for key, value in request.body.items() if key not in _TOOL_FIELDS}
-    return structs.replace(request, body=body)
 
 
 def _outcome(error: BaseException | None) -> str:
@@ -301,9 +336,3 @@ def _outcome(error: BaseException | None) -> str:
     if isinstance(error, GatewayError):
         return error.code
     return Code.INTERNAL_ERROR if isinstance(error, Exception) else "cancelled"
-
-
-def _cause(error: BaseException | None) -> str:
-    """Empty for the client's own mistakes, whose messages may quote the prompt."""
-    mistakes = (Code.INVALID_REQUEST, Code.CONTEXT_LENGTH_EXCEEDED)
-    return error.message if isinstance(error, GatewayError) and error.code not in mistakes else ""

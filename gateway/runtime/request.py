@@ -35,7 +35,8 @@ class Outline(Struct, frozen=True):
 
     plain: bool = True
     """After at most one system message, the user and the assistant speak in turn, the user last."""
-    has_media: bool = False
+    media: frozenset[str] = frozenset()
+    """The kinds that it has: `image`, `audio` or `video`."""
     replaced: frozenset[str] = frozenset()
     """The kinds of item that have been repaired, or have a note in their place."""
 
@@ -60,6 +61,21 @@ class Job(Struct, frozen=True, kw_only=True):
     priority: Priority = Priority.NORMAL
     client: str = ""
     """The name of the API key."""
+
+    @property
+    def wants(self) -> frozenset[Feature]:
+        """What it can be served without: tools that are only offered, and sight of past media."""
+        tools = frozenset([Feature.TOOLS] if self.tools_optional else [])
+        only_past_media = self.outline.media and Feature.VISION not in self.needs
+        return tools | {Feature.VISION} if only_past_media else tools
+
+    @property
+    def will_lack(self) -> frozenset[Feature]:
+        """What it wants and, unless its usual variants fail, is sure not to get."""
+        model = self.model
+        return self.wants - (
+            model.features if self.pin else model.features - model.fallback_features
+        )
 
 
 class Route(Struct, frozen=True):

@@ -156,3 +156,21 @@ def test_a_context_is_the_one_that_the_engine_reports_else_the_one_that_it_would
     scheduler.prepared(0, 0)
     scheduler.started(0, {}, 1024, 1)
     assert scheduler.context(0) == 1024
+
+
+def test_a_want_chooses_among_usual_variants_but_sends_nothing_to_a_fallback():
+    assert ask(two(slow={"features": TOOLS}), wants=TOOLS).engine == "slow"
+    assert ask(two(slow={"features": TOOLS, "role": Role.FALLBACK}), wants=TOOLS).engine == "fast"
+
+
+def test_a_need_that_only_an_unavailable_variant_has_is_refused_with_each_cause():
+    world = two(
+        fast={"feature_problems": {Feature.TOOLS: "Its template has none."}},
+        slow={"features": TOOLS, "unavailable": "It is not installed."},
+    )
+    error = ask(world, needs=TOOLS).error
+    assert error.code is Code.INVALID_REQUEST
+    assert error.message.endswith(
+        "needs tools. fast: Its template has none. slow could, but is unavailable: It is not "
+        "installed."
+    )

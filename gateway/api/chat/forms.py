@@ -42,7 +42,7 @@ class AttachedFile(Struct):
 
 
 class ImageSource(Struct):
-    url: str | None = None
+    url: str = ""
     media_type: str = "image/png"
     data: str = ""
 
@@ -172,7 +172,7 @@ class MessageReader:
             link = Link(link) if isinstance(link, str) else link
             return _MEDIA[field](link.url, f"{param}.{field}.url", self._may_fetch, link.detail)
         if block.type == "image" and (source := block.source):
-            url = source.url or f"data:{source.media_type};base64,{source.data}"
+            url = f"data:{source.media_type};base64,{source.data}" if source.data else source.url
             return parts.image(url, f"{param}.source.url", self._may_fetch)
         if block.type == "input_audio" and block.input_audio:
             return parts.sound(block.input_audio, f"{param}.input_audio.data")

@@ -12,16 +12,11 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct
 
+from engines.templates.history import MEDIA
 from gateway.api.chat.forms import TRANSLATED_FIELDS, ClientMessage, MessageReader
-from gateway.api.chat.parts import FunctionCall as FunctionCall
-from gateway.api.chat.parts import ImagePart as ImagePart
-from gateway.api.chat.parts import Link as Link
-from gateway.api.chat.parts import Message, Note
-from gateway.api.chat.parts import Part as Part
-from gateway.api.chat.parts import TextPart as TextPart
-from gateway.api.chat.parts import ToolCall as ToolCall
+from gateway.api.chat.parts import Message, Note, Part, TextPart
 from gateway.api.endpoint import CHARACTERS_PER_TOKEN
-from gateway.api.validation import decode, invalid
+from gateway.api.validation import decode, invalid, is_too_deep
 from gateway.runtime.request import Outline
 
 MAX_MESSAGES = 20_000  # More than a context of a million tokens holds in practice.
@@ -91,20 +86,21 @@ class ChatPrompt(Struct, frozen=True):
     def _measure(
         cls, messages: Sequence[Message], json: Raw, prefix: str, replaced: frozenset[str]
     ) -> Self:
-        characters, media, roles = len(prefix), 0, ""
+        characters, roles = len(prefix), ""
+        media: list[str] = []
         for message in messages:
             if isinstance(message.content, str):
                 characters += len(message.content)
             else:
                 characters += len(_text(message))
-                media += sum(not isinstance(part, TextPart) for part in message.content)
+                media += [MEDIA[tag] for p in message.content if (tag := _tag(p)) in MEDIA]
             for call in message.tool_calls or ():
                 characters += len(call.function.arguments)
             roles += message.role[0] if message.content and not message.tool_calls else "?"
         tokens = characters // CHARACTERS_PER_TOKEN + len(messages) * _TOKENS_PER_MESSAGE
-        tokens += media * _TOKENS_PER_MEDIUM
-        outline = Outline(_IN_TURN.fullmatch(roles) is not None, media > 0, replaced)
-        has_media = media > 0 and bool(_newest(messages))
+        tokens += len(media) * _TOKENS_PER_MEDIUM
+        outline = Outline(_IN_TURN.fullmatch(roles) is not None, frozenset(media), replaced)
+        has_media = bool(media and _newest(messages))
         return cls(json, tokens, has_media, outline, _opening(messages), prefix)
 
 
@@ -159,8 +155,12 @@ def _as_object(arguments: str) -> str | None:
     if isinstance(value, str):
         return _as_object(value)
     if isinstance(value, dict):
-        return arguments
+        return None if is_too_deep(value) else arguments
     return "{}" if value is None else None
+
+
+def _tag(part: Part) -> str:
+    return str(part.__struct_config__.tag)
 
 
 def _opening(messages: Sequence[Message]) -> int:
@@ -185,17 +185,3 @@ def _take_prefix(messages: list[Message]) -> str:
             "messages", "Only an assistant's text that follows another message can be continued."
         )
     return _text(messages.pop())
-
-
-def check_url(url: str, param: str, may_fetch: bool) -> str:
-    from gateway.api.chat.parts import image
-
-    if isinstance(part := image(url, param, may_fetch), Note):
-        raise invalid(param, part.problem)
-    return url
-
-
-def check_base64(data: str, param: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9+/=\r\n]*", data):
-        raise invalid(param, "Expected base64.")
-    return data

@@ -28,13 +28,17 @@ PLACES = {
     "video": lambda url: chat({"type": "video_url", "video_url": {"url": url}}),
     "audio": lambda url: chat({"type": "audio_url", "audio_url": {"url": url}}),
     "anthropic": lambda url: messages(anthropic_image(url)),
-    "anthropic result": lambda url: messages(
-        {"type": "tool_result", "tool_use_id": "a", "content": [anthropic_image(url)]}
-    ),
+    "responses chat": lambda url: chat({"type": "input_image", "image_url": url}),
+    "anthropic chat": lambda url: chat(anthropic_image(url)),
     "responses": lambda url: responses(
         role="user", content=[{"type": "input_image", "image_url": url}]
     ),
-    "responses result": lambda url: responses(
+}
+RESULTS = {
+    "anthropic": lambda url: messages(
+        {"type": "tool_result", "tool_use_id": "a", "content": [anthropic_image(url)]}
+    ),
+    "responses": lambda url: responses(
         type="function_call_output", call_id="a", output=[{"type": "input_image", "image_url": url}]
     ),
 }
@@ -76,6 +80,20 @@ async def test_other_schemes_are_refused_whatever_the_setting(api, send):
     ):
         assert refused_field(await send(url)).endswith("url")
     assert not api.runtime.asked
+
+
+@pytest.mark.parametrize("dialect", RESULTS)
+async def test_an_image_in_a_result_never_ends_the_conversation(api, dialect):
+    async def send(url):
+        path, fields = RESULTS[dialect](url)
+        assert (await api.post(path, **fields)).status_code == 200
+        return api.runtime.job, str(api.runtime.body["messages"])
+
+    job, sent = await send("data:image/png;base64,AAAA")
+    assert (job.needs, job.wants) == (set(), {Feature.VISION}) and "base64,AAAA" in sent
+    for url in (WEB, "file:///tmp/cat.png"):
+        job, sent = await send(url)
+        assert job.outline.replaced == {"image"} and url not in sent
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,233 @@
+"""Fits a request's prompt to the engine that is about to read it.
+
+This is done for each attempt, since a model's variants may differ in template and in features.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from math import inf
+from time import monotonic
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from engines.base import Instance
+from engines.errors import ContextOverflow, EngineError, Outage, Refused, Unenforceable
+from engines.messages import Delta, Embeddings, Finish, Generation, Ranking
+from engines.spec import Feature, Task
+from engines.templates.acceptance import repairs_needed
+from engines.templates.control_tokens import PROMPT_FIELDS, ControlTokens, without_seams
+from engines.templates.history import Messages, Repair, reshape
+from gateway.runtime.media import Media
+from gateway.runtime.request import Job
+from gateway.runtime.tasks import in_thread
+
+T = TypeVar("T")
+Events: TypeAlias = AsyncGenerator[Delta | Finish, None]
+ChatKind: TypeAlias = tuple[bool, bool]
+"""Whether tools are offered, and whether the history is plain."""
+
+ASK_AGAIN_SECONDS = 60.0  # A server that could not tell may only have been busy.
+
+_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+_INLINE_BYTES = 2**18  # A larger request is worked on in a thread.
+_CHANGE_PLAIN_HISTORIES = Repair.ADD_REASONING | Repair.SYSTEM_AS_USER | Repair.ONE_MESSAGE
+# What the strictest common templates and providers need, for a server that cannot be asked.
+_STRICT = (
+    Repair.JOIN_SYSTEM
+    | Repair.LATER_SYSTEM_AS_USER
+    | Repair.JOIN_USER
+    | Repair.JOIN_ASSISTANT
+    | Repair.FILL_EMPTY
+    | Repair.USER_FIRST
+    | Repair.USER_LAST
+    | Repair.SHORTEN_IDS
+    | Repair.ANSWER_CALLS
+    | Repair.ANSWER_RESULTS
+)
+
+
+class PromptRules:
+    """What one run of an engine needs of its prompts. Each rule is learnt when first wanted."""
+
+    def __init__(self) -> None:
+        self.tokens = ControlTokens(())
+        self.repairs: dict[ChatKind, Repair] = {}
+        self._known_until: dict[ChatKind | None, float] = {}
+        self._learning = asyncio.Lock()
+
+    def cover(self, kind: ChatKind | None) -> bool:
+        """True if nothing is left to learn for this kind of chat, or with `None` for plain text."""
+        now, until = monotonic(), self._known_until
+        return until.get(None, 0) > now and until.get(kind, 0) > now
+
+    async def learn(self, instance: Instance, kind: ChatKind | None) -> None:
+        async with self._learning:
+            if not self.cover(None):
+                if tokens := await _control_tokens(instance):
+                    self.tokens = await in_thread(ControlTokens, tokens)
+                self._learnt(None, told=tokens is not None)
+            if kind and not self.cover(kind):
+                tools, plain = kind
+                repairs = await repairs_needed(instance.render, tools=tools, plain=plain)
+                self.repairs[kind] = repairs or Repair.NONE
+                self._learnt(kind, told=repairs is not None)
+
+    def _learnt(self, kind: ChatKind | None, *, told: bool) -> None:
+        self._known_until[kind] = inf if told else monotonic() + ASK_AGAIN_SECONDS
+
+
+async def _control_tokens(instance: Instance) -> list[str] | None:
+    try:
+        return await instance.control_tokens()
+    except Outage:
+        raise
+    except EngineError:  # A proxy before it may pass only /v1.
+        return None
+
+
+class Prompter:
+    """Stands before an instance for one attempt, and gives it prompts that it can read."""
+
+    def __init__(
+        self, instance: Instance, rules: PromptRules, job: Job, features: frozenset[Feature]
+    ) -> None:
+        self.tools_dropped = job.tools_optional and Feature.TOOLS not in features
+        self.replaced = job.outline.replaced
+        """The kinds of item that the last prompt did not have as the client sent them."""
+        self._instance, self._rules, self._job, self._features = instance, rules, job, features
+
+    def is_ready(self, request: Generation | None) -> bool:
+        """If not, `learn` must be awaited first. An encoder's inputs are no `request`."""
+        if request is None:
+            return self._rules.cover(None)
+        return request.kind == "completion" or self._rules.cover(self._kind(request))
+
+    async def learn(self, request: Generation | None) -> None:
+        await self._rules.learn(self._instance, self._kind(request) if request else None)
+
+    def generate(self, request: Generation) -> Events:
+        if request.kind == "completion" or self._is_fit(request):
+            return self._instance.generate(request)
+        return self._generate(request)
+
+    async def count_tokens(self, request: Generation) -> int | None:
+        if request.kind == "chat":
+            return await self._send(request, self._instance.count_tokens)
+        if self._job.model.task is not Task.CHAT and isinstance(request.body["prompt"], str):
+            [prompt] = await self._seamed([request.body["prompt"]])
+            request = replace(request, body=request.body | {"prompt": prompt})
+        return await self._instance.count_tokens(request)
+
+    async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
+        return await self._instance.embed(await self._seamed(inputs))
+
+    async def rerank(self, query: str, documents: Sequence[str]) -> Ranking:
+        query, *documents = await self._seamed([query, *documents])
+        return await self._instance.rerank(query, documents)
+
+    def _kind(self, request: Generation) -> ChatKind:
+        """Truncation may leave a history that is not plain, and so may moving its media."""
+        job = self._job
+        plain = job.outline.plain and not (job.outline.media or job.truncation)
+        return "tools" in request.body and not self.tools_dropped, plain
+
+    def _is_fit(self, request: Generation) -> bool:
+        """True if a chat can go as it is. This scan is all that an ordinary chat pays."""
+        job, rules, body = self._job, self._rules, request.body
+        if self.tools_dropped or request.prefix or job.size_bytes > _INLINE_BYTES:
+            return False
+        _, plain = kind = self._kind(request)
+        if not plain or ((repairs := rules.repairs[kind]) and repairs & _CHANGE_PLAIN_HISTORIES):
+            return False
+        for name in PROMPT_FIELDS:
+            if (value := body.get(name)) is not None:
+                source = value if isinstance(value, Raw) else msgspec.json.encode(value)
+                for sign in rules.tokens.signs:
+                    if sign.search(source):
+                        return False
+        return True
+
+    async def _generate(self, request: Generation) -> Events:
+        async def begin(fitted: Generation) -> tuple[str, Delta | Finish, Events]:
+            events = self._instance.generate(fitted)
+            return fitted.seam, await anext(events), events
+
+        seam, first, events = await self._send(request, begin)
+        async with aclosing(events):
+            event: Delta | Finish | None = first
+            while event is not None:
+                if not (seam and isinstance(event, Delta)):
+                    yield event
+                elif whole := without_seams(event, seam):
+                    yield whole
+                event = await anext(events, None)
+
+    async def _send(self, request: Generation, send: Callable[[Generation], Awaitable[T]]) -> T:
+        """Send each form of a chat in turn, until the engine takes one."""
+        if self.tools_dropped:
+            body = {name: v for name, v in request.body.items() if name not in _TOOL_FIELDS}
+            request = replace(request, body=body, strict_tools={})
+        refusal = None
+        async with aclosing(self._histories(request)) as histories:
+            async for messages in histories:
+                fitted = replace(request, body=request.body | {"messages": messages})
+                try:
+                    return await send(await self._work(self._rules.tokens.seamed, fitted))
+                except (ContextOverflow, Unenforceable):
+                    raise
+                except Refused as error:
+                    refusal = error
+        assert refusal is not None
+        raise refusal
+
+    async def _histories(self, request: Generation) -> AsyncGenerator[Raw, None]:
+        """The forms to try, each giving up more than the last.
+
+        Only an engine knows whether it reads sound, or how many images, and some servers cannot be
+        asked what their template takes. A refusal costs little, as it comes before any work.
+        """
+        source = Raw(msgspec.json.encode(request.body["messages"]))
+        needed, tried = self._rules.repairs[self._kind(request)], []
+        if request.prefix and needed & Repair.JOIN_ASSISTANT:
+            needed |= Repair.USER_LAST  # The engine adds the prefix as one more message.
+        async for messages in self._with_media(source):
+            for repairs in (needed, needed | _STRICT):
+                fitted = await self._work(_reshaped, source, messages, repairs)
+                if fitted not in tried:
+                    tried.append(fitted)
+                    yield fitted
+
+    async def _with_media(self, source: Raw) -> AsyncIterator[Messages | None]:
+        """The history with less and less of its earlier media; `None` if it has none at all."""
+        job = self._job
+        if not job.outline.media:
+            yield None
+            return
+        media = Media(msgspec.json.decode(source), refusable=Feature.VISION in job.needs)
+        if Feature.VISION not in self._features:
+            media.leave_out(job.outline.media)
+        await media.convert_images()
+        for kinds in ((), ("audio", "video"), ("image",)):
+            media.leave_out(kinds)
+            self.replaced = job.outline.replaced | media.replaced
+            yield media.shown_by_user()
+
+    async def _seamed(self, inputs: Sequence[Any]) -> list[Any]:
+        in_text = self._rules.tokens.in_text
+        return await self._work(lambda: [in_text(i) if isinstance(i, str) else i for i in inputs])
+
+    async def _work(self, work: Callable[..., T], *args: object) -> T:
+        return await in_thread(work, *args) if self._job.size_bytes > _INLINE_BYTES else work(*args)
+
+
+def _reshaped(source: Raw, messages: Messages | None, repairs: Repair) -> Raw:
+    """`messages` stand in for `source`, if they are given."""
+    if messages is None and not repairs:
+        return source
+    given = msgspec.json.decode(source) if messages is None else messages
+    fitted = reshape(given, repairs)
+    return source if messages is None and fitted == given else Raw(msgspec.json.encode(fitted))
