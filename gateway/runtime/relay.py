@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Self, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
+from engines.constraints.checked import checked
 from engines.errors import EngineError, Outage
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Usage
 from engines.spec import Feature
@@ -286,8 +287,11 @@ async def _generate(
     if request is None:
         return Finish("length")
     watch, replica = attempt.watch, attempt.replica
+    generate = context.cutting(engine).generate
+    strict = request.constraint or request.strict_tools
+    answer = checked(generate, request, watch.listen) if strict else generate(request)
     with watch:
-        async with aclosing(context.cutting(engine).generate(request)) as events:
+        async with aclosing(answer) as events:
             async for event in events:
                 watch.waiting_since = None  # An engine that waits for the client has not stalled.
                 if attempt.first_event is None:
