@@ -115,7 +115,7 @@ class Failover:
             self._lock.release()
             self._lock = None
 
-    def check_length(self, replica: ReplicaId) -> None:
+    def check_refused(self, replica: ReplicaId) -> None:
         """Being sent back to a replica that refused it means that no other could take it."""
         if refusal := self._refusals.get(replica):
             raise refusal

@@ -75,7 +75,7 @@ class RequestContext:
                 await asyncio.sleep(0)
         finally:
             self._wait_seconds += monotonic() - queued
-        self._failover.check_length(replica.id)
+        self._failover.check_refused(replica.id)
         media = bool(self._job.outline.media) and Feature.VISION in replica.resolved.features
         watch = replica.run.stalls.begin(prompt_tokens, media=media)
         self._attempt = Attempt(replica, replica.run, dispatch, watch, monotonic())
