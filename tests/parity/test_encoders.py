@@ -54,3 +54,33 @@ def test_the_document_that_answers_comes_first(encoders):
     best, *rest = encoders.http.post("/v1/rerank", json=body).json()["results"]
     assert (best["index"], best["document"]["text"]) == (1, documents[1])
     assert all(0 <= each["relevance_score"] < best["relevance_score"] <= 1 for each in rest)
+
+
+def test_an_empty_text_does_not_fail_its_batch(encoders):
+    cat, nothing = embed(encoders, [TEXTS[0], ""])
+    assert cat == pytest.approx(embed(encoders, TEXTS[0])[0], abs=0.01)
+    assert math.hypot(*nothing) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_model_at_its_trained_length_is_not_told_to_raise_its_context(encoders):
+    refusal = encoders.http.post("/embeddings", json={"input": "cat " * 600}).text
+    assert "truncate" in refusal
+    assert "`context`" not in refusal
+
+
+def test_a_text_that_is_cut_gives_the_vector_of_what_is_left(encoders):
+    text = "cat " * 14 + "car " * 600 + "sun " * 14
+    for side, left in (("right", "cat " * 14), ("left", "sun " * 14)):
+        asked = {"truncate_prompt_tokens": 16, "truncation_side": side}
+        [cut] = embed(encoders, text, extra_body=asked)
+        assert math.dist(cut, *embed(encoders, left)) < 0.3
+    whole = encoders.http.post("/embeddings", json={"input": text, "truncate": True}).json()
+    assert 510 <= whole["usage"]["prompt_tokens"] <= 512
+
+
+@pytest.mark.parametrize(
+    ("asked", "tokens"), [({"truncate_prompt_tokens": 64}, 64), ({"max_tokens_per_doc": 20}, 24)]
+)
+def test_a_long_document_is_cut_when_asked(encoders, asked, tokens):
+    body = {"query": "cat", "documents": ["dog " * 600], **asked}
+    assert encoders.http.post("/v2/rerank", json=body).json()["usage"]["prompt_tokens"] == tokens
