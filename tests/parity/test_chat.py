@@ -188,7 +188,7 @@ def test_a_prompt_too_long_is_refused_with_the_numbers(client, stream):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"messages": []}, {"temperature": -1}, {"max_tokens": 0}, {"max_tokens": -1}, {"user": {}}],
+    [{"messages": []}, {"temperature": -1}, {"max_tokens": 0}, {"max_tokens": -3}, {"user": {}}],
     ids=str,
 )
 def test_a_bad_value_is_refused_by_name(client, fields):
