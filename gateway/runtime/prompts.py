@@ -130,15 +130,15 @@ class Prompter:
         return await self._instance.rerank(query, documents)
 
     def _kind(self, request: Generation) -> ChatKind:
-        """Truncation may leave a history that is not plain, and so may moving its media."""
+        """A plain history may not stay so once it is cut, continued, or has its media moved."""
         job = self._job
-        plain = job.outline.plain and not (job.outline.media or job.truncation)
+        plain = job.outline.plain and not (job.outline.media or job.truncation or request.prefix)
         return "tools" in request.body and not self.tools_dropped, plain
 
     def _is_fit(self, request: Generation) -> bool:
         """True if a chat can go as it is. This scan is all that an ordinary chat pays."""
         job, rules, body = self._job, self._rules, request.body
-        if self.tools_dropped or request.prefix or job.size_bytes > _INLINE_BYTES:
+        if self.tools_dropped or job.size_bytes > _INLINE_BYTES:
             return False
         _, plain = kind = self._kind(request)
         if not plain or ((repairs := rules.repairs[kind]) and repairs & _CHANGE_PLAIN_HISTORIES):
@@ -180,7 +180,7 @@ class Prompter:
                 except (ContextOverflow, Unenforceable):
                     raise
                 except Refused as error:
-                    refusal = error
+                    refusal = error.with_traceback(None)  # Or it would keep this frame's prompts.
         assert refusal is not None
         raise refusal
 
@@ -190,6 +190,8 @@ class Prompter:
         Only an engine knows whether it reads sound, or how many images, and some servers cannot be
         asked what their template takes. A refusal costs little, as it comes before any work.
         """
+        if not self.is_ready(request):  # An answer has become a prefix since the attempt began.
+            await self.learn(request)
         source = Raw(msgspec.json.encode(request.body["messages"]))
         needed, tried = self._rules.repairs[self._kind(request)], []
         if request.prefix and needed & Repair.JOIN_ASSISTANT:

@@ -5,13 +5,15 @@ from contextlib import AsyncExitStack
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
+from engines.spec import Feature
 from engines.templates.control_tokens import SEAMS
 from gateway.api.app import create_app
 from gateway.config.load import parse_config
 from gateway.runtime.runtime import Runtime
 from tests.support.gateway import one_model, sim_variant
-from tests.support.histories import TOOLS
+from tests.support.histories import TOOLS, job_for, read
 from tests.support.scripted_app import HELLO, events
 from tests.support.wire_server import DONE, chunk
 
@@ -67,6 +69,14 @@ async def test_only_what_a_request_cannot_do_without_sends_it_to_a_fallback(star
     assert told(await chat(tools=TOOLS, tool_choice="required")) == ("remote", None, None)
     assert told(await chat([user(IMAGE)], tools=TOOLS)) == ("remote", None, None)
     assert all(body["tools"] for body in wire.bodies())
+
+
+def test_a_stream_that_must_start_early_knows_what_only_the_fallback_has():
+    job = job_for(read([user(IMAGE), *HELLO]), needs=[Feature.TOOLS], tools_optional=True)
+    assert job.will_lack == set()
+    job = replace(job, model=replace(job.model, fallback_features=frozenset(Feature)))
+    assert job.will_lack == {Feature.TOOLS, Feature.VISION}
+    assert replace(job, pin="remote").will_lack == set()
 
 
 async def test_a_fallback_that_serves_for_a_broken_variant_is_offered_the_tools(start, wire):

@@ -149,7 +149,7 @@ def _mend(message: Message) -> set[str]:
 def _as_object(arguments: str) -> str | None:
     """Engines and templates take only a JSON object. Some clients encode it twice."""
     try:
-        value: Any = msgspec.json.decode(arguments.strip() or "null")
+        value: Any = msgspec.json.decode(arguments if arguments.strip() else "null")
     except (msgspec.DecodeError, RecursionError):
         return None
     if isinstance(value, str):
