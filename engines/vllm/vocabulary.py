@@ -47,7 +47,7 @@ def control_tokens_in(folder: Path, template: str | None) -> list[str]:
     """The special tokens of these weights, and the other added ones that the template writes."""
     added: list[_AddedToken] = []
     for path in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
-        if path.exists():
+        with suppress(OSError, msgspec.DecodeError):  # Either may be absent, or hold Infinity.
             file = msgspec.json.decode(path.read_bytes(), type=_TokenizerFile)
             added += [*file.added_tokens, *file.added_tokens_decoder.values()]
     return [
