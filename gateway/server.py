@@ -48,8 +48,8 @@ class GatewayServer:
         preload_best: bool,
     ) -> None:
         check_bind(config.server)
-        config = with_checked_defaults(config)
         _configure_logs(config)
+        config = with_checked_defaults(config)
         self._initial_config = config
         self._reread = reread
         self._tasks = Tasks()

@@ -1,5 +1,6 @@
 """Checks each model's `defaults`, by the types that will read them, before any request does."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -18,6 +19,8 @@ from gateway.api.validation import decode_leniently, with_no_limit
 from gateway.config.errors import ConfigError, KeyPath, Mistake
 from gateway.config.schema import Config, ModelConfig
 from gateway.errors import GatewayError
+
+log = logging.getLogger(__name__)
 
 # A model's task may not be known yet, so the fields of every task are allowed.
 _REQUESTS: tuple[type[Struct], ...] = (
@@ -86,12 +89,18 @@ def _problems(
 
 def _unknown(model: ModelConfig, key: str) -> str | None:
     """Gearshift cannot know all that a user's own server or build reads, but can see a slip."""
-    own = any(v.executable or fields_read_by(v.engine) is None for v in model.variants.values())
+    variants = model.variants.values()
+    any_server = any(fields_read_by(variant.engine) is None for variant in variants)
     known = [name for kind in _REQUESTS for name in kind.__struct_fields__] + [*ENGINE_FIELDS]
     otherwise = "If the engine does read it, list it in the model's `engine_fields`."
-    if meant := _closest(key, known, _MISSPELT if own else _SIMILAR):
+    if meant := _closest(key, known, _MISSPELT if any_server else _SIMILAR):
         return f"did you mean `{meant}`? {otherwise}"
-    return None if own else f"it would do nothing, so remove it. {otherwise}"
+    if any_server:
+        return None
+    if any(variant.executable for variant in variants):
+        log.warning("The default `%s` is no known field, and may do nothing. %s", key, otherwise)
+        return None
+    return f"it would do nothing, so remove it. {otherwise}"
 
 
 def _value_problems(key: str, value: Any, types: list[Any]) -> Iterator[tuple[KeyPath, str]]:

@@ -23,6 +23,7 @@ _SYNONYMS = {
     "stop": ("stop_sequences", "stop_sequence"),
     "stop_sequences": ("stop", "stop_sequence"),
     "repetition_penalty": ("repeat_penalty",),
+    "temperature": ("temp",),
     "n": ("n_cmpl",),
     "truncation_side": ("truncation_direction",),
     "dimensions": ("output_dimension", "output_dimensionality"),

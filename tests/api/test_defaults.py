@@ -71,12 +71,16 @@ def test_other_spellings_get_their_own_names(checked):
     assert checked("think: false")["chat_template_kwargs"] == {"enable_thinking": False}
 
 
-@pytest.mark.parametrize("variant", [OWN_BUILD, OWN_SERVER])
-def test_a_users_own_engine_may_read_anything(checked, variant):
-    assert (
-        len(checked("{top_a: 0.1, temperature_last: true, repetition_penalty_range: 9}", variant))
-        == 3
-    )
+def test_a_users_own_server_may_read_anything(checked):
+    text = "{top_a: 0.1, temperature_last: true, repetition_penalty_range: 9}"
+    assert len(checked(text, OWN_SERVER)) == 3
+
+
+def test_a_users_own_build_may_read_a_field_unlike_any_known(checked, caplog):
+    assert checked("tfs_z: 0.9", OWN_BUILD) == {"tfs_z": 0.9}
+    assert "`tfs_z` is no known field" in caplog.text
+    with pytest.raises(ConfigError, match="did you mean `top_p`"):
+        checked("tpo_p: 0.9", OWN_BUILD)
 
 
 def test_a_field_that_a_newer_engine_reads_can_be_vouched_for(checked):
