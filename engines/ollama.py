@@ -15,8 +15,10 @@ from engines.constraints.tools import compilable_tools
 from engines.errors import ContextOverflow, Refused, Unenforceable
 from engines.http import HttpResponse, ServerInstance, plain
 from engines.messages import Constraint, Embeddings, Generation, SchemaConstraint, Usage
+from engines.templates.control_tokens import is_markup
 
 _TEMPLATE_TOKENS = 1024  # An allowance for what its template and a Modelfile add to a prompt.
+_CONTROL, _USER_DEFINED = 3, 4  # GGUF's types of token.
 
 
 class _Trial(msgspec.Struct):
@@ -26,6 +28,16 @@ class _Trial(msgspec.Struct):
 class _Embedded(msgspec.Struct):
     embeddings: list[list[float]]
     prompt_eval_count: int = 0
+
+
+class _Vocabulary(msgspec.Struct):
+    tokens: list[str] | None = msgspec.field(name="tokenizer.ggml.tokens", default=None)
+    types: list[int] | None = msgspec.field(name="tokenizer.ggml.token_type", default=None)
+
+
+class _Shown(msgspec.Struct):
+    template: str = ""
+    model_info: _Vocabulary = msgspec.field(default_factory=_Vocabulary)
 
 
 class OllamaInstance(ServerInstance):
@@ -78,6 +90,16 @@ class OllamaInstance(ServerInstance):
         body = {"model": self.model, "input": inputs, "truncate": False}
         reply = await self.client.call("/api/embed", body, _Embedded)
         return Embeddings(reply.embeddings, Usage(reply.prompt_eval_count))
+
+    async def control_tokens(self) -> list[str]:
+        shown = await self.client.call("/api/show", {"model": self.model, "verbose": True}, _Shown)
+        vocabulary = zip(shown.model_info.tokens or (), shown.model_info.types or (), strict=False)
+        return [
+            token
+            for token, type in vocabulary
+            if type == _CONTROL
+            or (type == _USER_DEFINED and is_markup(token) and token in shown.template)
+        ]
 
     async def _context(self) -> int | None:
         """Known only while the model is loaded, and another client may load it differently."""

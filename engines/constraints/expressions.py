@@ -100,6 +100,12 @@ def whole(expression: Expression) -> Concatenation:
     return Concatenation((Anchor.START, expression, Anchor.END))
 
 
+def absent(expression: Expression) -> Concatenation:
+    """A pattern for the texts in which `expression` is not found."""
+    found = Concatenation((ANY_TEXT, expression))
+    return Concatenation((Anchor.START, Lookahead(found, negated=True)))
+
+
 def walk(expression: Expression) -> Iterator[Expression]:
     yield expression
     match expression:

@@ -1,6 +1,5 @@
 """Writes GBNF in the part of its syntax that llama.cpp and vLLM both compile."""
 
-import re
 from collections.abc import Callable
 
 from engines.constraints.automata import Automaton, TooComplex
@@ -15,13 +14,14 @@ from engines.constraints.expressions import (
 from engines.constraints.patterns import character_class, quantifier
 
 EMPTY = '""'
-MAX_RULES = 50_000  # With each repetition written out, as llama.cpp does.
+MAX_RULES = 100_000  # With each repetition written out, as llama.cpp does.
 _BLOCK = 1000  # llama.cpp refuses a count of 2,000, or takes it for no bound at all.
+_ESCAPES = {point: f"\\u{point:04X}" for point in (*range(0x20), 0x7F)}
+_ESCAPES |= str.maketrans({'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 
 def quoted(text: str) -> str:
-    escaped = re.sub(r'["\\\x00-\x1f\x7f]', lambda found: f"\\u{ord(found[0]):04X}", text)
-    return f'"{escaped}"'
+    return f'"{text.translate(_ESCAPES)}"'
 
 
 class GbnfWriter:

@@ -18,12 +18,11 @@ from engines.constraints.automata import (
 from engines.constraints.expressions import (
     ANY_CHARACTER,
     Alternation,
-    Anchor,
     Characters,
-    Concatenation,
     Expression,
-    Lookahead,
+    absent,
     literal,
+    whole,
     without_assertions,
 )
 from engines.constraints.gbnf import EMPTY, GbnfWriter, quoted
@@ -191,8 +190,7 @@ class JsonGrammar:
     def _other_name(self, names: StringShape, declared: list[str]) -> str | None:
         patterns = names.patterns
         if declared:
-            taken = Concatenation((Alternation(tuple(map(literal, declared))), Anchor.END))
-            patterns += (Concatenation((Anchor.START, Lookahead(taken, negated=True))),)
+            patterns += (absent(whole(Alternation(tuple(map(literal, declared))))),)
         return self._string(patterns, names.least, _reachable(names.most))
 
     def _string_rule(

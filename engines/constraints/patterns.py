@@ -46,6 +46,7 @@ _CODE_POINT = re.compile(
     r"\\(?:[xu]\{([0-9A-Fa-f]{1,6})\}|x([0-9A-Fa-f]{2})|u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8}))"
 )
 _PROPERTY = re.compile(r"\\([pP])(?:\{([A-Z][a-z]?)\}|([A-Z]))")
+_DIGITS_AFTER_ESCAPE = re.compile(r"(?<=\\x..)[0-9A-Fa-f]+")
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 
 
@@ -84,6 +85,8 @@ def character_class(characters: Characters) -> str:
         _escaped(first) if first == last else f"{_escaped(first)}-{_escaped(last)}"
         for first, last in (negated if shorter else characters).ranges
     )
+    # vLLM's reader of GBNF takes every hexadecimal digit that follows a `\x`.
+    ranges = _DIGITS_AFTER_ESCAPE.sub(lambda run: "".join(map(_hexadecimal, run[0])), ranges)
     return f"[^{ranges}]" if shorter else f"[{ranges}]"
 
 
@@ -93,10 +96,11 @@ def quantifier(least: int, most: int | None) -> str:
 
 
 def _escaped(point: int) -> str:
-    if point < 0x80 and chr(point).isalnum():
-        return chr(point)
-    # Some readers of GBNF take every hexadecimal digit that follows a `\x`.
-    return f"\\u{point:04X}" if point <= 0xFFFF else f"\\U{point:08X}"
+    return chr(point) if point >= 0x80 or chr(point).isalnum() else _hexadecimal(chr(point))
+
+
+def _hexadecimal(character: str) -> str:
+    return f"\\x{ord(character):02X}"
 
 
 @cache

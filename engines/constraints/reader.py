@@ -12,11 +12,8 @@ from typing import Any, TypeVar
 
 from engines.constraints.automata import PatternRecogniser, StepLimit, TooComplex
 from engines.constraints.expressions import (
-    ANY_TEXT,
-    Anchor,
-    Concatenation,
     Expression,
-    Lookahead,
+    absent,
 )
 from engines.constraints.formats import FORMATS
 from engines.constraints.patterns import PatternError, parse_pattern
@@ -285,7 +282,7 @@ class _SchemaReader:
                 if schema is not owner
             ]
             patterns = [pattern] if pattern else []
-            patterns += [_absent(other[1]) for other in keyed if other is not chosen]
+            patterns += [absent(other[1]) for other in keyed if other is not chosen]
             if shape := self.shape(
                 [s for s in applying if isinstance(s, dict | bool)], f"{path}.*"
             ):
@@ -298,11 +295,6 @@ class _SchemaReader:
             for text, each in (_get(schema, "patternProperties", dict) or {}).items()
             if (pattern := self._pattern(text, "patternProperties", path))
         ]
-
-
-def _absent(pattern: Expression) -> Expression:
-    found = Concatenation((ANY_TEXT, pattern))
-    return Concatenation((Anchor.START, Lookahead(found, negated=True)))
 
 
 def _union(options: Sequence[Shape | None]) -> Shape | None:

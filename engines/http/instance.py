@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any, ClassVar, Protocol
 
 import msgspec
@@ -21,7 +21,6 @@ from engines.http.wrapped_text import as_json_string
 from engines.messages import (
     ChoiceConstraint,
     Constraint,
-    Delta,
     Embeddings,
     EngineMetrics,
     Generation,
@@ -132,9 +131,10 @@ class ServerInstance(Instance):
             return self._stream(request)
         return forced_call(self._stream, request)
 
-    async def after_cut(self, request: Generation, parser: StreamParser) -> list[Delta]:
-        """What is left of an answer whose stream `parser` cut short."""
-        return []
+    async def after_cut(self, request: Generation, parser: StreamParser) -> Events:
+        """The last events of an answer whose stream `parser` has cut short."""
+        for event in parser.ending():
+            yield event
 
     async def _stream(self, request: Generation) -> Events:
         response = await self.send(request)
@@ -161,10 +161,12 @@ class ServerInstance(Instance):
         finally:
             response.close()
         if parser.cut_short:
-            for delta in await self.after_cut(request, parser):
-                yield delta
-        for last in parser.ending():
-            yield last
+            async with aclosing(self.after_cut(request, parser)) as events:
+                async for last in events:
+                    yield last
+        else:
+            for last in parser.ending():
+                yield last
 
     async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
         body = {"model": self.model, "input": inputs, "encoding_format": "float"}

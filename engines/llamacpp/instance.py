@@ -3,10 +3,9 @@
 import asyncio
 import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct, structs
 
 from engines.base import Loaded
@@ -24,12 +23,13 @@ from engines.http import (
 )
 from engines.llamacpp import vocabulary
 from engines.llamacpp.parsers import LlamaCppParser, StoppingParser
-from engines.llamacpp.preamble import ANSWER, THOUGHT, Preamble
+from engines.llamacpp.preamble import Preamble, PreambleFinder, tokenize
 from engines.llamacpp.shared_cache import SharedCache
 from engines.messages import (
     Constraint,
     Delta,
     EngineMetrics,
+    Finish,
     Generation,
     SchemaConstraint,
     Usage,
@@ -45,8 +45,6 @@ NEUTRAL_SAMPLING = {
     ),
 }
 _COUNT = {"messages": [{"role": "user", "content": "Count."}]}
-_TEMPLATE_SETTINGS = ("chat_template_kwargs", "reasoning_effort", "reasoning_format")
-_KEPT_PREAMBLES = 16
 _DISLIKED_SCHEMA = re.compile("schema|grammar|generate parser|json.exception", re.I)
 
 
@@ -81,7 +79,7 @@ class LlamaCppInstance(ServerInstance):
         self._may_sleep = may_sleep
         self._has_logprobs = has_logprobs
         self._shared_cache: SharedCache | None = None
-        self._preambles: dict[bytes, Preamble | None] = {}
+        self._preambles = PreambleFinder(self.client, model, self._prompt)
 
     async def test_continuation(self) -> None:
         """Builds from before `continue_final_message` would begin a new turn instead."""
@@ -137,7 +135,7 @@ class LlamaCppInstance(ServerInstance):
         return LlamaCppParser(alternatives_wanted(request))
 
     async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
-        preamble = None if request.prefix else await self._preamble(request)
+        preamble = None if request.prefix else await self._preambles.parsed(request)
         if preamble is None and isinstance(wanted, SchemaConstraint):
             # Only its own converter's grammar can begin in the middle, or knows of this template.
             schema = await asyncio.to_thread(as_plain_schema, wanted)
@@ -146,7 +144,10 @@ class LlamaCppInstance(ServerInstance):
             raise Unenforceable("llama.cpp can continue an answer only under a JSON schema.")
         grammar = await asyncio.to_thread(as_gbnf, wanted, left_recursion=False)
         for token in grammar.tokens:
-            if not token.startswith("<[") and await self._count(token) != 1:
+            if (
+                not token.startswith("<[")
+                and len(await tokenize(self.client, self.model, token)) > 1
+            ):
                 raise Refused(f"The `grammar` names `{token}`, which is not a token of this model.")
         return {"grammar": (preamble or Preamble()).before(grammar), "grammar_lazy": False}
 
@@ -163,27 +164,64 @@ class LlamaCppInstance(ServerInstance):
         tools = await asyncio.to_thread(bare_tools, request.body["tools"])
         return await super().send(structs.replace(request, body=request.body | {"tools": tools}))
 
-    async def after_cut(self, request: Generation, parser: StreamParser) -> list[Delta]:
+    async def after_cut(self, request: Generation, parser: StreamParser) -> Events:
         assert isinstance(parser, LlamaCppParser)
         if parser.unparsed is None:
-            return []
-        rest = parser.rest(await self._preamble(request) or Preamble())
-        parser.deltas.append(rest)
-        deltas = [] if rest == Delta() else [rest]
-        if not (deltas or parser.deltas[:-1]):
+            for event in parser.ending():
+                yield event
+        elif parser.unparsed or not self._can_go_on(request, parser.so_far()):
+            for event in await self._salvaged(request, parser):
+                yield event
+        else:
+            async with aclosing(self._go_on_as_text(request, parser)) as events:
+                async for event in events:
+                    yield event
+
+    async def _salvaged(
+        self, request: Generation, parser: LlamaCppParser
+    ) -> tuple[Delta | Finish, ...]:
+        """The error has taken the place of the last chunk, with its usage and its reason."""
+        rest = parser.rest(await self._preambles.shown(request) or Preamble())
+        if rest == Delta() and not parser.deltas:
             raise Refused(
                 "llama-server could not parse what the model wrote as its chat template's format. "
                 "Check that the template belongs to the model, or lower `temperature`."
             )
-        # The error takes the place of the last chunk, which has the usage and the reason.
         written = rest.text + rest.reasoning + "".join(each.arguments for each in rest.tool_calls)
-        tokens = len(parser.deltas) - 1 + await self._count(written.replace("\ufffd", "\0"))
+        written = written.replace("\ufffd", "\0")  # Each stands for one byte.
+        tokens = len(parser.deltas) + len(await tokenize(self.client, self.model, written))
         limit = request.body.get("max_tokens", tokens + 1)
-        if parser.stop is None and (tokens >= limit or not parser.calls_are_whole()):
+        parser.deltas.append(rest)
+        whole = parser.calls_are_whole() if parser.so_far().tool_calls else parser.unparsed
+        if parser.stop is None and (tokens >= limit or not whole):
             parser.reason = "length"
         if prompt_tokens := await self.count_tokens(request):
             parser.usage = Usage(prompt_tokens, min(tokens, limit))
-        return deltas
+        return parser.ending() if rest == Delta() else (rest, *parser.ending())
+
+    def _can_go_on(self, request: Generation, sent: Delta) -> bool:
+        went_on = request.prefix and request.body.get("tool_choice") == "none"
+        free = request.kind == "chat" and not (request.constraint or sent.tool_calls)
+        return free and self.can_continue and not went_on
+
+    async def _go_on_as_text(self, request: Generation, parser: LlamaCppParser) -> Events:
+        """The text is not quoted, so the model writes it again where there is nothing to parse."""
+        *held, _ = parser.ending()
+        for delta in held:
+            yield delta
+        sent, tokens = parser.so_far(), len(parser.deltas)
+        body: dict[str, Any] = request.body | {"tool_choice": "none"}
+        if "max_tokens" in body:
+            body["max_tokens"] = max(1, body["max_tokens"] - tokens)
+        # With no text at all, it would be the reasoning that went on.
+        prefix = request.prefix + sent.text or " "
+        rest = structs.replace(request, body=body, prefix=prefix, reasoning=sent.reasoning)
+        async with aclosing(self._stream(rest)) as events:
+            async for event in events:
+                if isinstance(event, Finish) and (usage := event.usage):
+                    usage = Usage(usage.prompt_tokens - tokens, usage.completion_tokens + tokens)
+                    event = structs.replace(event, usage=usage)
+                yield event
 
     async def count_tokens(self, request: Generation) -> int | None:
         with suppress(Fault):  # A proxy before it may pass only /v1.
@@ -212,30 +250,6 @@ class LlamaCppInstance(ServerInstance):
                 return structs.replace(found or EngineMetrics(0, 0), withheld=withheld)
             return found
         return None
-
-    async def _count(self, text: str) -> int:
-        with suppress(Fault):
-            body = {"model": self.model, "content": text}
-            return len((await self.client.call("/tokenize", body, _Tokens)).tokens)
-        return 1
-
-    async def _preamble(self, request: Generation) -> Preamble | None:
-        """`None` if the server cannot say."""
-        if request.kind == "completion":
-            return Preamble()
-        settings = {name: request.body[name] for name in _TEMPLATE_SETTINGS if name in request.body}
-        if (key := msgspec.json.encode(settings)) in self._preambles:
-            return self._preambles[key]
-        trial = Generation("chat", _COUNT | settings)
-        try:
-            prompt = await self._prompt(trial)
-            continued = await self._prompt(structs.replace(trial, prefix=ANSWER, reasoning=THOUGHT))
-        except EngineError:
-            return None
-        preamble = Preamble.between(prompt, continued)
-        if len(self._preambles) < _KEPT_PREAMBLES and len(key) < 1000:
-            self._preambles[key] = preamble
-        return preamble
 
     async def _continues(self, request: Generation) -> bool:
         with suppress(EngineError):

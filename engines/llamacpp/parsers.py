@@ -1,7 +1,6 @@
 """Reads llama-server's stream, with what it leaves out: the stop string, and unparsed text."""
 
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -10,15 +9,9 @@ from msgspec.structs import replace
 
 from engines.errors import EngineError
 from engines.http import StreamParser
-from engines.llamacpp.preamble import Preamble
+from engines.llamacpp.preamble import PARSE_ERROR, Preamble
 from engines.messages import Delta, Finish, ToolCallDelta, Usage
 from engines.worker.stops import Stops
-
-_UNPARSED = re.compile(
-    r"Failed to parse input at pos \d+: (.*)|The model produced output that does not match"
-    r"|Invalid diff",
-    re.S,
-)
 
 
 class _Timings(msgspec.Struct):
@@ -55,7 +48,7 @@ class LlamaCppParser(StreamParser):
         except EngineError:
             with suppress(msgspec.DecodeError):
                 error = msgspec.json.decode(data.decode(errors="replace"), type=_Extras).error
-                if found := error and _UNPARSED.match(error.message):
+                if found := error and PARSE_ERROR.search(error.message):
                     self.cut_short, self.reason, self.unparsed = True, "stop", found[1] or ""
                     return None
             raise
@@ -63,24 +56,32 @@ class LlamaCppParser(StreamParser):
             self.deltas.append(delta)
         return delta
 
+    def so_far(self) -> Delta:
+        return Delta(
+            "".join(delta.text for delta in self.deltas),
+            "".join(delta.reasoning for delta in self.deltas),
+            tuple(piece for delta in self.deltas for piece in delta.tool_calls),
+        )
+
     def rest(self, preamble: Preamble) -> Delta:
         """What the unparsed text adds. It starts where the parser went wrong, or before."""
         rest = self.unparsed or ""
-        if pieces := [piece for delta in self.deltas for piece in delta.tool_calls]:
-            return _rest_of_call(pieces, rest)
-        text = "".join(delta.text for delta in self.deltas)
-        reasoning = "".join(delta.reasoning for delta in self.deltas)
-        thought, opener, tag = "", preamble.opener.strip(), preamble.end_tag
+        sent = self.so_far()
+        if sent.tool_calls:
+            return _rest_of_call(sent.tool_calls, rest)
+        text, reasoning = sent.text, sent.reasoning
+        thought, opener, marker = "", preamble.opener.strip(), preamble.end_marker
         begun = reasoning or not opener or rest.lstrip().startswith(opener)
-        if preamble.closer and begun and (not text or tag in rest):
-            thought, _, rest = rest.partition(tag)
+        if preamble.closer and begun and (not text or marker in rest):
+            thought, _, rest = rest.partition(marker)
             thought = thought.rpartition(opener)[2].lstrip() if opener else thought
-            rest = rest.removeprefix(preamble.closer.partition(tag)[2])
+            rest = rest.removeprefix(preamble.closer.partition(marker)[2])
+        rest = rest.removeprefix(preamble.header)
         return Delta(_after(text, rest), _after(reasoning, thought))
 
     def calls_are_whole(self) -> bool:
         arguments: dict[int, str] = {}
-        for piece in (piece for delta in self.deltas for piece in delta.tool_calls):
+        for piece in self.so_far().tool_calls:
             arguments[piece.index] = arguments.get(piece.index, "") + piece.arguments
         return all(_json_at_start(text) for text in arguments.values())
 

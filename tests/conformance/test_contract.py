@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from engines.errors import ContextOverflow, Fault, Refused
-from engines.messages import Generation
+from engines.messages import ChoiceConstraint, Generation, RegexConstraint, SchemaConstraint
 from engines.spec import Feature
 from engines.truncation import Truncation, Truncator
 from tests.conformance.case import CONTEXT
@@ -228,16 +228,41 @@ async def test_sampling_has_no_cut_off_unless_asked(subject):
 
 async def test_json_object_is_enforced(subject):
     subject.needs(Feature.JSON_SCHEMA)
-    request = chat(QUESTION, response_format={"type": "json_object"}, max_tokens=4)
+    request = chat(QUESTION, constraint=SchemaConstraint({"type": "object"}), max_tokens=4)
     assert (await ask(subject.instance, request)).text.lstrip().startswith("{")
 
 
 async def test_a_json_schema_is_enforced(subject):
     subject.needs(Feature.JSON_SCHEMA)
-    form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
-    reply = await ask(subject.instance, chat(QUESTION, response_format=form, max_tokens=99))
+    reply = await ask(
+        subject.instance, chat(QUESTION, constraint=SchemaConstraint(CITY), max_tokens=99)
+    )
     assert json.loads(reply.text) in ({"city": "Paris"}, {"city": "Rome"})
     assert reply.finish.reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [ChoiceConstraint(("7 up", "9 up")), RegexConstraint(r"(?:7|9) up")],
+    ids=["choice", "regex"],
+)
+async def test_a_text_is_held_to_its_constraint(subject, constraint):
+    subject.needs(Feature.JSON_SCHEMA)
+    reply = await ask(subject.instance, chat(QUESTION, constraint=constraint, max_tokens=99))
+    assert (reply.text, reply.finish.reason) in [("7 up", "stop"), ("9 up", "stop")]
+
+
+async def test_a_schema_is_enforced_whatever_the_engines_own_converter_skips(subject):
+    subject.needs(Feature.JSON_SCHEMA)
+    year = {"allOf": [{"type": "string", "maxLength": 5000}, {"pattern": r"^\d{2}$"}]}
+    schema = {
+        "properties": {"y": {"$ref": "#/$defs/a~1b"}},
+        "required": ["y"],
+        "$defs": {"a/b": year},
+    }
+    request = chat(QUESTION, constraint=SchemaConstraint(schema), max_tokens=99)
+    year = json.loads((await ask(subject.instance, request)).text)["y"]
+    assert year.isdigit() and len(year) == 2
 
 
 async def test_a_clients_fields_cannot_undo_the_gateways_choices(subject):

@@ -51,3 +51,10 @@ async def test_a_real_ollama_does_not_truncate_embeddings_either(tmp_path):
                 await instance.embed(["cat " * 600])
     assert [len(vector) for vector in made.vectors] == [384, 384]
     assert made.usage.prompt_tokens > 0
+
+
+@pytest.mark.full
+async def test_a_real_ollama_tells_its_control_tokens(tmp_path):
+    with cases_servers.ollama(tmp_path) as variant:
+        async with started(launch_of(variant, tmp_path)) as instance:
+            assert {"<|im_end|>", "<|endoftext|>"} <= set(await instance.control_tokens())

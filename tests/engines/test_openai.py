@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from engines.errors import Fault, Refused, StartFailed
+from engines.errors import Fault, Refused, StartFailed, Unenforceable
 from engines.http import remote
-from engines.messages import EngineMetrics
+from engines.messages import EngineMetrics, GrammarConstraint, SchemaConstraint
 from gateway.config.errors import ConfigError
 from tests.support.asking import ask, chat
 from tests.support.launching import spec_of
@@ -89,3 +89,39 @@ async def test_polling_does_not_wake_a_sleeping_llama_server(wire):
         assert wire.bodies("/metrics") == []
         wire.routes["/props"] = {"is_sleeping": False}
         assert await instance.metrics() == EngineMetrics(1, 0)
+
+
+async def test_an_unknown_server_gets_a_schema_as_the_client_sent_it(wire):
+    wire.answers()
+    schema = {"not": {"type": "null"}}
+    async with wire.client() as instance:
+        await ask(instance, chat("Hi", constraint=SchemaConstraint(schema, envelope={"name": "x"})))
+        await ask(instance, chat("Hi", constraint=SchemaConstraint({"type": "object"})))
+    assert [body["response_format"] for body in wire.bodies()] == [
+        {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+        {"type": "json_object"},
+    ]
+
+
+async def test_it_gets_a_grammar_only_once_it_has_kept_to_one(wire):
+    request = chat("Hi", constraint=GrammarConstraint('root ::= "a"'))
+    wire.answers()
+    async with wire.client() as instance:
+        with pytest.raises(Unenforceable, match="`grammar`"):
+            await ask(instance, request)
+    wire.routes["/v1/chat/completions"] = lambda body: [chunk(body["grammar"][10:-1], "stop")]
+    async with wire.client() as instance:
+        await ask(instance, request)
+    assert "[a]" in wire.bodies()[-1]["grammar"]
+
+
+@pytest.mark.parametrize(
+    ("version", "field"), [("0.10.2", "guided_grammar"), ("0.11.0", "structured_outputs")]
+)
+async def test_vllm_gets_a_grammar_in_its_releases_field(wire, version, field):
+    wire.routes["/v1/models"] = {"data": [{"id": "m", "owned_by": "vllm"}]}
+    wire.routes["/version"] = {"version": version}
+    wire.answers()
+    async with wire.client() as instance:
+        await ask(instance, chat("Hi", constraint=SchemaConstraint({"type": "null"})))
+    assert "root ::=" in str(wire.bodies()[-1][field])

@@ -71,3 +71,12 @@ async def test_usage_is_sent_only_when_asked_last_and_with_no_choices(api):
     )
     assert not any("usage" in chunk for chunk in chunks)
     assert (last["choices"], last["usage"]["total_tokens"], done) == ([], 12, "[DONE]")
+
+
+async def test_a_client_that_sent_functions_gets_a_function_call(api):
+    api.runtime.script = CALLS
+    for completion in await both_ways(api, functions=[{"name": "f"}]):
+        [choice] = completion.choices
+        call = choice.message.function_call
+        assert (call.name, call.arguments, choice.message.tool_calls) == ("f", '{"x":1}', None)
+        assert choice.finish_reason == "function_call"

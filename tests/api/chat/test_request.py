@@ -122,3 +122,25 @@ async def test_the_estimate_counts_text_but_not_image_bytes_or_tools_that_will_b
     api.runtime.features -= {Feature.TOOLS}
     await api.chat(messages=messages, tools=tools)
     assert 1000 < api.runtime.job.prompt_tokens < 1500
+
+
+async def test_no_generation_prompt_means_that_the_last_message_is_continued(api):
+    begun = {"role": "assistant", "content": "1, 2,"}
+    await api.chat(messages=[*HELLO, begun], add_generation_prompt=False)
+    assert (api.runtime.body["messages"], api.runtime.generation.prefix) == (HELLO, "1, 2,")
+    assert refused_field(await api.chat(add_generation_prompt=False)) == "messages"
+
+
+async def test_functions_are_tools_of_which_one_is_called_at_most(api):
+    await api.chat(tools=[tool("f")], tool_choice=tool("f"), parallel_tool_calls=False)
+    wanted = api.runtime.body
+    await api.chat(functions=[{"name": "f"}], function_call={"name": "f"})
+    assert api.runtime.body == wanted
+    unknown = await api.chat(functions=[{"name": "f"}], function_call={"name": "g"})
+    assert refused_field(unknown) == "function_call"
+
+
+async def test_strict_tools_are_named_with_their_schemas(api):
+    strict = {"name": "g", "parameters": {"required": ["a"]}, "strict": True}
+    await api.chat(tools=[tool("f"), {"type": "function", "function": strict}])
+    assert api.runtime.generation.strict_tools == {"g": {"required": ["a"]}}
