@@ -48,7 +48,8 @@ _OTHER_TRIALS = [
         [Repair.LATER_SYSTEM_AS_USER],
     ),
     _Trial(["user assistant assistant user"], [Repair.JOIN_ASSISTANT]),
-    _Trial(["system", "assistant user", "system assistant user"], [Repair.USER_FIRST]),
+    _Trial(["assistant user", "system assistant user"], [Repair.USER_FIRST]),
+    _Trial(["system", "assistant"], [Repair.SOME_USER]),
     _Trial(["system user assistant"], [Repair.USER_LAST, _NO_SYSTEM]),
     _Trial(["system- user- assistant- user assistant user-"], [Repair.FILL_EMPTY]),
     _Trial(
@@ -56,6 +57,7 @@ _OTHER_TRIALS = [
         [Repair.SHORTEN_IDS, Repair.NAME_RESULTS, Repair.CALLS_AS_TEXT],
     ),
     _Trial(["system user call1 result1"], [_NO_SYSTEM]),
+    _Trial(["call1 result1 user"], [Repair.USER_FIRST]),
     _Trial(["user call12 result1 result2"], [Repair.ONE_CALL, Repair.CALLS_AS_TEXT]),
     _Trial(["user call1 result1 user assistant user"], [Repair.ANSWER_RESULTS]),
     _Trial(

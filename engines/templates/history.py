@@ -1,6 +1,6 @@
 """Reshapes a history so that a template takes it, without losing any of its text.
 
-Each repair decides by what came before a message, and never by a later turn. So as a conversation
+Each repair decides by what came before a message, not by later turns. So as a conversation
 grows, the start of its prompt stays the same, and stays in the engine's cache.
 """
 
@@ -39,6 +39,8 @@ class Repair(Flag):
     JOIN_USER = auto()
     JOIN_ASSISTANT = auto()
     FILL_EMPTY = auto()
+    SOME_USER = auto()
+    """`USER_FIRST`, but only until the user speaks, when the cached prompt is lost once."""
     USER_FIRST = auto()
     USER_LAST = auto()
     SHORTEN_IDS = auto()
@@ -251,6 +253,10 @@ def _user_first(messages: Messages) -> Messages:
     return [*messages[:first], _filler("user"), *messages[first:]]
 
 
+def _some_user(messages: Messages) -> Messages:
+    return messages if any(each["role"] == "user" for each in messages) else _user_first(messages)
+
+
 def _user_last(messages: Messages) -> Messages:
     return [*messages, _filler("user")] if messages[-1]["role"] == "assistant" else messages
 
@@ -285,6 +291,7 @@ _STEPS: list[tuple[Repair, Callable[[Messages], Iterable[Message]]]] = [
     (Repair.JOIN_ASSISTANT, partial(_fill_between, roles=("assistant",) * 2, filler="user")),
     (Repair.ANSWER_RESULTS, partial(_fill_between, roles=("tool", "user"), filler="assistant")),
     (Repair.FILL_EMPTY, _fill_empty),
+    (Repair.SOME_USER, _some_user),
     (Repair.USER_FIRST, _user_first),
     (Repair.USER_LAST, _user_last),
     (Repair.ADD_REASONING, _add_reasoning),

@@ -42,6 +42,8 @@ ASK = say("user", "Hi")
             [say("system", "a"), say("assistant", "Welcome!"), ASK],
             [say("system", "a"), say("user", "..."), say("assistant", "Welcome!"), ASK],
         ),
+        (Repair.SOME_USER, [say("system", "a")], [say("system", "a"), say("user", "...")]),
+        (Repair.SOME_USER, [say("assistant", "a"), ASK], [say("assistant", "a"), ASK]),
         (
             Repair.ONE_CALL,
             [calls("a", "b", text="Wait."), result("b", "2"), result("a", "1")],
@@ -103,7 +105,7 @@ def cases():
     for seed in range(500):
         some = random.Random(seed).getrandbits(len(Repair))
         messages = msgspec.json.decode(read(history(seed, broken=seed % 2)).json)
-        yield messages, Repair(some) & ~Repair.ONE_MESSAGE
+        yield messages, Repair(some) & ~(Repair.ONE_MESSAGE | Repair.SOME_USER)
 
 
 def test_no_repairs_lose_text_or_change_what_they_are_given():
