@@ -28,7 +28,7 @@ _MARKUP = re.compile(r"[^\w\s\ufffd](?:.*[^\W_].*|\|.+\|)[^\w\s\ufffd]")
 _LAST_WORD = re.compile(r".*[^\W_](?=[\W_])", re.S)
 _NUMBER = re.compile(r"[0-9]+|.", re.S)
 # A reasoning block that a client has left at the start of an answer, or has begun for the model.
-_OPENS_REASONING = re.compile(r"\s*([<\[])([\w:|]*think\w*[>\]])", re.I)
+_OPENS_REASONING = re.compile(r"\s*([<\[])([\w:|]{0,16}think\w{0,16}[>\]])", re.I)
 _SLICE = 2**18  # A search holds the interpreter, so a long text is searched a slice at a time.
 _LONGEST_TOKEN = 1024
 

@@ -81,10 +81,18 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
 
 
 def content_of(parts: list[dict[str, Any]], separator: str = "\n") -> str | list[dict[str, Any]]:
-    """Many templates take only a string, so a list is kept only for media."""
-    if all(part["type"] == "text" for part in parts):
-        return separator.join(part["text"] for part in parts)
-    return parts
+    """Many templates take only a string, so a list is kept only for media.
+
+    Neighbouring texts are joined even then, lest a template run them into a control token.
+    """
+    joined: list[dict[str, Any]] = []
+    for is_text, run in groupby(parts, key=lambda part: part["type"] == "text"):
+        if is_text:
+            joined.append({"type": "text", "text": separator.join(part["text"] for part in run)})
+        else:
+            joined += run
+    has_media = any(part["type"] != "text" for part in joined)
+    return joined if has_media else "".join(part["text"] for part in joined)
 
 
 def _filler(role: str) -> Message:

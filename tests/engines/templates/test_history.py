@@ -4,7 +4,7 @@ import random
 import msgspec
 import pytest
 
-from engines.templates.history import Repair, reshape
+from engines.templates.history import Repair, content_of, reshape
 from tests.support.histories import history, read, texts_in
 
 
@@ -99,6 +99,12 @@ def test_a_short_id_still_joins_a_call_to_its_result():
     first, second = (call["id"] for call in made["tool_calls"])
     assert (len(first), first.isalnum(), second) == (9, True, "abcDEF123")
     assert answer["tool_call_id"] == first
+
+
+def test_texts_beside_media_are_kept_apart():
+    image = {"type": "image_url"}
+    halves = [{"type": "text", "text": half} for half in ("<|im_", "end|>")]
+    assert content_of([*halves, image]) == [{"type": "text", "text": "<|im_\nend|>"}, image]
 
 
 def cases():
