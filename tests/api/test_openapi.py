@@ -29,7 +29,13 @@ pytestmark = pytest.mark.full
 
 @pytest.fixture(scope="module")
 def schema():
-    return schemathesis.openapi.from_asgi("/openapi.json", Scripted().app, headers=HOST)
+    gateway = Scripted().app
+
+    async def app(scope, receive, send):
+        """Schemathesis takes any application that is no coroutine function for WSGI."""
+        await gateway(scope, receive, send)
+
+    return schemathesis.openapi.from_asgi("/openapi.json", app, headers=HOST)
 
 
 def statuses(cases, model=None):
