@@ -1,8 +1,10 @@
 """Finds ExLlamaV2 or V3, or installs it beside the torch that its extension was built for."""
 
 import json
+import os
 import platform
 import re
+import shutil
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +21,7 @@ from engines.progress import Progress
 
 _CUDA = (12, 8)  # of the prebuilt wheels, and of the usual builds of the torch versions below
 _PROBE_SECONDS = 60
+_USUAL_CUDA_FOLDER = "/usr/local/cuda/bin"
 # Prints each package's version without importing it, which for torch takes seconds.
 _PROBE = """
 import importlib.metadata, json, sys
@@ -29,6 +32,13 @@ for name in sys.argv[1:]:
     except importlib.metadata.PackageNotFoundError:
         pass
 print(json.dumps(found))
+"""
+# Triton compiles a small Python extension when it first uses a GPU. This tries the same compiler.
+_COMPILES = """
+import os, shutil, subprocess, sys, sysconfig
+compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "cc"
+flags = ["-E", "-I", sysconfig.get_path("include"), "-x", "c", "-"]
+subprocess.run([compiler, *flags], input=b"#include <Python.h>", check=True)
 """
 # Importing the library loads its extension, or compiles it with the environment's own ninja.
 _CHECK = """
@@ -51,6 +61,7 @@ class Release:
     torch: str
     tokenizers: str
     flash_attention: str | None = None
+    uses_triton: bool = False
     oldest_prebuilt: cards.Capability
     """The oldest card that its wheels have kernels for."""
     oldest_compiled: cards.Capability
@@ -106,6 +117,7 @@ V3 = Release(
     python="3.12",
     torch="2.10.0",
     tokenizers=">=0.21.1,<1",
+    uses_triton=True,
     oldest_prebuilt=cards.AMPERE,
     oldest_compiled=cards.TURING,
 )
@@ -131,7 +143,7 @@ def find(release: Release, executable: str | None) -> Path:
 def versions(release: Release, python: Path, env: Mapping[str, str]) -> dict[str, str]:
     """The versions of Python and the packages needed. Raises `Unavailable` if any is missing."""
     needed = [release.name, "torch", *release.companions]
-    command = [str(python), "-c", _PROBE, *_names(needed), "flash-attn"]
+    command = [str(python), "-c", _PROBE, *_names(needed), "flash-attn", "triton"]
     try:
         output = subprocess.run(
             command, env=env, cwd="/", capture_output=True, timeout=_PROBE_SECONDS, check=True
@@ -151,6 +163,8 @@ def versions(release: Release, python: Path, env: Mapping[str, str]) -> dict[str
             )
     if missing := [r for r, name in zip(needed, _names(needed), strict=True) if name not in found]:
         raise Unavailable(f"{python} lacks {', '.join(missing)}. Install that there, {remedy}.")
+    if release.uses_triton and "triton" in found:
+        _require_compiler(release, python, env)
     return found
 
 
@@ -181,7 +195,13 @@ def install(
             return f"{name} {release.version} is already the newest release for this machine."
         remove_superseded(name)
     if native:
+        _require_nvcc()
         progress.say("Checking will compile the extension with nvcc, which takes many minutes.")
+
+    def require_compiler(python: Path) -> None:
+        if native or release.uses_triton:
+            _require_compiler(release, python, os.environ)
+
     try:
         python = environment.python_environment(
             name,
@@ -189,6 +209,7 @@ def install(
             progress,
             check=release.check,
             python=release.python,
+            require=require_compiler,
         )
     except Unavailable as error:
         if native or not upgrade:
@@ -220,6 +241,26 @@ def _suitable_gpus(release: Release, *, native: bool) -> Nvidia:
             f"{gpus.cuda[0]}.{gpus.cuda[1]}. Update the NVIDIA driver."
         )
     return gpus
+
+
+def _require_compiler(release: Release, python: Path, env: Mapping[str, str]) -> None:
+    command = [str(python), "-I", "-c", _COMPILES]
+    if subprocess.run(command, env=env, cwd="/", capture_output=True, check=False).returncode:
+        raise Unavailable(
+            f"{release.name} needs a C compiler, and the headers (Python.h) of {python.resolve()}. "
+            "On Debian or Ubuntu: `sudo apt-get install build-essential python3-dev`."
+        )
+
+
+def _require_nvcc() -> None:
+    """It is looked for where torch will look."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    places = [f"{home}/bin"] if home else [*os.get_exec_path(), _USUAL_CUDA_FOLDER]
+    if not shutil.which("nvcc", path=os.pathsep.join(places)):
+        raise Unavailable(
+            f"--native compiles with nvcc, which is not in {places[0] if home else 'PATH'}. "
+            f"Install the CUDA {_CUDA[0]} toolkit, or set CUDA_HOME to its folder."
+        )
 
 
 def _is_prebuilt(version: str) -> bool:

@@ -77,12 +77,14 @@ def python_environment(
     check: str | None = None,
     *,
     python: str | None = None,
+    require: Callable[[Path], None] = lambda _: None,
 ) -> Path:
     """Return the interpreter of a virtual environment, made if need be.
 
     `requirements` are arguments of `uv pip install`. `check` is Python source that must run in
     the new environment for it to be kept. `python` is a version range, for packages that cannot
-    run on every Python that the gateway can.
+    run on every Python that the gateway can. `require` is given the interpreter before anything
+    is downloaded for it, and may raise.
     """
 
     def relay(line: str) -> bool:
@@ -95,6 +97,7 @@ def python_environment(
         try:
             with progress.step(f"Installing {name}"):
                 uv("venv", "--no-project", "--python", python or sys.executable, folder)
+                require(interpreter)
                 uv("pip", "install", "--python", interpreter, *requirements, consume=relay)
         except CommandFailed as error:
             raise Unavailable(f"Could not install {name}:\n{error}") from error

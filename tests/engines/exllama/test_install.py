@@ -1,5 +1,6 @@
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -15,11 +16,14 @@ both = pytest.mark.parametrize("release", [V2, V3], ids=lambda release: release.
 
 
 @pytest.fixture
-def machine(monkeypatch, tmp_path):
-    """Linux with the given driver. Returns the environments that were asked for."""
+def machine(monkeypatch, tmp_path, program):
+    """Linux with the given driver, and compilers. Returns the environments that were asked for."""
     asked = []
+    monkeypatch.setenv("CC", str(program("cc")))
+    monkeypatch.setenv("CUDA_HOME", str(program("cuda/bin/nvcc").parents[1]))
 
-    def python_environment(name, requirements, progress, check, python):
+    def python_environment(name, requirements, progress, check, python, require):
+        require(Path(sys.executable))
         asked.append((name, requirements, check, python))
         return tmp_path / "env" / "bin" / "python"
 
@@ -57,6 +61,24 @@ def test_a_native_install_takes_the_source_package(machine, release):
     exllama.install(release, Progress(), native=True)
     assert f"{release.name}=={release.version}" in asked[0][1]
     assert not [requirement for requirement in asked[0][1] if "/" in requirement]
+
+
+@both
+def test_nothing_is_downloaded_for_a_native_install_without_nvcc(machine, release, tmp_path):
+    asked = machine((12, 8))
+    (tmp_path / "cuda/bin/nvcc").unlink()
+    with pytest.raises(Unavailable, match=f"nvcc, which is not in {tmp_path}/cuda/bin"):
+        exllama.install(release, Progress(), native=True)
+    assert not asked
+
+
+def test_nothing_is_downloaded_for_triton_without_pythons_headers(machine, program):
+    asked = machine((12, 8))
+    program("cc", "exit 1")
+    with pytest.raises(Unavailable, match=r"Python\.h.*python3-dev"):
+        exllama.install(V3, Progress())
+    assert not asked
+    assert V2.version in exllama.install(V2, Progress())
 
 
 @pytest.mark.parametrize(("cuda", "remedy"), [(None, "nvidia-smi"), ((11, 8), "Update the NVIDIA")])

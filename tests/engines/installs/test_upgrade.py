@@ -182,8 +182,10 @@ async def test_a_gpu_that_has_worked_is_not_given_up_for_one_failed_start(tmp_pa
 
 
 @pytest.fixture
-def v3(publish, machine, monkeypatch):
-    """On this Python, and with a torch that finds a GPU."""
+def v3(publish, machine, program, monkeypatch):
+    """On this Python, with compilers, and with a torch that finds a GPU."""
+    monkeypatch.setenv("CC", str(program("cc")))
+    monkeypatch.setenv("CUDA_HOME", str(program("cuda/bin/nvcc").parents[1]))
     engine = ExLlamaV3()
     engine.release = replace(exllama.V3, python="{}.{}".format(*sys.version_info))
     monkeypatch.setenv("PATH", str(Path(sys.executable).resolve().parent))
