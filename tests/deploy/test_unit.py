@@ -36,3 +36,9 @@ def test_the_unit_is_hardened_but_leaves_what_a_gpu_needs(unit):
     in_force = {check["json_field"] for check in json.loads(result.stdout) if check["set"]}
     assert {"NoNewPrivileges", "ProtectSystem", "UserOrDynamicUser"} <= in_force
     assert not {"PrivateDevices", "ProcSubset", "MemoryDenyWriteExecute"} & in_force
+
+
+def test_the_commands_that_make_nvidias_device_files_are_allowed_to(unit):
+    result = analyze("security", "--offline=true", "--json=short", unit)
+    (rule,) = (c for c in json.loads(result.stdout) if c["json_field"] == "DeviceAllow")
+    assert "char-nvidia*:rwm" in rule["description"]
