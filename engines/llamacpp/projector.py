@@ -24,6 +24,7 @@ from engines.spec import Spec, Task
 from engines.weights import Weights, locate
 from engines.weights.choice import model_name, models_among, projectors_among
 from engines.weights.hub import HubWeights
+from engines.weights.listing import Unreachable
 
 PROJECTOR_FLAGS = ("-mm", "--mmproj", "-mmu", "--mmproj-url")
 # `general.name` is often only a folder's name, such as "Merged". A real name has a size in it.
@@ -75,7 +76,7 @@ def give_up(spec: Spec, cause: str) -> None:
 async def encode_with_blas(program: Path, line: CommandLine, launch: Launch) -> dict[str, str]:
     """On a CPU, have BLAS encode images if that is safe. Returns variables to set.
 
-    conda-forge's build has no vector code but BLAS's, and is many times slower without. BLAS has
+    conda-forge's build has no vector code but BLAS's, and is much slower without. BLAS has
     no flash attention, whose lack costs little memory only if images are cut into small tiles.
     """
     on_cpu = launch.fit.devices[0].kind is DeviceKind.CPU
@@ -125,6 +126,8 @@ def _nearby(weights: Weights, info: ModelInfo) -> Weights | None:
             continue
         try:
             (header,) = files.gguf_headers(projector := weights.nearby([name]))
+        except Unreachable:
+            raise
         except BadWeights as error:
             doubts.append(str(error))
             continue
@@ -156,10 +159,9 @@ def _belongs(name: str, projector: Header, weights: Weights, others: list[list[s
         return True
     if isinstance(weights, HubWeights) and not others:
         return True  # Its publisher put it there.
-    claims = {model_name(name), title} - {""}
     # A fine-tune keeps its base's projector, and usually adds to its base's name.
-    related = any(claim in own or own in claim for claim in claims for own in own_names)
-    if not related and (model_name(name) or (title and own_title)):
+    claim, names = (title, {own_title}) if title and own_title else (model_name(name), own_names)
+    if claim and not any(claim in own or own in claim for own in names):
         return False
     info = read_model_info(weights)
     is_older = projector.metadata.get("general.type") != "mmproj"  # So is its model's template.

@@ -2,7 +2,15 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -164,6 +172,9 @@ class ModelRegistry:
             for replica in (replica for entry in entries for replica in entry.usable):
                 await self._resolver.accept(replica, replacing=True)
             await self._commit(config, entries)
+            # Every vector made after this reload must come from the weights that it has accepted.
+            everyone = self._dispatcher.replicas.values()
+            self._stop_retired([r for r in everyone if r.resolved.task is Task.EMBEDDING])
 
     async def confirm(self, replica: Replica) -> bool:
         """False if its files are not those that it was planned for. It then has a successor."""
@@ -228,11 +239,15 @@ class ModelRegistry:
                 self._resolver.announce_waiting(first)
             elif change:
                 await self._take_files(first)
-                for replica in replicas:
-                    if replica.run and change is FileChange.OVERWRITTEN:
-                        self._dispatcher.apply(
-                            self._dispatcher.scheduler.unload(replica.id, monotonic())
-                        )
+                if change is FileChange.OVERWRITTEN:
+                    self._stop_retired(replicas)
+
+    def _stop_retired(self, replicas: Iterable[Replica]) -> None:
+        """Do not let these go on serving until their successors are ready. Requests will wait."""
+        dispatcher, current = self._dispatcher, self._current_ids()
+        for replica in replicas:
+            if replica.run and replica.id not in current:
+                dispatcher.apply(dispatcher.scheduler.unload(replica.id, monotonic()))
 
     async def _take_files(self, replica: Replica) -> None:
         async with self._changing():

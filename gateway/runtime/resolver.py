@@ -7,8 +7,8 @@ from enum import Enum, auto
 from weakref import WeakKeyDictionary
 
 from engines.errors import BadWeights, EngineError
-from engines.model_info import Format
 from engines.spec import Spec, Task
+from engines.weights.choice import is_gguf_name
 from engines.weights.stamps import Stamps, stamp, stamps_of
 from gateway.config.schema import VariantConfig
 from gateway.memory.variant import ResolvedVariant
@@ -89,15 +89,15 @@ class Resolver:
     async def poll(self, replicas: Sequence[Replica]) -> FileChange | None:
         """Look at a variant's files. A change is returned once, when the writing has ended."""
         resolved = replicas[0].resolved
-        watched, info = self._watched[resolved], resolved.info
+        watched = self._watched[resolved]
         if not watched.resolved_from:
             return None
         before, now = watched.last_seen, await in_thread(stamp, watched.resolved_from)
         watched.last_seen = now
-        is_mapped = info and info.format is Format.GGUF and not info.converted
-        if is_mapped and resolved.task is not Task.EMBEDDING and any(r.run for r in replicas):
-            tensors = (path for path in now if str(path) != resolved.spec.chat_template)
-            if any((new := now[path]) and new.overwrites(before[path]) for path in tensors):
+        # llama.cpp maps its files, except for an embedding model.
+        if resolved.task is not Task.EMBEDDING and any(replica.run for replica in replicas):
+            ggufs = (path for path in now if is_gguf_name(path.name))
+            if any((new := now[path]) and new.overwrites(before[path]) for path in ggufs):
                 return FileChange.OVERWRITTEN
         if now != before or now == watched.reported:
             return None

@@ -26,6 +26,7 @@ def command(gateway, verb):
     return gateway.http.post(f"/admin/{verb}", json={"model": "m"})
 
 
+@pytest.mark.full
 def test_a_new_template_takes_effect_at_a_reload_or_start_and_is_announced(serve, tmp_path):
     def prompt_tokens():
         return gateway.chat(max_tokens=1).raise_for_status().json()["usage"]["prompt_tokens"]
@@ -81,6 +82,10 @@ def test_an_embedding_model_with_new_weights_waits_for_a_reload(serve, tmp_path)
     command(gateway, "reload").raise_for_status()
     assert embed().json()["data"] != old
     assert "rebuild its indexes" in gateway.log()
+
+    put(weights, real.minilm_gguf().read_bytes())
+    command(gateway, "reload").raise_for_status()
+    assert embed().json()["data"] == old
 
 
 @pytest.mark.full

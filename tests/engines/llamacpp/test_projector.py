@@ -70,7 +70,7 @@ def test_the_projector_that_belongs_to_a_gguf_is_used(tmp_path, files):
         ({"a.gguf": model(template=""), "b.gguf": model(), "mmproj.gguf": eyes()}, False),
         ({"mine/a.gguf": model(), "mmproj.gguf": eyes()}, False),
         ({"a.gguf": model(), "b.gguf": model(), "mmproj.gguf": eyes()}, True),
-        ({"a.gguf": model("Owl 2B"), "mmproj.gguf": eyes("Elk 2B")}, True),
+        ({"vl.gguf": model("Owl VL 2B"), "mmproj.gguf": eyes("Elk VL 2B")}, True),
         ({"a.gguf": model(template=""), "mmproj.gguf": eyes()}, True),
         ({"a.gguf": model(), "mmproj-elk.gguf": eyes()}, True),
         ({"a.gguf": model(), "mmproj.gguf": lambda path: path.write_bytes(b"GGUF")}, True),
