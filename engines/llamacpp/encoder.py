@@ -186,6 +186,10 @@ class EncoderInstance(LlamaCppInstance):
             return len(await asyncio.to_thread(tokenizer.text, prompt))
         return await super().count_tokens(request)
 
+    async def control_tokens(self) -> list[str]:
+        """`WordPiece` takes no text for one."""
+        return [] if self._encoder.tokenizer else await super().control_tokens()
+
     def _fitting(self, tokens: list[int]) -> list[int]:
         """Refuse at the first input that is too long, so that a batch's ids stay few."""
         if (context := self.loaded.context) and len(tokens) > context:
