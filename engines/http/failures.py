@@ -25,7 +25,8 @@ _BLAMES_REQUEST = re.compile(
     r"|Prompt contains invalid tokens|Failed to download image|error: cannot make GET request"
 )
 _PROMPT_TOKENS = re.compile(
-    r"(?<!at least )\b(\d+) (?:input tokens|(?:tokens )?in the (?:input|messages|prompt))"
+    r"(?<!at least )(?<!bound for )"
+    r"\b(\d+) (?:input tokens|(?:tokens )?in the (?:input|messages|prompt))"
     r"|(?:request|input|prompt) \((?:length )?(\d+)|(?:resulted in|Request length) (\d+)"
 )
 _CONTEXT = re.compile(

@@ -61,3 +61,11 @@ def test_an_error_inside_a_stream_goes_by_its_own_code():
     assert type(failure({"message": "No", "code": 400})) is Refused
     assert type(failure({"message": "No", "code": 500})) is Fault
     assert type(failure("No")) is Fault
+
+
+def test_a_bound_on_characters_is_not_the_prompts_length():
+    overflow = failure(
+        "This model's maximum context length is 256 tokens. However, your prompt contains 90000 "
+        "characters (more than 20736 characters, which is the upper bound for 256 input tokens)."
+    )
+    assert (overflow.prompt_tokens, overflow.context) == (None, 256)
