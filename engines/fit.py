@@ -61,6 +61,12 @@ class Fit:
     slots: int
     weights_bytes: int = 0
     kv_bytes: int = 0
+    request_kv_bytes: int = 0
+    """The cache that the engine needs to serve one request of `context` tokens."""
+    deferred_bytes: int = 0
+    """The part of its RAM that it takes only as requests come, so that a load does not show it."""
+    corrections: Mapping[str, int] = field(default_factory=dict)
+    """The part of `footprint` that comes from earlier measurements, and not from the estimate."""
     spilled_bytes: int = 0
     """Weights that a GPU should hold, and that are left in RAM."""
     pace: float = 1.0

@@ -14,6 +14,7 @@ from engines.weights.base import fingerprint
 from gateway.config.schema import VariantConfig
 from gateway.memory import corrections
 from gateway.memory.budgets import chosen_budget, default_budgets, host_of, spanning_budgets
+from gateway.memory.corrections import Correction, plausible
 from gateway.memory.devices import HOST, node_of, usual_reserve_bytes
 from gateway.memory.drivers import UnifiedDevice
 
@@ -37,8 +38,8 @@ class ResolvedVariant:
     chosen_devices: tuple[str, ...]
     devices: Mapping[str, Device]
     """Not a copy: nodes may join."""
-    error_bytes: Mapping[str, int] = field(default_factory=dict)
-    """Measured less estimated, by device."""
+    measured: Mapping[str, Correction] = field(default_factory=dict)
+    """What the last load showed of the estimate, by device."""
     obstacles: dict[str, str] = field(default_factory=dict)
     """In a cluster, why it cannot run on a node, by the node's name; empty for this machine."""
     failed_nodes: set[str] = field(default_factory=set)
@@ -58,14 +59,20 @@ class ResolvedVariant:
             return NoFit(self.spec_error)
         if self.engine.traits.external:
             return self.engine.fit(self.spec, self.info, _NOWHERE)
-        # Only an estimate that proved too low changes the room. One that proved too high gets no
-        # larger settings: those would be a guess, and vLLM checks that its whole share is free.
-        room = {name: size - max(0, self.error_bytes.get(name, 0)) for name, size in room.items()}
-        if self.failed_nodes:
-            elsewhere = {n: s for n, s in room.items() if node_of(n) not in self.failed_nodes}
-            if isinstance(fit := self._place(elsewhere), Fit) and not fit.spilled_bytes:
-                return fit
-        return self._place(room)
+        expected = self.info.loaded_bytes if self.info else 0
+        confirmed = {n: each.error_bytes for n, each in self.measured.items() if each.confirmed}
+        errors = {
+            name: each.error_bytes
+            for name, each in self.measured.items()
+            if each.confirmed or plausible(each.error_bytes, expected)
+        }
+        fit = self._corrected(room, errors)
+        if errors != confirmed and (isinstance(fit, NoFit) or fit.spilled_bytes):
+            # What is not confirmed may make settings more modest, and no more than that.
+            sure = self._corrected(room, confirmed)
+            if isinstance(sure, Fit) and (isinstance(fit, NoFit) or not sure.spilled_bytes):
+                return sure
+        return fit
 
     def place_among(self, nodes: Collection[str]) -> None:
         """Set `missing_engine` if `obstacles` rules out a chosen node, or every one of these."""
@@ -80,32 +87,48 @@ class ResolvedVariant:
     def obstacle_on(self, node: str) -> str:
         return f"On {node or 'this machine'}: {self.obstacles[node]}"
 
-    def correct(self, fit: Fit, loaded: Loaded, measured: Mapping[str, int]) -> None:
+    def correct(
+        self,
+        fit: Fit,
+        loaded: Loaded,
+        measured: Mapping[str, int],
+        by_difference: Mapping[str, int] = {},
+    ) -> None:
         """Learn from a load with these settings, for this run and later ones. Blocks."""
         # A load with warnings did not follow the plan, so it cannot correct the estimate.
         if self.spec.memory_bytes is not None or loaded.warnings:
             return
-        if errors := corrections.errors_seen(fit, self.error_bytes, loaded, measured):
-            self.error_bytes = {**self.error_bytes, **errors}
-            corrections.save(self.identity, self.error_bytes)
+        if found := corrections.seen(fit, loaded, measured, by_difference, self.measured):
+            self.measured = {**self.measured, **found}
+            corrections.save(self.identity, self.measured)
 
-    def _place(self, room: Mapping[str, int]) -> Fit | NoFit:
+    def _corrected(self, room: Mapping[str, int], errors: Mapping[str, int]) -> Fit | NoFit:
+        # Only an estimate that proved too low changes the room. One that proved too high gets no
+        # larger settings, since those would be a guess.
+        room = {name: size - max(0, errors.get(name, 0)) for name, size in room.items()}
+        if self.failed_nodes:
+            elsewhere = {n: s for n, s in room.items() if node_of(n) not in self.failed_nodes}
+            if isinstance(fit := self._place(elsewhere, errors), Fit) and not fit.spilled_bytes:
+                return fit
+        return self._place(room, errors)
+
+    def _place(self, room: Mapping[str, int], errors: Mapping[str, int]) -> Fit | NoFit:
         devices, spans = self.devices, self.engine.traits.spans_nodes
         problems = self._device_problems()
         if self.chosen_devices:
             if unsuited := [problems[name] for name in self.chosen_devices if name in problems]:
                 return NoFit(unsuited[0], no_device=True)
             budget = chosen_budget(self.chosen_devices, devices, room, spans=spans)
-            return budget if isinstance(budget, NoFit) else self._best([budget])
+            return budget if isinstance(budget, NoFit) else self._best([budget], errors)
         if self.obstacles and not self.missing_engine:  # one that runs nowhere is still sized
             devices = {n: d for n, d in devices.items() if d.node not in self.obstacles}
         if problems:
             devices = {name: device for name, device in devices.items() if name not in problems}
             if all(device.kind is DeviceKind.CPU for device in devices.values()):
                 return NoFit(next(iter(problems.values())), no_device=True)
-        best = self._best(default_budgets(devices, room, splits=self.engine.traits.splits))
+        best = self._best(default_budgets(devices, room, splits=self.engine.traits.splits), errors)
         if isinstance(best, NoFit) and spans and self._outgrows_nodes(devices, room):
-            spanning = self._best(spanning_budgets(devices, room))
+            spanning = self._best(spanning_budgets(devices, room), errors)
             return spanning if isinstance(spanning, Fit) else best
         return best
 
@@ -119,39 +142,41 @@ class ResolvedVariant:
         """True if no single node could hold it even when empty, so eviction cannot help."""
         empty = {n: d.total_bytes - usual_reserve_bytes(d) for n, d in devices.items() if n in room}
         return len({devices[name].node for name in empty}) > 1 and isinstance(
-            self._best(default_budgets(devices, empty, splits=True)), NoFit
+            self._best(default_budgets(devices, empty, splits=True), {}), NoFit
         )
 
-    def _best(self, budgets: Iterable[Budget]) -> Fit | NoFit:
+    def _best(self, budgets: Iterable[Budget], errors: Mapping[str, int]) -> Fit | NoFit:
         """The first that spills nothing, or else the fastest."""
         best: Fit | NoFit = NoFit("No device that it could run on is on offer.")
         for budget in budgets:
-            result = self._within(budget)
+            result = self._within(budget, errors)
             if isinstance(result, Fit) and not result.spilled_bytes:
                 return result
             if isinstance(best, NoFit) or (isinstance(result, Fit) and result.pace > best.pace):
                 best = result
         return best
 
-    def _within(self, budget: Budget) -> Fit | NoFit:
+    def _within(self, budget: Budget, errors: Mapping[str, int]) -> Fit | NoFit:
         if self.spec.memory_bytes is None:
             fit = self.engine.fit(self.spec, self.info, budget)
         else:
             fit = self._within_stated(self.spec.memory_bytes, budget)
         if isinstance(fit, NoFit):
             return fit
-        footprint = dict(fit.footprint)
+        footprint, applied = dict(fit.footprint), {}
         offered = {room.device.name: room.free_bytes for room in budget.compute}
         for device in fit.devices:
-            error = self.error_bytes.get(device.name, 0)
+            error = errors.get(device.name, 0)
             if error > 0 and not offered.get(device.name):
                 need = format_bytes(footprint.get(device.name, 0) + error)
                 return NoFit(f"It last took {need} on {device.name}, and there is less free.")
-            footprint[device.name] = max(0, footprint.get(device.name, 0) + error)
+            if error:
+                applied[device.name] = max(error, -footprint.get(device.name, 0))
+            footprint[device.name] = footprint.get(device.name, 0) + applied.get(device.name, 0)
             if isinstance(device, UnifiedDevice):
                 host = host_of(device)
                 footprint[host] = footprint.get(host, 0) + footprint[device.name]
-        return replace(fit, footprint=footprint)
+        return replace(fit, footprint=footprint, corrections=applied)
 
     def _within_stated(self, size: int, budget: Budget) -> Fit | NoFit:
         """`memory` is the footprint, and the estimate only chooses settings to suit it."""
@@ -213,5 +238,5 @@ def resolve(spec: Spec, variant: VariantConfig, devices: Mapping[str, Device]) -
         missing_engine=missing_engine,
         chosen_devices=variant.device,
         devices=devices,
-        error_bytes=corrections.load(identity),
+        measured=corrections.load(identity),
     )

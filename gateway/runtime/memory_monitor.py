@@ -6,6 +6,7 @@ from time import monotonic
 
 from engines.fit import DeviceKind
 from engines.sizing import format_bytes
+from gateway.memory.corrections import plausible
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus
@@ -36,22 +37,30 @@ class MemoryMonitor:
                 self._events.warn(problem)
         return self.readings
 
-    async def measure(self, run: EngineRun, before: Mapping[str, MemoryReading]) -> None:
+    async def measure(self, run: EngineRun, before: Mapping[str, MemoryReading]) -> dict[str, int]:
         """Note what an engine holds after it has started, slept or woken.
 
-        If a GPU does not report usage by process, the change in its free memory is used. That
-        change is the engine's own, since a device has only one start or stop at a time.
+        If a GPU does not report usage by process, the change in its free memory is used, and is
+        returned too. A device has only one start or stop at a time, but other programs allocate
+        when they like: a rise far beyond the plan is left to count as theirs.
         """
         usage = await self._backend.usage(run.instance)
         await self.read()
+        by_process = {name: size for name, size in usage.items() if name in run.fit.footprint}
         by_difference = {
             device.name: run.measured.get(device.name, 0) - freed
             for device in run.fit.devices
             if device.kind is not DeviceKind.CPU
+            and device.name not in by_process
             and (freed := self._freed(device.name, before)) is not None
         }
-        by_process = {name: size for name, size in usage.items() if name in run.fit.footprint}
-        run.measured = {n: size for n, size in (by_difference | by_process).items() if size > 0}
+        held = by_difference | by_process
+        for name, size in by_difference.items():
+            planned = run.fit.footprint.get(name, 0)
+            if size > planned and not plausible(size - planned, planned):
+                held[name] = planned
+        run.measured = {name: size for name, size in held.items() if size > 0}
+        return {name: size for name, size in by_difference.items() if size > 0}
 
     async def wait_until_freed(
         self, held: Mapping[str, int], before: Mapping[str, MemoryReading]

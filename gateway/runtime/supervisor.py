@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 
 from engines.errors import EngineError, Fault, OutOfMemory, StartFailed
@@ -81,8 +81,8 @@ class Supervisor:
             return await self._abandon(replica)
         if command.probe:
             await self._health.probe(replica, run)
-        await self._memory.measure(run, before)
-        await self._remember_footprint(replica, run)
+        by_difference = await self._memory.measure(run, before)
+        await self._remember_footprint(replica, run, by_difference)
         self._publish(replica, "started", command.reason, began)
         for compromise in run.compromises:
             self._events.warn(f"{replica.label}: {compromise}")
@@ -152,9 +152,12 @@ class Supervisor:
             await self._backend.stop(run.instance)
             replica.run = None
 
-    async def _remember_footprint(self, replica: Replica, run: EngineRun) -> None:
+    async def _remember_footprint(
+        self, replica: Replica, run: EngineRun, by_difference: Mapping[str, int]
+    ) -> None:
         try:
-            await in_thread(replica.resolved.correct, run.fit, run.instance.loaded, run.measured)
+            loaded = run.instance.loaded
+            await in_thread(replica.resolved.correct, run.fit, loaded, run.measured, by_difference)
         except OSError as error:
             self._events.warn(f"Cannot store the memory that an engine took: {error}")
 

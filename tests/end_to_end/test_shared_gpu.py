@@ -1,5 +1,9 @@
 """A real gateway on a stand-in card, whose simulated engines hold its memory or die trying."""
 
+import json
+
+import pynvml
+
 from engines.sizing import GIB
 from tests.support.gateway import eventually, one_model, sim_variant
 from tests.support.nvml import StandInCards
@@ -65,3 +69,23 @@ def test_what_a_load_took_is_remembered_by_the_next_gateway(serve, tmp_path):
     assert refusal.status_code == 503
     assert "last took 16.1 GiB" in refusal.json()["error"]["message"]
     assert cards.failed_allocations() == 0
+
+
+def test_a_game_that_starts_during_a_load_is_not_held_against_the_model(serve, tmp_path):
+    cards = StandInCards(tmp_path / "nvml", [24 * GIB])
+    cards.set(0, process_error=pynvml.NVML_ERROR_NOT_SUPPORTED)  # as under WSL2
+    quiet = on_card(cards, "unsized", 10, 400) | {"memory": None}
+    # The game takes its memory as the engine starts, if the file `playing` is there.
+    game = f'[ -e {tmp_path}/playing ] && echo {13 * GIB} > {cards.folder}/0/others; exec "$@"'
+    config = one_model(unsized=quiet | {"command": ["sh", "-c", game, "sh", *quiet["command"]]})
+    (tmp_path / "playing").touch()
+    first = serve(config, env=cards.env)
+    assert answered_by(first) == "unsized"
+    eventually(lambda: list(tmp_path.glob("state/memory/*.json")))
+    first.stop()
+
+    (tmp_path / "playing").unlink()
+    cards.set(0, others=2 * GIB)
+    assert answered_by(serve(config, env=cards.env)) == "unsized"
+    [stored] = tmp_path.glob("state/memory/*.json")
+    assert json.loads(stored.read_text())["error_bytes"]["gpu0"] < 11 * GIB

@@ -174,7 +174,7 @@ def test_a_command_without_memory_is_sized_by_its_last_load():
     assert "last took 5.1 GiB" in resolved.fit(room(gpu0=5)).reason
 
 
-@pytest.mark.parametrize("content", ["{", '{"version": 2, "error_bytes": {"gpu0": 9}}'])
+@pytest.mark.parametrize("content", ["{", '{"version": 3, "error_bytes": {"gpu0": 9}}'])
 def test_a_stored_correction_that_cannot_be_read_is_ignored(content):
     file = state_dir() / "memory" / f"{variant_with(COMMAND).identity}.json"
     file.parent.mkdir()
