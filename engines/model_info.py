@@ -20,6 +20,13 @@ class Format(StrEnum):
     EXL3 = "exl3"
 
 
+class Recurrence(StrEnum):
+    MAMBA = "mamba"
+    DELTA_NET = "delta_net"
+    KDA = "kda"
+    CONVOLUTION = "convolution"
+
+
 class Cache(NamedTuple):
     """One layer's KV cache or recurrent state. Sizes count elements, not bytes."""
 
@@ -31,6 +38,13 @@ class Cache(NamedTuple):
     """The most tokens that it looks back, if it does not see them all."""
     state_size: int = 0
     """A recurrent layer's state, which does not grow with the context."""
+    conv_size: int = 0
+    """The part of `state_size` that is a convolution's last few inputs."""
+    recurrence: Recurrence | None = None
+    index_size: int = 0
+    """Under sparse attention, a further key by which an indexer picks the tokens to look at."""
+    compression: int = 0
+    """Beside its window, it keeps one entry for every so many tokens of the whole context."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,12 @@ class ModelInfo:
     """How token vectors become one result: "mean", "cls", "last" or "rank"."""
 
     layers: tuple[Layer, ...] = field(default=(), repr=False)
+    unknown: tuple[str, ...] = ()
+    """What the headers say about the cache that was not understood. If any, it is a bound."""
+    fp8_cache: bool = False
+    """The weights come with scales for a cache in FP8, and ask for one."""
+    float32_state: bool = True
+    """False if its publisher lets recurrent state be kept at the precision of the weights."""
     mtp_layers: int = 0
     """Layers in its multi-token prediction (MTP) head, if the weights hold one.
 
@@ -79,6 +99,8 @@ class ModelInfo:
     feed_forward: int = 0
     """The widest feed-forward activation of one token."""
     vocabulary: int = 0
+    expert_width: int = 0
+    """The feed-forward width of one routed expert."""
     active_experts: float = 1.0
     """The share of the routed experts that one token uses."""
     layer_bits: float = 16

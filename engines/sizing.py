@@ -1,12 +1,11 @@
 """What the engines' memory estimates share. All of it is pure."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from engines.errors import BadSpec
 from engines.fit import Budget, DeviceKind, Fit, NoFit, Room
-from engines.model_info import Cache, ModelInfo
+from engines.model_info import ModelInfo
 from engines.spec import Spec, Task
 
 MIB = 2**20
@@ -24,8 +23,6 @@ DRIVER_BYTES: Mapping[DeviceKind, int] = {
 # Generating reads every active weight once a token, so speed follows memory bandwidth: about
 # 1,000 GB/s on an RTX 4090, against 65 for two channels of DDR5.
 _RAM_SLOWDOWN = 15
-
-_STATE_BYTES = 4  # recurrent state is float32, whatever the cache's precision
 
 LONGEST_DEFAULT_CONTEXT = 32_768
 SHORTEST_DEFAULT_CONTEXT = 8_192
@@ -61,33 +58,6 @@ def names(rooms: tuple[Room, ...]) -> str:
 def on_offer(*rooms: Room) -> str:
     """The second half of a refusal, such as "gpu0 has 23.5 GiB"."""
     return " and ".join(f"{r.device.name} has {format_bytes(r.free_bytes)}" for r in rooms)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How an engine stores a cache."""
-
-    key_bytes: float
-    value_bytes: float
-    """Per element, with a quantised block's scales spread over it."""
-    page_tokens: int
-    window_slack: int | None = None
-    """Tokens kept beyond a sliding window. `None` if such layers keep the whole context."""
-    shards: int = 1
-    """GPUs that share out the heads. Sizes are for one of them."""
-
-    def layer_bytes(self, cache: Cache, tokens: int) -> int:
-        if cache.window is not None and self.window_slack is not None:
-            tokens = min(tokens, cache.window + self.window_slack)
-        heads = -(-cache.heads // self.shards)
-        per_head = cache.key_size * self.key_bytes + cache.value_size * self.value_bytes
-        state_bytes = cache.state_size * _STATE_BYTES // self.shards
-        return int(round_up(tokens, self.page_tokens) * heads * per_head) + state_bytes
-
-    def request_bytes(self, info: ModelInfo | None, tokens: int) -> int:
-        """What one request of this length holds, over all layers."""
-        caches = info.caches if info else {}
-        return sum(self.layer_bytes(cache, tokens) * count for cache, count in caches.items())
 
 
 def require_cache_type(spec: Spec, known: Collection[str]) -> None:

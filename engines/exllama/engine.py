@@ -11,6 +11,7 @@ from engines.base import Engine, Files, Instance, Launch, Traits
 from engines.cards import cuda_version, nvidia
 from engines.errors import BadWeights, Unavailable
 from engines.exllama import install, sizing
+from engines.exllama.buffers import CACHE_TYPES
 from engines.exllama.options import INSTANCE_KEY, user_flags
 from engines.fit import Budget, Device, Fit, NoFit
 from engines.http import EngineServer, launched
@@ -44,7 +45,6 @@ _TRAITS = Traits(
 
 class ExLlama(Engine):
     release: ClassVar[install.Release]
-    drafts_with_mtp: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self._one_at_a_time: dict[str | None, bool] = {}
@@ -52,7 +52,7 @@ class ExLlama(Engine):
         self._oldest_card: dict[str | None, cards.Capability] = {}
 
     def validate(self, spec: Spec) -> None:
-        require_cache_type(spec, sizing.CACHE_TYPES)
+        require_cache_type(spec, CACHE_TYPES)
         user_flags().parse_args(spec.args)
 
     def inspect(self, spec: Spec) -> ModelInfo:
@@ -99,7 +99,7 @@ class ExLlama(Engine):
     def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
         cause = self._why_one_at_a_time(spec, budget) if spec.slots != 1 else None
         slots = 1 if cause else spec.slots
-        fit = sizing.fit(replace(spec, slots=slots), info, budget, mtp=self.drafts_with_mtp)
+        fit = sizing.fit(replace(spec, slots=slots), info, budget, v3=self.release is install.V3)
         if isinstance(fit, NoFit) or not cause:
             return fit
         return replace(fit, reason=f"{fit.reason} One request at a time, {cause}.")
@@ -147,7 +147,6 @@ class ExLlamaV2(ExLlama):
 class ExLlamaV3(ExLlama):
     name = "exllamav3"
     release = install.V3
-    drafts_with_mtp = True
     traits = replace(_TRAITS, formats=frozenset({Format.EXL3}))
 
 
@@ -174,6 +173,7 @@ def _flags(launch: Launch) -> Iterator[str]:
         "cache-tokens": fit.options["cache_tokens"],
         "kv-cache": fit.options["kv_cache"],
         "gpu-split": fit.options.get("gpu_split"),
+        "checkpoint-mib": fit.options.get("checkpoint_mib"),
         "speculation": fit.options.get("speculation"),
     }
     return (f"--{name}={value}" for name, value in values.items() if value is not None)

@@ -29,6 +29,8 @@ class WorkerOptions:
     draft_tokens: int
     speculation: str | None
     """How to draft with no draft model: "ngrams", or "mtp" if the library can load the head."""
+    checkpoint_mib: int = 0
+    """The RAM in which ExLlamaV3 keeps copies of windows and recurrent state."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,4 +62,5 @@ def read_options(argv: Sequence[str]) -> WorkerOptions:
     parser.add_argument("--kv-cache", default="fp16")
     parser.add_argument("--gpu-split", type=lambda text: [float(n) for n in text.split(",")])
     parser.add_argument("--speculation", choices=("ngrams", "mtp"))
+    parser.add_argument("--checkpoint-mib", type=int, default=4096)
     return WorkerOptions(**vars(parser.parse_args(argv)))

@@ -9,9 +9,9 @@ from engines.headers.fields import (
     Damaged,
     Fields,
     gather_layers,
-    mamba_state_size,
     sampling_of,
 )
+from engines.headers.folder_cache import HEADS, LAYER, WIDTH, caches_of
 from engines.headers.safetensors import Tensor
 from engines.model_info import Cache, Format, ModelInfo
 from engines.spec import Task
@@ -31,22 +31,36 @@ DOCUMENTS = (
 )
 """The files that `info_of` reads, if they exist."""
 
-_LAYER = re.compile(r"(?!.*(?:vis(?:ion|ual)|audio))(?:\w+\.)*?(?:layers?|h|blocks)\.(\d{1,9})\.")
 _VISION = re.compile(r"vis(ion|ual)|audio|connector|projector|merger|\bmlp1\b|aligner")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embeddings.weight", "embed_in.weight")
 _FLOATS = {"F32": ("float32", 32), "F16": ("float16", 16), "BF16": ("bfloat16", 16)}
 _POOLING = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_USED_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts")
+_EXPERT_WIDTH = ("moe_intermediate_size", "expert_ffn_hidden_size")
 _MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _MTP_TENSOR = re.compile(r"(^|\.)(mtp(_layers)?|eh_proj)\.")
+_LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_LENGTHS = (
+    "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length",
+    "model_max_length",
+)  # fmt: skip
 
-WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
-HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
-
-# For configurations older than `layer_types`: one layer in so many sees the whole context.
-_WINDOW_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
-_RECURRENT = ("linear_attention", "mamba", "conv", "M")
-_STATELESS = ("-", "E")  # in Nemotron-H's pattern, layers that only feed forward
+# What these families' classes in transformers assume, and their publishers therefore leave out.
+# Tensors cannot tell a trained length or a window. For other families, the cache is then a bound.
+_CLASS_DEFAULTS: Mapping[str, Mapping[str, object]] = {
+    "gemma2": {"sliding_window_pattern": 2, "sliding_window": 4096},
+    "gemma3_text": {
+        "sliding_window_pattern": 6, "sliding_window": 4096, "max_position_embeddings": 131_072,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+        "vocab_size": 262_208, "tie_word_embeddings": True,
+    },
+    "cohere2": {"sliding_window_pattern": 4},
+    "nemotron_h": {"mamba_ssm_cache_dtype": "float32"},
+    "llama4_text": {"sliding_window_pattern": 4},
+}  # fmt: skip
+# Assumed of a text model inside a larger one, whose class has a length that its file leaves out.
+_UNSTATED_CONTEXT = 8192
 
 
 def info_of(
@@ -54,54 +68,78 @@ def info_of(
 ) -> ModelInfo:
     files = Fields(documents)
     outer = files.section("config.json")
-    config = outer.section("text_config", "llm_config") if _nested(outer) else outer
+    config = text_config(outer, tensors)
     sizes = {name: tensor.size_bytes for name, tensor in tensors.items()}
     if not sizes:
         raise Damaged("it holds no tensors")
 
-    count = config.layer_count("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    count = config.layer_count(*_LAYERS)
     architecture = outer.text("model_type") or config.text("model_type")
     encoder = "bert" in architecture or architecture in ("mpnet", "new", "electra")
     task, pooling = _task(files, encoder)
     floats = Counter(t.dtype for t in tensors.values() if t.dtype in _FLOATS).most_common(1)
     float_name, float_bits = _FLOATS[floats[0][0] if floats else "F16"]
     weights_format, precision, bits = _quantisation(files, tensors)
-    experts, used = config.count(*_EXPERTS), config.count("num_experts_per_tok")
+    experts, used = config.count(*EXPERTS), config.count(*_USED_EXPERTS)
     width = config.count(*WIDTH)
     dense = config.count("intermediate_size", "n_inner", "hidden_dim", "ffn_dim") or 4 * width
+    context = _trained_context(config)
+    caches, unknown = [Cache()] * count, tuple[str, ...]()
+    if not encoder:
+        caches, unknown = caches_of(config, count, tensors, context or _UNSTATED_CONTEXT)
+        if not context and _nested(outer):
+            context, unknown = _UNSTATED_CONTEXT, (*unknown, "the length that it was trained on")
     return ModelInfo(
         identity=identity,
         format=weights_format,
         precision=precision or float_name,
         architecture=architecture,
         task=task,
-        trained_context=_trained_context(config),
+        trained_context=context or DEFAULT_CONTEXT,
         weights_bytes=sum(sizes.values()),
         vision=outer.get("vision_config") is not None,
         vision_bytes=sum(
-            size for n, size in sizes.items() if _VISION.search(n) and not _LAYER.match(n)
+            size for n, size in sizes.items() if _VISION.search(n) and not LAYER.match(n)
         ),
         chat_template=_chat_template(files),
         sampling=sampling_of(files.section("generation_config.json")),
         pooling=pooling,
-        layers=gather_layers(
-            sizes, [Cache()] * count if encoder else caches_of(config, count), _LAYER, ".experts."
-        ),
+        layers=gather_layers(sizes, caches, LAYER, ".experts."),
+        unknown=unknown,
+        fp8_cache=_settings(files).section("kv_cache_scheme").number("num_bits") == 8,
+        float32_state=config.text("mamba_ssm_cache_dtype", "mamba_ssm_dtype") == "float32",
         # Quantisers often drop the head, and leave it in the configuration.
         mtp_layers=config.count(*_MTP_LAYERS) if any(map(_MTP_TENSOR.search, sizes)) else 0,
         embedding_bytes=max(
-            (size for n, size in sizes.items() if n.endswith(_EMBEDDINGS) and not _LAYER.match(n)),
+            (size for n, size in sizes.items() if n.endswith(_EMBEDDINGS) and not LAYER.match(n)),
             default=0,
         ),
         tied=not encoder and not any("lm_head." in n or "embed_out." in n for n in sizes),
         width=width,
         heads=config.count(*HEADS),
-        feed_forward=max(dense, used * config.count("moe_intermediate_size")),
+        feed_forward=max(dense, used * config.count(*_EXPERT_WIDTH)),
         vocabulary=config.count("vocab_size") or outer.count("vocab_size"),
+        expert_width=(config.count(*_EXPERT_WIDTH) or dense) if experts else 0,
         active_experts=used / experts if 0 < used < experts else 1.0,
         layer_bits=max(1, bits or float_bits),
         float_bits=float_bits,
     )
+
+
+def text_config(outer: Fields, tensors: Mapping[str, Tensor]) -> Fields:
+    """The language model's settings, with what its file leaves out filled in."""
+    stated = (outer.section("text_config", "llm_config") if _nested(outer) else outer).values
+    config = Fields(stated)
+    implied = dict(_CLASS_DEFAULTS.get(config.text("model_type"), {}))
+    if stated and config.get(*_LAYERS) is None:
+        listed = config.items("layers_block_type", "layer_types")
+        numbers = [int(match[1]) for name in tensors if (match := LAYER.match(name))]
+        implied[_LAYERS[0]] = len(listed) or max(numbers, default=-1) + 1 or None
+    for name, tensor in tensors.items():
+        if name.endswith("embed_tokens.weight") and len(tensor.shape) == 2:
+            implied["vocab_size"] = tensor.shape[0]
+            implied |= {} if config.get(*WIDTH) else {WIDTH[0]: tensor.shape[1]}
+    return Fields(implied | {key: value for key, value in stated.items() if value is not None})
 
 
 def _nested(config: Fields) -> bool:
@@ -125,12 +163,19 @@ def _task(files: Fields, encoder: bool) -> tuple[Task, str | None]:
     return (Task.EMBEDDING if encoder or pooling or pooled or headless else Task.CHAT), pooling
 
 
-def _quantisation(files: Fields, tensors: Mapping[str, Tensor]) -> tuple[Format, str, float | None]:
-    """The format, its name for people, and its bits per weight."""
-    settings = Fields(
-        files.section("config.json").get("quantization_config")
+def _settings(files: Fields) -> Fields:
+    """The quantiser's."""
+    config = files.section("config.json")
+    return Fields(
+        config.get("quantization_config")
+        or config.section("text_config").get("quantization_config")
         or files.get("quantize_config.json", "quant_config.json")
     )
+
+
+def _quantisation(files: Fields, tensors: Mapping[str, Tensor]) -> tuple[Format, str, float | None]:
+    """The format, its name for people, and its bits per weight."""
+    settings = _settings(files)
     method = settings.text("quant_method").lower()
     scheme = settings.section("config_groups").section("group_0").section("weights")
     bits = settings.number("bits", "w_bit") or scheme.number("num_bits")
@@ -151,10 +196,10 @@ def _quantisation(files: Fields, tensors: Mapping[str, Tensor]) -> tuple[Format,
 
 
 def _trained_context(config: Fields) -> int:
-    length = config.count("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    length = config.count(*_LENGTHS)
     if "roberta" in config.text("model_type") and length > 2:
         return length - 2  # its positions begin after the padding index
-    return length or DEFAULT_CONTEXT
+    return length
 
 
 def _chat_template(files: Fields) -> str | None:
@@ -167,60 +212,3 @@ def _chat_template(files: Fields) -> str | None:
         return by_tools(named.text("default"), named.text("tool_use"))
     default = template if isinstance(template, str) else ""
     return by_tools(default, files.text("additional_chat_templates/tool_use.jinja"))
-
-
-def caches_of(config: Fields, count: int) -> list[Cache]:
-    heads = config.count(*HEADS)
-    size = config.count("head_dim", "kv_channels") or config.count(*WIDTH) // max(1, heads)
-    kv_heads = config.per_layer(count, "num_key_value_heads", "num_kv_heads", default=heads)
-    if config.get("multi_query") is True and not config.get("new_decoder_architecture"):
-        kv_heads = [1] * count
-    latent = config.count("kv_lora_rank")
-    window = config.count("sliding_window") or None
-    state = _state_size(config)
-    stored = count - config.count("num_kv_shared_layers")
-
-    def cache(index: int, kind: object) -> Cache:
-        if index >= stored or kind in _STATELESS:
-            return Cache()
-        if kind in _RECURRENT or not heads:
-            return Cache(state_size=state)
-        if latent:
-            return Cache(1, latent + config.count("qk_rope_head_dim"))
-        if kind == "sliding_attention":
-            return Cache(kv_heads[index], size, size, window)
-        full_size = config.count("global_head_dim") or size
-        full_heads = config.count("num_global_key_value_heads") or kv_heads[index]
-        return Cache(full_heads, full_size, config.count("v_head_dim") or full_size)
-
-    return [cache(index, kind) for index, kind in enumerate(_layer_kinds(config, count))]
-
-
-def _layer_kinds(config: Fields, count: int) -> list[object]:
-    kinds: list[object] = config.items("layer_types", "layers_block_type")
-    kinds = kinds or list(config.text("hybrid_override_pattern")[:count])
-    if len(kinds) >= count:
-        return kinds[:count]
-    special, period = "linear_attention", config.count("full_attention_interval")
-    if not period:
-        special = "sliding_attention"
-        period = int(config.number("sliding_window_pattern") or 0)
-        period = period or _WINDOW_PERIODS.get(config.text("model_type"), 0)
-    # A window with no pattern is counted in full, since not every engine saves memory by it.
-    return [special if period and (index + 1) % period else "attention" for index in range(count)]
-
-
-def _state_size(config: Fields) -> int:
-    if value_heads := config.count("linear_num_value_heads"):
-        return mamba_state_size(
-            kernel=config.count("linear_conv_kernel_dim"),
-            inner=value_heads * config.count("linear_value_head_dim"),
-            groups=config.count("linear_num_key_heads"),
-            state=config.count("linear_key_head_dim"),
-        )
-    return mamba_state_size(
-        kernel=config.count("mamba_d_conv", "conv_kernel", "conv_L_cache"),
-        inner=config.count(*WIDTH) * (config.count("mamba_expand", "expand") or 1),
-        groups=config.count("mamba_n_groups", "n_groups"),
-        state=config.count("mamba_d_state", "ssm_state_size", "state_size"),
-    )

@@ -1,6 +1,6 @@
 """The header of one safetensors file, read in bounded time and memory."""
 
-from typing import BinaryIO, NamedTuple
+from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -14,11 +14,13 @@ class Tensor(NamedTuple):
     size_bytes: int
     offset: int
     """From the start of the file."""
+    shape: tuple[int, ...] = ()
 
 
 class _Entry(msgspec.Struct):
     dtype: str
     data_offsets: tuple[int, int]
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**48)], ...] = ()
 
 
 _ENTRIES = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -52,5 +54,5 @@ def read_header(file: BinaryIO, file_bytes: int) -> dict[str, Tensor]:
             raise Damaged("a tensor ends before it begins")
         if end > data_bytes:
             raise Damaged(f"it is cut off at {file_bytes:,} bytes, before its tensors end")
-        tensors[name] = Tensor(entry.dtype, end - begin, 8 + header_bytes + begin)
+        tensors[name] = Tensor(entry.dtype, end - begin, 8 + header_bytes + begin, entry.shape)
     return tensors

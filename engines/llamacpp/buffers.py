@@ -1,16 +1,23 @@
 """The buffers that llama.cpp allocates for given settings, and which layers go on which GPU."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engines.fit import Room
 from engines.model_info import Cache, ModelInfo
-from engines.sizing import DRIVER_BYTES, MIB, Layout, pace_with, round_up
+from engines.sizing import DRIVER_BYTES, MIB, pace_with, round_up
 
 _PAGE_TOKENS = 256
 _FLOAT_BYTES = 4
 _PROJECTOR_SCRATCH_BYTES = 512 * MIB  # a margin: it depends on the largest image
+# llama.cpp applies a window only in the families for which it has been written to. A GGUF file
+# shows whether it has; weights that are yet to be converted are judged by their `model_type`.
+_CONVERTED_WITH_WINDOWS = (
+    "afmoe", "cohere2", "deepseek_v4", "exaone", "gemma", "gpt_oss", "laguna", "llama4", "mimo_v2",
+    "olmo3", "step3p",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,12 +68,20 @@ class Buffers:
     @property
     def draft_kv_bytes(self) -> int:
         """A draft's cache stays at 16 bits, whatever the model's."""
-        layout = Layout(2, 2, _PAGE_TOKENS, self._layout.window_slack)
-        size = layout.request_bytes(self.info.draft, self.context)
+        draft = replace(self, info=self.info.draft or self.info, key_bytes=2, value_bytes=2)
         if self.mtp_tokens:
-            widest = max(layout.layer_bytes(cache, self.context) for cache in self.info.caches)
-            size += self.info.mtp_layers * widest
-        return size * (1 if self.shared else self.slots)
+            return self.info.mtp_layers * max(map(draft._attention_bytes, self.info.caches))
+        return draft.kv_bytes if self.info.draft else 0
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """One copy, in RAM, of what a slot cannot roll back: its windows and its states."""
+        size = 0
+        for cache, count in self.info.caches.items():
+            # The older build saves a window's whole cache, and the newer only what is in sight.
+            tokens = self._window_tokens(cache, 1) if self._slides(cache) else 0
+            size += count * (tokens * self._token_bytes(cache) + _state_bytes(cache))
+        return size
 
     @property
     def companion_bytes(self) -> int:
@@ -77,20 +92,38 @@ class Buffers:
             size += self.draft_kv_bytes + self._compute_bytes(info.draft or info)
         return size + (_PROJECTOR_SCRATCH_BYTES if info.projector_bytes else 0)
 
-    @property
-    def _layout(self) -> Layout:
-        slack = None if self.full_windows else self.batch
-        return Layout(self.key_bytes, self.value_bytes, _PAGE_TOKENS, slack)
-
     def _cache_bytes(self, cache: Cache) -> int:
-        """Each slot has a window and a recurrent state of its own, even in a shared cache."""
-        layout, attention = self._layout, cache._replace(state_size=0)
+        """Each slot has a recurrent state of its own, even in a shared cache."""
         # The state is kept after each token that the head guesses, to go back to.
-        states = self.slots * (1 + self.mtp_tokens) * layout.layer_bytes(cache, 0)
-        if not self.shared:
-            return states + self.slots * layout.layer_bytes(attention, self.context)
-        windows = cache.window and cache.window * self.slots
-        return states + layout.layer_bytes(attention._replace(window=windows), self.context)
+        states = self.slots * (1 + self.mtp_tokens) * _state_bytes(cache)
+        return states + self._attention_bytes(cache)
+
+    def _attention_bytes(self, cache: Cache) -> int:
+        # A model that compresses its context gives each slot a cache of its own regardless.
+        shared = self.shared and not any(each.compression for each in self.info.caches)
+        copies, sharers = (1, self.slots) if shared else (self.slots, 1)
+        whole = round_up(self.context, _PAGE_TOKENS)
+        tokens = self._window_tokens(cache, sharers) if self._slides(cache) else whole
+        entries, entry_size = whole, cache.index_size
+        if cache.compression:
+            entries = round_up(-(-whole // cache.compression), _PAGE_TOKENS)
+            entry_size += cache.key_size
+        return copies * int(
+            tokens * self._token_bytes(cache) + entries * entry_size * self.key_bytes
+        )
+
+    def _slides(self, cache: Cache) -> bool:
+        applied = not self.info.converted or self.info.architecture.startswith(
+            _CONVERTED_WITH_WINDOWS
+        )
+        return cache.window is not None and applied and not self.full_windows
+
+    def _window_tokens(self, cache: Cache, slots: int) -> int:
+        return round_up(min(self.context, (cache.window or 0) * slots + self.batch), _PAGE_TOKENS)
+
+    def _token_bytes(self, cache: Cache) -> int:
+        head_bytes = cache.key_size * self.key_bytes + cache.value_size * self.value_bytes
+        return math.ceil(cache.heads * head_bytes)
 
     def _compute_bytes(self, info: ModelInfo) -> int:
         """The graph reuses one buffer, so this is its widest step, in floats for each token."""
@@ -100,6 +133,13 @@ class Buffers:
         scores = 0 if self.flash_attention else info.heads * self.context + 4 * info.width
         mask = self.context * 3 // 2  # in 32 bits, and again in 16
         return self.batch * _FLOAT_BYTES * (max(head, feed_forward, scores) + mask)
+
+
+def _state_bytes(cache: Cache) -> int:
+    """Always float32. A compressor holds values and scores for the entries that it is making."""
+    entry_size = cache.key_size + cache.index_size
+    overlap = 4 if cache.index_size else 1  # two entries at a time, each twice as wide
+    return (cache.state_size + 2 * overlap * cache.compression * entry_size) * _FLOAT_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from engines.spec import Task
 
 _DEFAULT_LOGICAL_BATCH = 2048
 _SPARE_THREADS = 8
+_FIT_MARGIN_MIB = 512  # what Gearshift leaves free on a GPU
 # How many tokens must match earlier text before the rest is guessed. See docs/benchmarks.md.
 _NGRAM_MATCH_TOKENS = 4
 # A wrong guess costs a mixture of experts more weights to read, and a recurrent model a replay.
@@ -46,7 +47,7 @@ def _memory(line: CommandLine, launch: Launch) -> None:
     line.require("--ctx-size", options["total_context"])
     shares = "shared_cache" not in options or line.prefer("--kv-unified")
     line.require("--parallel", launch.fit.slots if shares else 1)
-    line.require("--n-gpu-layers", options["gpu_layers"])
+    _offload(line, launch)
     older_batch = None if is_recent(line) else options.get("older_batch")
     line.require("--ubatch-size", older_batch or options["batch"])
     line.require("--batch-size", max(int(options["batch"]), _DEFAULT_LOGICAL_BATCH))
@@ -56,15 +57,28 @@ def _memory(line: CommandLine, launch: Launch) -> None:
         line.require("--flash-attn", options["flash_attention"])
     elif options["flash_attention"] != "off":
         line.prefer("--flash-attn")
-    if "cpu_moe_layers" in options and not line.is_given("--cpu-moe"):
-        line.require("--n-cpu-moe", options["cpu_moe_layers"])
-    if "tensor_split" in options:
-        line.require("--tensor-split", options["tensor_split"])
     if _on_cpu(launch):
         line.prefer("--device", "none")  # Metal and Vulkan have no variable that hides a GPU.
     # Some builds would restore a prompt from RAM that was cached under another adapter.
     line.prefer("--cache-ram", 0 if launch.files.lora else options["prompt_cache_mib"])
+    if "checkpoints" in options:
+        for flag in ("--ctx-checkpoints", "--swa-checkpoints"):  # The second is its older name.
+            if line.prefer(flag, options["checkpoints"]):
+                break
+
+
+def _offload(line: CommandLine, launch: Launch) -> None:
+    options, info = launch.fit.options, launch.info
+    # Where the plan is only a bound, llama.cpp places the layers itself, by their true sizes.
+    if info and info.unknown and not _on_cpu(launch) and line.prefer("--fit", "on"):
+        line.prefer("--fit-target", _FIT_MARGIN_MIB)
+        return
     line.prefer("--fit", "off")  # It would silently change the planned settings.
+    line.require("--n-gpu-layers", options["gpu_layers"])
+    if "cpu_moe_layers" in options and not line.is_given("--cpu-moe"):
+        line.require("--n-cpu-moe", options["cpu_moe_layers"])
+    if "tensor_split" in options:
+        line.require("--tensor-split", options["tensor_split"])
 
 
 def _task(line: CommandLine, launch: Launch) -> None:

@@ -11,6 +11,7 @@
 - `older_batch`: in its place, for a build that keeps room for the logits of a whole batch.
 - `gpu_layers`: for `-ngl`; 0 on the CPU.
 - `prompt_cache_mib`: for `--cache-ram`.
+- `checkpoints`: for `--ctx-checkpoints`, if the model has windows or recurrent state.
 - `cpu_moe_layers`: for `--n-cpu-moe`, if experts stay in RAM.
 - `tensor_split`: with several GPUs, the layers on each, such as "41,40".
 """
@@ -23,7 +24,7 @@ from engines.command_line import Flags
 from engines.fit import Budget, DeviceKind, Fit, NoFit
 from engines.llamacpp.buffers import Buffers, Offload, offload, overheads
 from engines.model_info import ModelInfo
-from engines.sizing import MIB, Rung, contexts, format_bytes, ladder, names, on_cpu, on_offer
+from engines.sizing import GIB, MIB, Rung, contexts, format_bytes, ladder, names, on_cpu, on_offer
 from engines.spec import Spec, Speculation, Task
 
 CACHE_TYPES = {"f32": 4, "f16": 2, "bf16": 2} | {
@@ -53,6 +54,10 @@ _NGRAM_TOKENS = 12
 _MTP_TOKENS = 3  # llama.cpp's own figure for its benchmarks of MTP heads
 _SMALLEST_FLASH_HEAD = 40  # CUDA has no kernel for less, such as MiniLM's 32
 _DEFAULT_PROMPT_CACHE_MIB = 8192
+# A conversation resumes from the checkpoints near the end of its last prompt, which are two.
+# llama.cpp's default of 32 for each slot takes 19 GiB of RAM for one slot of Gemma 3 27B.
+_FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 2, 8
+_CHECKPOINTS_BYTES = 4 * GIB
 _GPU_BUILD_HOST_BYTES = 512 * MIB  # a margin for the driver's libraries in RAM
 _LAYER_FLAGS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 _SHARING_FLAGS = ("-kvu", "--kv-unified")
@@ -73,7 +78,8 @@ def fit(spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:
             result = _on_gpus(buffers, rung, budget, flags, may_spill=may_spill)
         if isinstance(result, NoFit):
             return result
-        return replace(result, compromises=_given_up(choice, choices[0]) + result.compromises)
+        result = replace(result, compromises=_given_up(choice, choices[0]) + result.compromises)
+        return _with_ram_caches(result, buffers, budget, flags)
 
     for choice in choices[:-1]:
         if isinstance(result := attempt(choice), Fit):
@@ -245,6 +251,31 @@ def _on_gpus(
     )
 
 
+def _with_ram_caches(fit: Fit, buffers: Buffers, budget: Budget, flags: Flags) -> Fit:
+    """Give what RAM is left to checkpoints, and then to the cache of past prompts."""
+    host, options, compromises = budget.host.device.name, dict(fit.options), fit.compromises
+    host_bytes = fit.footprint[host]
+    if buffers.info.task is Task.CHAT and (each := fit.slots * buffers.checkpoint_bytes):
+        spare = budget.host.free_bytes - host_bytes
+        wanted = max(_FEWEST_CHECKPOINTS, min(_MOST_CHECKPOINTS, _CHECKPOINTS_BYTES // each))
+        chosen = flags.count("-ctxcp", "--ctx-checkpoints", "--swa-checkpoints")
+        options["checkpoints"] = count = min(wanted, spare // each) if chosen is None else chosen
+        if chosen is None and count < _FEWEST_CHECKPOINTS:
+            compromises += ("too little RAM to resume a conversation without reading it again",)
+        host_bytes += min(spare, count * each)
+    # The cache of past prompts grows as it is used. Nothing is promised for it, so it may have
+    # only a quarter of what is left.
+    spare_mib = (budget.host.free_bytes - host_bytes) // MIB
+    options["prompt_cache_mib"] = min(_DEFAULT_PROMPT_CACHE_MIB, spare_mib // 1024 * 256)
+    return replace(
+        fit,
+        footprint={**fit.footprint, host: host_bytes},
+        deferred_bytes=host_bytes - fit.footprint[host],
+        options=options,
+        compromises=compromises,
+    )
+
+
 def _left_in_ram(placed: Offload, all_layers: int) -> str:
     parts = []
     if left := all_layers - sum(placed.counts):
@@ -262,9 +293,6 @@ def _fit(
     reason: str,
     options: dict[str, int | float | str],
 ) -> Fit:
-    # The cache of past prompts grows in RAM as it is used. Nothing is promised for it, so it may
-    # have only a quarter of what is left.
-    spare_mib = (budget.host.free_bytes - footprint[budget.host.device.name]) // MIB
     # Left to `auto`, llama.cpp does without it on a GPU that has no kernel for this model.
     flash = "off" if not buffers.flash_attention else "on" if buffers.value_bytes < 2 else "auto"
     asked_for = {
@@ -280,13 +308,13 @@ def _fit(
         slots=rung.slots,
         weights_bytes=buffers.info.loaded_bytes,
         kv_bytes=buffers.kv_bytes + buffers.draft_kv_bytes,
+        request_kv_bytes=replace(buffers, slots=1).kv_bytes,
         reason=reason,
         options={
             "total_context": buffers.total_context,
             "kv_cache": rung.cache_type,
             "flash_attention": flash,
             "batch": buffers.batch,
-            "prompt_cache_mib": min(_DEFAULT_PROMPT_CACHE_MIB, spare_mib // 1024 * 256),
             **{name: value for name, value in asked_for.items() if value},
             **options,
         },

@@ -1,8 +1,10 @@
 """Finds vLLM and tells which release it is, or installs its official wheel."""
 
+import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +15,7 @@ from engines.cards import nvidia
 from engines.command_line import fingerprint
 from engines.errors import Unavailable
 from engines.installs import environment, packages
-from engines.installs.commands import which
+from engines.installs.commands import CommandFailed, run, which
 from engines.installs.environment import remove_superseded
 from engines.installs.packages import numbers
 from engines.progress import Progress
@@ -23,6 +25,7 @@ OLDEST = "0.8.3"  # The oldest whose flags, metrics and errors the adapter was w
 OLDEST_CARD = cards.TURING  # of the official wheel
 NAME = "vllm"
 _CUDA = (13, 0)  # what `VERSION`'s torch is built for
+_COHERE_PARSERS = "cohere-melody>=0.14"  # vLLM's parsers for Cohere's models need it
 _DRIVERS = {12: 525, 13: 580}  # the first release for each CUDA
 
 
@@ -59,8 +62,39 @@ def install(progress: Progress, *, upgrade: bool = False) -> str:
     python = environment.python_environment(
         NAME, requirements(version), progress, check="import vllm"
     )
-    warning = hardware_warning(python.parents[1]) or toolchain_warning()
+    lack = _add_extras(python, progress)
+    warning = hardware_warning(python.parents[1]) or toolchain_warning() or lack
     return f"vLLM {version} is installed: {python.with_name('vllm')}\n{warning or ''}".rstrip()
+
+
+def _add_extras(python: Path, progress: Progress) -> str | None:
+    """What its wheel leaves out, and most models do without. Returns a warning on failure."""
+    from uv import find_uv_bin
+
+    vllm = VllmInstall.at(python.with_name("vllm"))
+    if numbers(vllm.version or "") < numbers(VERSION):
+        return None
+    # FlashInfer installs its kernels with whichever uv is on PATH.
+    path = os.pathsep.join([str(Path(find_uv_bin()).parent), *os.get_exec_path()])
+    steps: dict[str, Callable[[], str]] = {
+        "Cohere's parsers": lambda: packages.uv(
+            "pip", "install", "--python", python, _COHERE_PARSERS
+        ),
+        "FlashInfer's kernels": lambda: run(
+            [vllm.program, "download-kernels"], env={**packages.installer_variables(), "PATH": path}
+        ),
+    }
+    warnings = []
+    for name, step in steps.items():
+        try:
+            with progress.step(f"Downloading {name}"):
+                step()
+        except CommandFailed as error:
+            warnings.append(
+                f"{name} could not be downloaded, and most models run without them. Run "
+                f"`gearshift install vllm` to try again.\n{error}"
+            )
+    return "\n".join(warnings) or None
 
 
 def requirements(version: str = VERSION) -> tuple[str, ...]:
@@ -120,19 +154,23 @@ class VllmInstall:
     @classmethod
     def find(cls, executable: str | None) -> Self:
         program = find(executable)
-        if program is None:
-            problem = f"The `executable` {executable} is not a program. " if executable else ""
+        if program is None and executable:
             raise Unavailable(
-                f"{problem or 'vLLM is not installed. '}Run `gearshift install vllm`, or name "
-                "your own `vllm` program as the variant's `executable`."
+                f"The `executable` {executable} is not a program. Correct it, or remove it and run "
+                "`gearshift install vllm`."
+            )
+        if program is None:
+            raise Unavailable(
+                "vLLM is not installed. Run `gearshift install vllm`, or name your own `vllm` "
+                "program as the variant's `executable`."
             )
         version = (release := cls.at(program)).version
         # A build from a checkout without tags calls itself 0.1.dev, however new it is.
         if version and "dev" not in version and numbers(version) < numbers(OLDEST):
+            step = "remove `executable` and run" if executable else "run"
             raise Unavailable(
-                f"{program} is vLLM {version}, which is too old: Gearshift needs "
-                f"{OLDEST} or later. Upgrade it, or run "
-                "`gearshift install vllm`."
+                f"{program} is vLLM {version}, which is too old: Gearshift needs {OLDEST} or "
+                f"later. Upgrade it, or {step} `gearshift install vllm`."
             )
         return release
 
@@ -157,6 +195,14 @@ class VllmInstall:
         # No release has had kernels for Pascal, but a build from source can be made to.
         is_release = self.version and "dev" not in self.version
         return max(oldest, cards.VOLTA) if is_release else oldest
+
+    @property
+    def can_use_flashinfer(self) -> bool:
+        """Nothing is known of a program outside a Python environment, so it is trusted to."""
+        toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+        nvcc = which("nvcc") or which(f"{toolkit}/bin/nvcc")
+        compiled = packages.version_in(self.prefix, "flashinfer_jit_cache")
+        return self.version is None or bool(compiled or nvcc)
 
     @property
     def is_cpu_build(self) -> bool:

@@ -22,7 +22,8 @@ def read_startup_log(log: str, launch: Launch) -> Loaded:
     if fit.devices[0].kind is DeviceKind.CPU:
         return Loaded(kv_bytes=kv_bytes, spilled_bytes=0)
     if "device_config=cpu" in log:
-        warning = "This vLLM is a CPU build, and uses no GPU. Run `gearshift install vllm`."
+        step = "Remove the variant's `executable`, and run" if launch.spec.executable else "Run"
+        warning = f"This vLLM is a CPU build, and uses no GPU. {step} `gearshift install vllm`."
         return Loaded(kv_bytes=kv_bytes, spilled_bytes=fit.weights_bytes, warnings=(warning,))
     offload = _OFFLOAD.search(log)
     each_bytes = round(float(offload[1] or offload[2]) * GIB) if offload else 0

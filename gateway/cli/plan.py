@@ -11,10 +11,14 @@ from rich.console import Console
 from rich.text import Text
 
 from engines.fit import Fit
+from engines.headers.outline import lone_config, outline_of
+from engines.registry import ENGINES, engine_named
 from engines.sizing import format_bytes
 from gateway.cli.planning import DryRun, Offer, VariantPlan, dry_run
 from gateway.cli.source import config_from
 from gateway.config.errors import ConfigError
+from gateway.config.load import parse_config
+from gateway.config.schema import Config
 from gateway.config.units import parse_size
 from gateway.telemetry.logs import printable
 
@@ -39,7 +43,7 @@ def plan(
     Parameters
     ----------
     weights
-        Forms of one model, as for `serve`.
+        Files, folders or repositories, as for `serve`. A config.json with no weights will do too.
     config
         A configuration file, in place of weights.
     vram
@@ -52,7 +56,7 @@ def plan(
     """
     cards = [_size("--vram", size) for text in vram for size in text.split(",")] if vram else None
     ram_bytes = None if ram is None else _size("--ram", ram)
-    result = dry_run(config_from(weights, config), cards, ram_bytes)
+    result = dry_run(_config(weights, config), cards, ram_bytes)
     if json:
         print(dumps(_json(result), indent=2))
     else:
@@ -60,6 +64,24 @@ def plan(
     # Finding that nothing fits is a success. Being unable to read any weights is not.
     if all(each.resolved.spec_error for each in result.variants):
         raise SystemExit(1)
+
+
+def _config(weights: Sequence[str], config: Path | None) -> Config:
+    files = [lone_config(source) for source in weights]
+    if config or not any(files):
+        return config_from(weights, config)
+    if not all(files):
+        raise ConfigError(
+            "Plan a config.json that has no weights apart from models that have them."
+        )
+    models = {}
+    for source, file in zip(weights, filter(None, files), strict=True):
+        form = outline_of(file).format
+        readers = (name for name in ENGINES if form in engine_named(name).traits.formats)
+        variants = {name: {"engine": name, "weights": str(file.absolute())} for name in readers}
+        name = file.resolve().parent.name if file.name == "config.json" else file.stem
+        models[source if name in models else name] = {"variants": variants}
+    return parse_config({"models": models}, "command line")
 
 
 def _size(flag: str, text: str) -> int:
@@ -86,13 +108,14 @@ def _json(result: DryRun) -> dict[str, object]:
 
 
 def _variant_json(planned: VariantPlan) -> dict[str, object]:
-    resolved, fit = planned.resolved, planned.now
+    resolved, fit, sized = planned.resolved, planned.now, planned.sized
     spec, info = resolved.spec, resolved.info
     if not isinstance(fit, Fit):
         fit = Fit(
             devices=(),
             footprint={},
-            context=spec.context,
+            context=sized.context if isinstance(sized, Fit) else spec.context,
+            request_kv_bytes=sized.request_kv_bytes if isinstance(sized, Fit) else 0,
             slots=spec.slots or 0,
             weights_bytes=info.loaded_bytes if info else 0,
         )
@@ -108,6 +131,8 @@ def _variant_json(planned: VariantPlan) -> dict[str, object]:
         "devices": [device.name for device in fit.devices],
         "weights_bytes": fit.weights_bytes,
         "kv_bytes": fit.kv_bytes,
+        "request_kv_bytes": fit.request_kv_bytes,
+        "unknown": info.unknown if info else (),
         "device_bytes": sum(fit.footprint.get(device.name, 0) for device in fit.devices),
         "host_bytes": fit.spilled_bytes,
         "footprint": dict(fit.footprint),

@@ -6,7 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+from engines.errors import EngineError
 from engines.fit import Device, DeviceKind, Fit, NoFit
+from engines.headers import converted
+from engines.headers.outline import lone_config, outline_of
+from engines.model_info import Format
 from engines.progress import Progress
 from engines.sizing import format_bytes
 from gateway.cluster import cluster_backend
@@ -16,6 +20,9 @@ from gateway.memory.variant import ResolvedVariant, resolve
 from gateway.runtime.registry import roles
 from gateway.scheduling.placement import fit_beside
 from gateway.scheduling.types import MemoryReading, Role
+
+_BOUNDLESS_BYTES = 2**50
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -37,12 +44,28 @@ class VariantPlan:
     """On devices that nothing else is using."""
 
     @property
+    def sized(self) -> Fit | NoFit:
+        """As it would run now, or if it would not, with all the memory that it could want."""
+        boundless = dict.fromkeys(self.resolved.devices, _BOUNDLESS_BYTES)
+        return self.now if isinstance(self.now, Fit) else self.resolved.fit(boundless)
+
+    @property
     def remarks(self) -> Iterator[str]:
         """Whole sentences: the verdict first, then all that a user should know before starting."""
         now, info = self.now, self.resolved.info
         yield now.reason
         if isinstance(now, Fit) and (rest := [c for c in now.compromises if c not in now.reason]):
             yield f"To fit: {', '.join(rest)}."
+        if isinstance(now, NoFit) and isinstance(fit := self.sized, Fit) and fit.request_kv_bytes:
+            size = format_bytes(fit.request_kv_bytes)
+            yield f"One request of {fit.context:,} tokens would take {size} of cache."
+        if info and info.unknown:
+            named = ", ".join(info.unknown[:_MOST_NAMED])
+            yield (
+                f"The figure for its cache is a bound, since Gearshift does not understand {named}"
+                f"{' and more' if info.unknown[_MOST_NAMED:] else ''}. Where the engine can fit "
+                "itself to memory, it is left to."
+            )
         if isinstance(self.alone, Fit) and (
             isinstance(now, NoFit) or now.pace < 0.9 * self.alone.pace
         ):
@@ -85,7 +108,23 @@ def dry_run(
     devices = {name: offer.device for name, offer in offers.items()}
     with ThreadPoolExecutor() as threads:
         pending = [threads.submit(resolve, spec, each, devices) for spec, each in specs_of(config)]
-    return DryRun(offers, problems, _fit_all(config, [each.result() for each in pending], offers))
+    variants = [_outlined(each.result()) for each in pending]
+    return DryRun(offers, problems, _fit_all(config, variants, offers))
+
+
+def _outlined(resolved: ResolvedVariant) -> ResolvedVariant:
+    """If it has a model's config.json but no weights, it can be sized, though not started."""
+    spec = resolved.spec
+    if resolved.info or not (file := spec.weights and lone_config(spec.weights)):
+        return resolved
+    try:
+        resolved.engine.validate(spec)
+        info = outline_of(file)
+        info = converted(info) if Format.GGUF in resolved.engine.traits.formats else info
+    except EngineError as error:
+        return replace(resolved, spec_error=str(error))
+    lack = f"{spec.weights} has no weights, so their size is estimated, and it cannot be served."
+    return replace(resolved, info=info, spec_error=None, missing_engine=lack)
 
 
 async def _on_cluster(config: Config, ray_address: str) -> DryRun:

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from engines.llamacpp import sizing as llamacpp
-from engines.sizing import DRIVER_BYTES, GIB, MIB, Layout
+from engines.sizing import DRIVER_BYTES, GIB, MIB
 from engines.vllm import sizing as vllm
+from engines.vllm.pool import Pool
 from tests.support.made_up import LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, TINY, Model
 
 GLM_32B = Model(
@@ -95,7 +96,9 @@ def test_llamacpp_compute_buffers_are_covered(info_of, fit_on, model, context, a
     [(LLAMA_70B, 1, 1381 * 16, 6.74), (replace(QWEN3_30B_A3B, layers=94), 4, 178_880, 8.11)],
 )
 def test_vllm_kv_is_within_two_percent(info_of, model, shards, tokens, gib):
-    size = Layout(2, 2, 16, shards=shards).request_bytes(info_of(model, "fp8"), tokens)
+    caches = [layer.cache for layer in info_of(model, "fp8").layers]
+    pool = Pool(caches=caches, element_bytes=2, in_flight_tokens=0, shards=shards)
+    size = pool.request_bytes(tokens)
     assert size / GIB == pytest.approx(gib, rel=0.02)
 
 

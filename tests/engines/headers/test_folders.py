@@ -6,7 +6,7 @@ import pytest
 
 from engines.errors import BadWeights
 from engines.headers import converted, inspect, read_model_info
-from engines.model_info import Cache, Format
+from engines.model_info import Cache, Format, Recurrence
 from engines.sizing import GIB, MIB
 from engines.spec import Spec, Task
 from engines.templates.named import by_tools
@@ -81,13 +81,15 @@ def test_layer_types_give_windows_and_recurrence(tmp_path):
         linear_num_value_heads=48,
         linear_value_head_dim=128,
     )
-    state = Cache(state_size=3 * (6144 + 2 * 16 * 128) + 128 * 6144)
+    conv = 3 * (6144 + 2 * 16 * 128)
+    state = Cache(state_size=conv + 128 * 6144, conv_size=conv, recurrence=Recurrence.DELTA_NET)
     expected = [Cache(1, 128, 128, 512), state, Cache(1, 128, 128)]
     assert [layer.cache for layer in info.layers] == expected
 
 
 def test_mla_stores_one_latent_vector(tmp_path):
-    assert tiny(tmp_path, kv_lora_rank=512, qk_rope_head_dim=64).caches == {Cache(1, 576): 2}
+    info = tiny(tmp_path, model_type="deepseek_v3", kv_lora_rank=512, qk_rope_head_dim=64)
+    assert info.caches == {Cache(1, 576): 2}
 
 
 def test_a_multimodal_model_is_sized_by_its_text_part(tmp_path):

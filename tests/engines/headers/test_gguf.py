@@ -63,8 +63,31 @@ def test_a_window_pattern_may_be_built_into_llamacpp(tmp_path):
     assert [layer.cache.window for layer in info.layers] == [*[1024] * 5, None] * 2
 
 
-def test_a_window_without_a_pattern_is_ignored_as_llamacpp_ignores_it(tmp_path):
-    assert tiny(tmp_path, "phi3", attention__sliding_window=2047).caches == {Cache(1, 128, 128): 2}
+def test_a_built_in_pattern_may_begin_with_its_full_layer_or_have_a_built_in_window(tmp_path):
+    laguna = tiny(tmp_path / "a", "laguna", 4, attention__sliding_window=512)
+    assert [layer.cache.window for layer in laguna.layers] == [None, 512, 512, 512]
+    llama4 = tiny(tmp_path / "b", "llama4", 4)
+    assert [layer.cache.window for layer in llama4.layers] == [8192, 8192, 8192, None]
+
+
+@pytest.mark.parametrize(
+    ("keys", "named", "cache"),
+    [
+        ({"attention__sliding_window": 2047}, "which layers have the", Cache(1, 128, 128)),
+        ({"attention__kv_source_map": [0, 0]}, "`attention.kv_source_map`", Cache(1, 128, 128)),
+        ({"full_attention_interval": 2}, "the state of its recurrent", Cache(1, 128, 128)),
+        ({"num_loops": 3}, "layers that are run more than once", Cache(3, 128, 128)),
+        ({"attention__head_count_kv": 0}, "its attention heads", Cache(1, 256, 256)),
+    ],
+)
+def test_what_is_not_understood_is_named_and_counted_in_full(tmp_path, keys, named, cache):
+    info = tiny(tmp_path, "new_family", **keys)
+    assert (info.unknown[0][: len(named)], info.caches) == (named, {cache: 2})
+
+
+def test_an_indexer_has_a_cache_in_the_layers_that_do_not_share_one(tmp_path):
+    info = tiny(tmp_path, attention__indexer__key_length=128, attention__indexer__types=[1, 0])
+    assert ([layer.cache.index_size for layer in info.layers], info.unknown) == ([128, 0], ())
 
 
 def test_layers_that_share_a_cache_store_nothing(tmp_path):
@@ -74,7 +97,7 @@ def test_layers_that_share_a_cache_store_nothing(tmp_path):
 
 def test_layers_without_kv_heads_are_recurrent(tmp_path):
     info = tiny(tmp_path, "lfm2", attention__head_count_kv=[0, 2], shortconv__l_cache=3)
-    assert [layer.cache for layer in info.layers] == [Cache(state_size=512), Cache(2, 128, 128)]
+    assert [(each.cache.state_size, each.cache.heads) for each in info.layers] == [(512, 0), (0, 2)]
 
 
 def test_head_size_defaults_to_width_over_heads(tmp_path):

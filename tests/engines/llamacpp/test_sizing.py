@@ -5,9 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.fit import Fit, NoFit
+from engines.headers import converted
 from engines.llamacpp import sizing as llamacpp
 from engines.sizing import GIB
 from engines.spec import Speculation, Task
+from tests.support import configs
 from tests.support.made_up import LLAMA_3B, LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, TINY
 
 
@@ -158,3 +160,23 @@ def test_a_fit_stays_within_its_room_and_loses_no_weights(info_of, fit_on, model
         assert all(size <= room[name] * GIB for name, size in fit.footprint.items())
         assert sum(fit.footprint.values()) > fit.weights_bytes + fit.kv_bytes
         assert fit_on(llamacpp, info_of(model), *[c + 1 for c in cards], ram=99).pace >= fit.pace
+
+
+def test_checkpoints_are_few_and_are_counted_in_ram(info_of, fit_on, tmp_path):
+    gemma = converted(configs.outline(tmp_path, configs.GEMMA_3_27B))
+    fit = fit_on(llamacpp, gemma, 80)
+    each_bytes = 52 * 1536 * 16 * 512  # windowed layers, tokens, heads, and bytes for a head
+    assert (fit.options["checkpoints"], fit.deferred_bytes) == (2, 2 * 4 * each_bytes)
+    assert fit.footprint["host"] > fit.deferred_bytes
+    chosen = fit_on(llamacpp, gemma, 80, args=("--ctx-checkpoints", "5"))
+    assert chosen.deferred_bytes == 5 * 4 * each_bytes
+    tight = fit_on(llamacpp, gemma, 80, ram=4)
+    assert tight.options["checkpoints"] == 0 and "too little RAM" in tight.compromises[0]
+    assert "checkpoints" not in fit_on(llamacpp, info_of(LLAMA_8B), 80).options
+
+
+def test_a_window_is_counted_in_full_until_llamacpp_is_known_to_apply_it(fit_on, tmp_path):
+    known = converted(configs.outline(tmp_path, configs.GEMMA_3_27B))
+    new = replace(known, architecture="new_family")
+    assert fit_on(llamacpp, new, 80).kv_bytes == 62 * 32768 * 16 * 512
+    assert fit_on(llamacpp, known, 80).kv_bytes < fit_on(llamacpp, new, 80).kv_bytes / 3

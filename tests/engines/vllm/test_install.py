@@ -1,3 +1,4 @@
+import re
 import sys
 from importlib import metadata
 
@@ -62,3 +63,19 @@ def test_the_pinned_wheel_resolves(tmp_path):
     plan = []
     uv("pip", "install", "--dry-run", "--python", python, *vllm.requirements(), consume=plan.append)
     assert f" + vllm=={vllm.VERSION}" in plan
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_extras_are_downloaded_if_they_can_be(wheel, program, monkeypatch, tmp_path, status):
+    monkeypatch.setattr(vllm, "nvidia", lambda: Nvidia((13, 1), ((8, 9),)))
+    monkeypatch.setattr(vllm, "toolchain_warning", lambda: None)
+    installed = []
+    vllm.install(Recorder())
+    site = vllm.find(None).parents[1] / "lib/python3.12/site-packages"
+    (site / f"vllm-{vllm.VERSION}.dist-info").mkdir(parents=True)
+    monkeypatch.setattr(vllm.packages, "uv", lambda *words: installed.append(words[-1]))
+    program(vllm.find(None), f'echo "$1 $(command -v uv)" > {tmp_path}/ran; exit {status}')
+    report = vllm.install(Recorder())
+    assert "is installed" in report and installed == ["cohere-melody>=0.14"]
+    assert ("could not be downloaded" in report) == bool(status)
+    assert re.fullmatch(r"download-kernels /.*/uv\n", (tmp_path / "ran").read_text())

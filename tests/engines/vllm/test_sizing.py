@@ -14,7 +14,8 @@ TOKEN_BYTES = 128 * 1024  # of Llama 3 8B
 def test_the_fraction_is_of_the_total_and_within_what_is_free(info_of, fit_on):
     fit = fit_on(vllm, info_of(LLAMA_8B, "awq"), 14, card_total=24)
     assert fit.footprint["gpu0"] == 14 * GIB
-    assert fit.options["memory_fraction"] == 0.562  # 14 GiB, less the driver's half, of 24
+    assert fit.options["memory_fraction"] == 0.222  # the weights
+    assert fit.options["whole_fraction"] == 0.562  # 14 GiB, less the driver's half, of 24
 
 
 def test_it_takes_no_more_cache_than_its_slots_can_use(info_of, fit_on):
@@ -29,6 +30,11 @@ def test_a_smaller_cache_is_no_compromise_while_it_is_useful(info_of, fit_on):
     assert large.kv_bytes > 3 * small.kv_bytes
     assert large.compromises == small.compromises == ()
     assert tight.compromises == (f"slots lowered to {tight.slots}",)
+
+
+def test_slots_are_a_power_of_two_so_that_a_restart_finds_its_compiled_model(info_of, fit_on):
+    fits = (fit_on(vllm, info_of(LLAMA_8B, "awq"), 8 + n / 10, context=2048) for n in range(40))
+    assert {fit.slots for fit in fits} == {8, 16, 32, 64}
 
 
 def test_context_and_then_graphs_go_before_it_gives_up(info_of, fit_on):
@@ -101,5 +107,5 @@ def test_on_a_cpu_the_cache_is_bounded_or_as_the_user_says(info_of, fit_on):
 def test_a_fit_stays_within_its_room_and_holds_one_request(info_of, fit_on, card, model):
     fit = fit_on(vllm, info_of(model, "awq"), card, card_total=40)
     if isinstance(fit, Fit):
-        assert fit.options["memory_fraction"] * 40 * GIB < fit.footprint["gpu0"] <= card * GIB
+        assert fit.options["whole_fraction"] * 40 * GIB < fit.footprint["gpu0"] <= card * GIB
         assert fit.kv_bytes >= fit.context * model.layers * model.kv_heads * 512
