@@ -109,14 +109,20 @@ def _last_marker(text: str, closer: str) -> str:
     return text[markers[-2 if shared else -1].start() :]
 
 
+def _after_header(markup: Markup, turn: str) -> str:
+    header = markup.header
+    return turn.removeprefix(header if turn.startswith(header) else header.rstrip())
+
+
 def _after_preamble(markup: Markup, turn: str) -> str:
     """What is left of a turn after its header, and any empty reasoning and empty content."""
-    rest = turn.removeprefix(markup.header)
+    rest = _after_header(markup, turn)
     reasoning, opener = markup.reasoning, markup.content.opener
     for part in (reasoning.opener, reasoning.closer, opener, reasoning.closer if opener else ""):
         if part.strip() and rest.lstrip().startswith(part.strip()):
             rest = rest.lstrip().removeprefix(part.strip())
-    return rest.lstrip("\n")
+    # One space may belong to the next word, as in ` to=functions`. More is layout.
+    return rest.lstrip() if rest[:2].isspace() else rest.lstrip("\n")
 
 
 def _endings(samples: Samples, markup: Markup, after: str) -> tuple[str, ...]:
@@ -144,7 +150,7 @@ def _with_calls(samples: Samples, markup: Markup, *, closes_last_turn: bool) -> 
         message = call_samples.message({})
         last = samples.turn(message)
         # A turn with calls may have an ending of its own, such as gpt-oss's `<|call|>`.
-        if any(ending in last.removeprefix(markup.header) for ending in markup.endings):
+        if any(ending in _after_header(markup, last) for ending in markup.endings):
             own = []
         elif closes_last_turn:
             own = atoms(calls.closer)[-1:]
@@ -154,18 +160,19 @@ def _with_calls(samples: Samples, markup: Markup, *, closes_last_turn: bool) -> 
         learnt = replace(
             markup,
             calls=replace(calls, closer=_before(endings, calls.closer)),
+            sample_call=call_samples.one(),
             endings=markup.endings + endings,
         )
         ends_early = any(ending in text for ending in learnt.endings for text in learnt.texts())
         if not ends_early and _parses_back(samples, learnt, call_samples):
             return learnt
-    return markup
+    return replace(markup, sample_call=CallSamples(turn).one())
 
 
 def _parses_back(samples: Samples, markup: Markup, call_samples: CallSamples) -> bool:
     assert markup.calls
     sent = [ARGUMENTS, {}] if markup.calls.separator else [ARGUMENTS]
-    turn = samples.turn(call_samples.message(*sent)).removeprefix(markup.header)
+    turn = _after_header(markup, samples.turn(call_samples.message(*sent)))
     tools = Tools(dict.fromkeys(NAMES, PARAMETERS))
     parser = Parser(markup, tools=tools, endings=frozenset(markup.endings))
     delta = parser.feed(turn, last=True)

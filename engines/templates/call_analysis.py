@@ -43,13 +43,16 @@ class _Unknown(Exception):
 class CallSamples:
     turn: Callable[[Message], str]
     """Renders a turn, and leaves out all before its content and its ending."""
-    as_text: bool
-    named_by_id: bool
+    as_text: bool = False
+    named_by_id: bool = False
 
     def message(self, *arguments: Mapping[str, Any], content: str = "") -> Message:
         named = [f"functions.{name}:{index}" for index, name in enumerate(NAMES)]
         calls = tool_calls(arguments, as_text=self.as_text, ids=named if self.named_by_id else IDS)
         return assistant(content) | {"tool_calls": calls}
+
+    def one(self) -> str:
+        return self.markup({_KEYS[0]: _WORD})
 
     def markup(self, *arguments: Mapping[str, Any], content: str = "") -> str:
         """The rendered calls, with placeholders for their names, ids and numbers."""
@@ -72,7 +75,7 @@ def candidates(turn: Callable[[Message], str]) -> Iterator[tuple[CallMarkup, Cal
 
 def _calls(samples: CallSamples) -> CallMarkup:
     arguments = {_KEYS[0]: _WORD}
-    one = samples.markup(arguments)
+    one = samples.one()
     if repr(arguments) in one:  # It was expecting a string.
         raise _Unknown
     if found := _JSON.search(one):
@@ -133,16 +136,22 @@ def _tagged(samples: CallSamples) -> tuple[str, str, TaggedArguments]:
     known = {kind: found for kind, sample in _VALUES.items() if (found := around(*sample))}
     if not all(kind in known and known[kind].opener.strip() for kind in ("string", "number")):
         raise _Unknown
+    if known["number"] == known["string"] and (quote := known["number"].closer) in ("'", '"'):
+        # The template quotes every value, and the model only its strings.
+        unquoted = Delimiters(known["number"].opener.removesuffix(quote))
+        known = dict.fromkeys(_VALUES, unquoted) | {"string": known["string"]}
     item = ""
     if "array" not in known:
         nested = samples.markup({_KEYS[0]: [_NUMBER]})
         tag = re.search(rf"(\w+){re.escape(known['number'].opener)}{_NUMBER}", nested)
         item = tag[1] if tag else ""
+    backwards = samples.markup(dict.fromkeys(reversed(_KEYS), _WORD))
     tagged = TaggedArguments(
         before_key=before_key,
         separator=separator,
         values={kind: known.get(kind, known["number"]) for kind in _VALUES},
         escaped=around(_NEEDS_ESCAPING, re.escape(_NEEDS_ESCAPING)) or known["string"],
+        sorted_keys=backwards.find(_KEYS[0]) < backwards.find(_KEYS[1]),
         item=item,
     )
     return start.removesuffix(before_key), closer, tagged

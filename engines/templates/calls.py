@@ -67,10 +67,13 @@ class CallPatterns:
             yield opener
 
     def _shortened(self, opener: str) -> Iterator[str]:
-        """Other ways to begin: without the marker that opens the list of calls, or in a header."""
+        """Other ways to begin: with a word or the first marker left out, or inside a header."""
         if self.keys:
             return
         before = opener[: opener.rindex(NAME)]
+        if prefix := re.search(r">(\w+)[:.]$", before):  # such as `call:` and `functions.`
+            head, tail = opener[: prefix.start(1)], opener[prefix.end(1) :]
+            yield from (head + tail, head + tail[1:])
         if "<" in before[1:] and self.tagged:
             yield opener[before.rindex("<") :]
         elif len(markers := list(MARKER.finditer(before))) > 1:

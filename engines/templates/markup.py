@@ -53,6 +53,7 @@ class TaggedArguments:
     """What stands around a value of each JSON type, from the end of its key."""
     escaped: Delimiters
     """What stands around a string that holds markup, such as XML's CDATA."""
+    sorted_keys: bool
     item: str = ""
     """The key of an array's items, if arrays and objects are nested tags."""
 
@@ -106,6 +107,8 @@ class Markup:
     """With reasoning switched on, the prompt begins it."""
     content: Delimiters = Delimiters()
     shows_tools: bool = False
+    sample_call: str = ""
+    """How the template prints a call to `NAME` with an argument, even if that cannot be parsed."""
     calls: CallMarkup | None = None
     """`None` unless the template shows the tools, and its own calls were parsed back exactly."""
     endings: tuple[str, ...] = ()

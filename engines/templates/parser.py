@@ -52,8 +52,11 @@ class _Patterns:
 
         parts = thought + thought_end + answer
         self.at_start = parts + calls + headers
-        # Where content is not marked out, reasoning's markers inside it are only mentioned.
-        self.in_content = searched(calls + (parts if answer else [])) + answer_end + ends + strays
+        # Inside bare content, a marker of reasoning that is ordinary text is only a mention.
+        is_marked = answer or any(token in reasoning.opener for token in control)
+        self.in_content = (
+            searched(calls + (parts if is_marked else [])) + answer_end + ends + strays
+        )
         self.before_reasoning = thought
         self.in_reasoning = thought_end + ends + strays
         self.calls_in_reasoning = searched(calls)

@@ -1,11 +1,13 @@
 """Made-up turns, rendered through a template to see what it writes around their words."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, TypeAlias
 
 from engines.templates.jinja import compile_template
+from engines.templates.markup import MARKER
 
 Message: TypeAlias = dict[str, Any]
 
@@ -41,6 +43,7 @@ _TOOLS = [
     {"type": "function", "function": {"name": name, "description": "-", "parameters": PARAMETERS}}
     for name in NAMES
 ]
+_words = re.compile(rf"{MARKER.pattern}|\w+|\S").finditer
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -70,10 +73,11 @@ class Samples:
         self.shows_tools = NAMES[0] in self._render([], tools=True, prompt=True)
         # A template that is only for tools fails without them.
         self._needs_tools = not self._render([], tools=False, prompt=True)
+        self._prompt = _after_question(self._render([], self._needs_tools, prompt=True))
 
     def prompt(self, *, thinking: bool | None = True, tools: bool = False) -> str:
         """With `thinking` as `None`, it is left to the template."""
-        return _after_question(self._render([], tools or self._needs_tools, True, thinking))
+        return self._aligned(self._render([], tools or self._needs_tools, True, thinking))
 
     def turn(self, message: Message, *, followed: bool = False) -> str:
         """If it is `followed` by the user or by a tool's result, up to where their words begin."""
@@ -87,7 +91,16 @@ class Samples:
         text = self._render([message, *rest], tools) or self._render(
             [assistant(reasoning="") | message, *rest], tools
         )
-        return _after_question(text).partition(NEXT)[0]
+        return self._aligned(text).partition(NEXT)[0]
+
+    def _aligned(self, text: str) -> str:
+        """Some templates indent a header in one branch only. This respaces it as the prompt."""
+        text, in_prompt, in_text = _after_question(text), 0, 0
+        for ours, other in zip(_words(self._prompt), _words(text), strict=False):
+            if ours[0] != other[0]:
+                break
+            in_prompt, in_text = ours.end(), other.end()
+        return self._prompt[:in_prompt] + text[in_text:]
 
     def _render(
         self, turns: list[Message], tools: bool, prompt: bool = False, thinking: bool | None = True

@@ -66,8 +66,9 @@ class TaggedReader:
         last = "".join(atoms(calls.closer.strip())[: alike + 1])
         closers = [Pattern(closer + AHEAD + after, expected=True) for after in (another, last)]
         # Where each tag has a line to itself, models sometimes forget the closer.
-        forgotten = (after for after in (another, calls.closer) if closer[0] == after[0] == "\n")
-        return closers + [Pattern(f"\n{AHEAD}{after.lstrip()}") for after in forgotten]
+        tags = [after for after in (another, calls.closer) if after.strip()]
+        forgotten = (tag.lstrip() for tag in tags if closer[0] == tag[0] == "\n")
+        return closers + [Pattern(f"\n{AHEAD}{tag}") for tag in forgotten]
 
     def read(self, scan: Scanner, parameters: Schema, sink: Sink) -> Read[None]:
         """Strings stream out as they come. Arguments that were cut off are left unclosed."""
@@ -93,7 +94,8 @@ class TaggedReader:
     def _value(
         self, scan: Scanner, form: _Form, element: _Element, root: Schema, sink: Sink
     ) -> Read[None]:
-        types = types_of(element.schema, root) if form.is_string is None else frozenset()
+        by_schema = form.is_string is None or self._tagged.quoted
+        types = types_of(element.schema, root) if by_schema else frozenset()
         if not form.closers:
             yield from scan.skip()
             yield from scan.value(element.text.append, quotes="'\"", raw_quote=self._raw_quote)
@@ -104,7 +106,8 @@ class TaggedReader:
                 if found.pattern in form.closers:
                     break
                 element.text.append(found.text)
-            value = unescaped("".join(element.text))
+            text = "".join(element.text)
+            value = typed(text, types) if types and "string" not in types else unescaped(text)
         elif form.is_string or types == {"string"}:
             sink('"')
             yield from scan.until(form.closers, lambda text: sink(string(text)[1:-1]))

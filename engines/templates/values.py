@@ -18,7 +18,8 @@ _TYPES = {
     dict: "object",
     type(None): "null",
 }
-_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null", "(": "[", ")": "]"}
+_CHOICES = ("anyOf", "oneOf", "allOf")
+_WORDS = {"True": "true", "False": "false", "None": "null", "(": "[", ")": "]"}
 _ESCAPE = re.compile(r"""\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.?)|["\x00-\x1f]""", re.S)
 # An unclosed string runs to the end, lest each of its quotes begin another search.
 _PARTS = r"""
@@ -36,8 +37,8 @@ def alternatives(schema: object, root: Schema) -> Iterator[Schema]:
         if not isinstance(one := pending.pop(), Mapping):
             yield {}
             continue
-        rest = {key: value for key, value in one.items() if key not in ("$ref", "nullable")}
-        choice = next((key for key in ("anyOf", "oneOf", "allOf") if one.get(key)), "")
+        rest = {key: value for key, value in one.items() if key not in _CHOICES}
+        choice = next((key for key in _CHOICES if one.get(key)), "")
         values = [one["const"]] if "const" in one else one.get("enum")
         if one.get("nullable") is True:
             pending += [{"type": "null"}, {**one, "nullable": False}]
@@ -45,7 +46,7 @@ def alternatives(schema: object, root: Schema) -> Iterator[Schema]:
             if reference not in followed:
                 followed.add(reference)
                 pending.append(_target(reference, root))
-        elif isinstance(branches := rest.pop(choice, None), list):
+        elif isinstance(branches := one.get(choice), list):
             pending += [{**rest, **b} for b in reversed(branches) if isinstance(b, Mapping)]
         elif isinstance(values, list):
             yield from ({"type": _TYPES[type(value)], "const": value} for value in values)
@@ -113,7 +114,7 @@ def typed(text: str, types: Collection[str] = (), raw_quote: str = "") -> str:
             return unescaped(quoted)
         if part["colon"]:
             return f"{string(part['word'].strip())}:"
-        return _WORDS.get(part[0].strip().lower(), part[0])
+        return _WORDS.get(part[0].strip(), part[0])
 
     quote = re.escape(raw_quote)
     raw = rf"{quote}(?P<raw>.*?)(?:{quote}|\Z)|" if raw_quote else ""

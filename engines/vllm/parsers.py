@@ -52,6 +52,7 @@ _CALLS: Mapping[str, tuple[str, ...]] = {
 # no past calls. The first whose marks are all in the template's source is taken.
 _MARKS: Mapping[tuple[str, ...], tuple[str, ...]] = {
     ("<|start_header_id|>", "ipython", '"parameters": '): ("llama3_json",),
+    ("<|header_start|>", '"parameters": '): ("llama4_json", "llama3_json"),
     ("<|header_start|>",): ("llama4_pythonic", "pythonic"),
     ("<|tool_call|>", "<|start_of_role|>"): ("granite",),
     ("<function_call>", "<|function_call_library|>"): ("granite-20b-fc",),
@@ -59,7 +60,7 @@ _MARKS: Mapping[tuple[str, ...], tuple[str, ...]] = {
     ("<|role_sep|>", "function"): ("gigachat3",),
     ("<|action_start|>", "<|plugin|>"): ("internlm",),
     ("<tool_calls>", "<|bom|>"): ("jamba",),
-    ("<tool_calls>", "<answer>"): ("hunyuan_a13b",),
+    ("<tool_calls>", "<|extra_0|>"): ("hunyuan_a13b",),
     ("<longcat_tool_call>",): ("longcat",),
     ("<dots_function_call>",): ("dots",),
     ("<start_function_call>",): ("functiongemma",),
@@ -185,10 +186,9 @@ def _tool_parsers(markup: Markup, template: str) -> tuple[str, ...]:
     marked = next(
         (names for marks, names in _MARKS.items() if all(m in template for m in marks)), ()
     )
-    if not (calls := markup.calls):
-        return marked
-    opener = calls.openers[0] + (calls.tagged.before_key if calls.tagged else "")
-    return _matching(_CALLS, opener) or (() if marked == ("hermes",) else marked)
+    # A call that is printed, and is not Hermes's, outweighs a mention of its tag.
+    is_other = marked == ("hermes",) and NAME in markup.sample_call
+    return _matching(_CALLS, markup.sample_call) or (() if is_other else marked)
 
 
 def _reasoning_parsers(markup: Markup, tools: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,8 +1,7 @@
 """Holds an answer to a constraint or to tool calls, with llguidance."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from engines.constraints.compiler import as_lark
 from engines.constraints.plain_schema import PlainSchema
@@ -85,24 +84,18 @@ class Grammar:
         assert self._markup.calls
         if not (tagged := self._markup.calls.tagged):
             return self._json({"type": "object", **parameters})
-        shapes = (
-            self._tagged(tagged, shape, parameters)
-            for shape in alternatives(parameters, parameters)
-        )
+        root = _plain({"type": "object", **parameters})
+        shapes = (self._tagged(tagged, shape, root) for shape in alternatives(root, root))
         return self._rule(" | ".join(shapes) or '""')
 
     def _tagged(self, tagged: TaggedArguments, shape: Schema, root: Schema) -> str:
-        """The arguments in their schema's order, of which any that is optional may be left out."""
-        properties, required = shape.get("properties"), shape.get("required")
-        properties = dict(properties) if isinstance(properties, Mapping) else {}
-        required = (
-            [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
-        )
-        properties |= {key: {} for key in required if key not in properties}
+        """The arguments in the order that the model knows. An optional one may be left out."""
+        properties, required = shape.get("properties", {}), shape.get("required", ())
+        keys = sorted(properties, key=str.lower) if tagged.sorted_keys else list(properties)
         first = rest = '""'
         separator = self._literal(tagged.separator)
-        for key, schema in reversed(properties.items()):
-            argument = self._rule(" | ".join(self._values(tagged, key, schema, root)))
+        for key in reversed(keys):
+            argument = self._rule(" | ".join(self._values(tagged, key, properties[key], root)))
             needed = key in required
             first = self._rule(f"{argument} {rest}" + ("" if needed else f" | {first}"))
             rest = self._rule(f"({separator} {argument}){'' if needed else '?'} {rest}")
@@ -112,7 +105,7 @@ class Grammar:
         self, tagged: TaggedArguments, key: str, schema: object, root: Schema
     ) -> Iterator[str]:
         """The ways to write one argument. What is not a plain string is written as JSON."""
-        definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
+        definitions = {"$defs": root.get("$defs", {})}
         for branch in list(alternatives(schema, root)) or [{}]:
             for kind in [branch["type"]] if branch else tagged.values:
                 is_text = kind == "string" and not tagged.quoted
@@ -128,18 +121,15 @@ class Grammar:
                     value, closer = string(branch["const"] + plain), "".join(rest)
                 else:
                     value = self._json({"type": kind, **branch, **definitions})
-                    if kind == "string" and branch.keys() <= {"type", "description", "title"}:
-                        value = f"({value} | {_SINGLE_QUOTED})"
+                    value = f"({' | '.join([value, *_in_python(kind, branch)])})"
                 yield f"{self._literal(opener)} {value} {self._literal(closer)}"
 
     def _text_until(self, closer: str, limits: str = "") -> str:
-        """Free text within `limits`, and the closer, which the text cannot hold."""
+        """Free text within `limits`, up to the first closer."""
         plain, *rest = self._apart.split(closer, maxsplit=1)
-        text = limits or _ANY_TEXT
-        if not rest:
-            text += f" & ~/(?s:.*){_escaped(closer.strip())}(?s:.*)/"
-        lexeme = self._rule(f"({text}) {json.dumps(plain if limits else plain.lstrip())}", "TEXT")
-        return f"{lexeme} {self._literal(''.join(rest))}"
+        lexeme = f"({limits or _ANY_TEXT}) {string(plain if limits else plain.lstrip())}"
+        text = self._rule(self._rule(lexeme, "TEXT"), lazy=not rest)
+        return f"{text} {self._literal(''.join(rest))}"
 
     def _json(self, schema: Schema) -> str:
         """A tool's schema was written to guide a model, and may say more than a grammar can."""
@@ -154,9 +144,9 @@ class Grammar:
             terms.append(self._terms.get(part) or string(part))
         return " ".join(terms)
 
-    def _rule(self, body: str, kind: str = "rule") -> str:
+    def _rule(self, body: str, kind: str = "rule", *, lazy: bool = False) -> str:
         name = f"{kind}{len(self._rules)}"
-        self._rules.append(f"{name}: {body}")
+        self._rules.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
         return name
 
 
@@ -164,13 +154,21 @@ def _optional(terms: str) -> str:
     return f"({terms})?" if terms else ""
 
 
-def _escaped(text: str) -> str:
-    return "".join(char if char.isalnum() else rf"\x{{{ord(char):x}}}" for char in text)
+def _in_python(kind: str, schema: Schema) -> list[str]:
+    """Some templates print values as Python does, so that is what their models have learnt."""
+    if kind == "string":
+        return [_SINGLE_QUOTED] if schema.keys() <= {"type"} else []
+    words = {"boolean": (True, False), "null": (None,)}.get(kind, ())
+    return [f'"{word}"' for word in words if word is schema.get("const", word)]
 
 
-def _limits(schema: Schema) -> str:
-    """A string's length, pattern and format, as regular expressions that must all match."""
-    plain = PlainSchema().write(read_shape(dict(schema), strict=False))
+def _plain(schema: Schema) -> Schema:
+    """The schema in a few keywords, with `allOf` merged, and each `format` as a `pattern`."""
+    return PlainSchema().write(read_shape(dict(schema), strict=False))
+
+
+def _limits(plain: Schema) -> str:
+    """A string's length and pattern, as regular expressions that must all match."""
     limits = [f"/{plain['pattern'][1:-1] or '()'}/"] if "pattern" in plain else []
     if "minLength" in plain or "maxLength" in plain:
         limits.append(f"/(?s:.{{{plain.get('minLength', 0)},{plain.get('maxLength', '')}}})/")

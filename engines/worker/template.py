@@ -33,15 +33,19 @@ class Template:
             variables.setdefault("enable_thinking", request.reasoning_effort != "none")
         if "enable_thinking" in variables:  # DeepSeek's and Kimi's templates have another name.
             variables.setdefault("thinking", variables["enable_thinking"])
+        variables |= {"add_generation_prompt": True, "bos_token": bos, "eos_token": eos}
+        variables.pop("tools", None)
         try:
-            return self.compiled.render(
-                variables,
-                messages=self.messages(request.messages),
-                tools=request.tools or None,
-                add_generation_prompt=True,
-                bos_token=bos,
-                eos_token=eos,
-            )
+            messages = self.messages(request.messages)
+            try:
+                return self.compiled.render(
+                    variables, messages=messages, tools=request.tools or None
+                )
+            except TypeError:
+                if request.tools:
+                    raise
+                # A template that is only for tools loops over them, which llama.cpp leaves unset.
+                return self.compiled.render(variables, messages=messages)
         except Refused:
             raise
         except Exception as error:  # A template can fail in any way that Python can.

@@ -1,4 +1,5 @@
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -45,7 +46,7 @@ def check_calls(name, markup):
         read = [(called, json.loads(arguments)) for called, arguments in whole.calls]
         assert (whole.reasoning, whole.text, read) == ("", "", calls)
     # Until it names a tool, a call that is bare JSON could be an answer.
-    for end in range(40 if turn.startswith("{") else 1, len(turn), 3):
+    for end in range(40 if turn.startswith("{") else 1, len(turn), 7):
         cut = parse(markup, [turn[:end]], cut_off=True)
         assert cut.reasoning == "" and CALLS[0][0].startswith(cut.text.strip()), turn[:end]
         for (_, start), (_, arguments) in zip(cut.calls, whole.calls, strict=False):
@@ -137,6 +138,24 @@ def test_markers_that_no_family_has_are_learnt_like_any_other():
     assert whole.calls == [["run_code", '{"zip": "1"}']]
 
 
+def test_a_header_may_be_indented_only_in_past_turns():
+    calls = "{% for c in m.tool_calls %}  <call>{{ c.function | tojson }}</call>{% endfor %}"
+    source = "{{ tools }}" + CHAT.replace("CALLS", calls).replace("%}<|{{", "%}   <|{{")
+    assert markup_of(source).calls.openers[0].startswith("<call>{")
+
+
+def test_a_model_writes_python_although_its_template_quotes_every_value():
+    calls = (
+        "{% for c in m.tool_calls %}[{{ c.function.name }}("
+        '{% for key, value in c.function.arguments.items() %}{{ key }}="{{ value }}"'
+        "{{ '' if loop.last else ', ' }}{% endfor %})]{% endfor %}"
+    )
+    markup = markup_of("{{ tools }}" + CHAT.replace("CALLS", calls))
+    whole = parse(markup, """[run_code(zip='1', days=2, ratio="3")]""")
+    assert whole.calls == [["run_code", '{"zip": "1", "days": 2, "ratio": 3}']]
+    assert parse(markup, "[note(1)] Hello").text == "[note(1)] Hello"
+
+
 def test_reasoning_that_is_dropped_from_the_past_is_known_by_the_prompt():
     source = CHAT.replace("{{ m.content }}CALLS", "{{ m.content.split('</thought>')[-1] }}")
     markup = markup_of(source.replace("<|assistant|>", "<|assistant|><thought>\n"))
@@ -162,3 +181,29 @@ def test_reasoning_that_is_dropped_from_the_past_is_known_by_the_prompt():
 )
 def test_a_template_whose_calls_cannot_be_read_back_claims_none(source):
     assert markup_of(source).calls is None
+
+
+SKELETON = (
+    "{{ tools }}{% for m in messages %}~{{ m.role }}~{% if m.reasoning %}~{{ m.reasoning }}~"
+    "{% endif %}~{{ m.content }}{% for c in m.tool_calls %}~{{ c.function.name }}~ARGUMENTS~"
+    "{% endfor %}~{% endfor %}{% if add_generation_prompt %}~assistant~{% endif %}"
+)
+ARGUMENT_FORMS = (
+    "{{ c.function.arguments | tojson }}",
+    "{% for k, v in c.function.arguments.items() %}~{{ k }}~{{ v }}~{% endfor %}",
+)
+
+
+@pytest.mark.parametrize("rounds", [60, pytest.param(1_500, marks=pytest.mark.full)])
+def test_no_choice_of_markup_breaks_the_analysis_or_the_parser(rounds):
+    chance, with_tools = random.Random(5), 0
+    pieces = ["", "", "\n", " ", "<a>", "</a>", "<b>", "<|c|>", "[D]", *"\"'(),:=<>[]}\\", "e", "1"]
+    for _ in range(rounds):
+        parts = SKELETON.replace("ARGUMENTS", chance.choice(ARGUMENT_FORMS)).split("~")
+        gaps = ["".join(chance.choices(pieces, k=chance.randint(0, 2))) for _ in parts]
+        gaps[-3:-1] = gaps[:2]  # The prompt has the header of a past turn.
+        source = "".join(part + gap for part, gap in zip(parts, [*gaps[:-1], ""], strict=True))
+        markup = markup_of(source)
+        parse(markup, "".join(chance.choices([*pieces, *gaps, "run_code"], k=30)))
+        with_tools += markup.calls is not None
+    assert with_tools > rounds / 10

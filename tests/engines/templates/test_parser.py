@@ -178,6 +178,11 @@ def test_a_control_token_out_of_place_is_left_out():
     assert parse('<tool_call>{"name": 3}', HERMES, control=control) == ("", '{"name": 3}', [])
 
 
+def test_reasoning_that_a_control_token_opens_may_follow_content():
+    written, control = "So.<|channel>thought\nHm.<channel|>", frozenset({"<|channel>"})
+    assert parse(written, "google-gemma-4-31B-it", control=control) == ("Hm.", "So.", [])
+
+
 def test_a_continued_answer_keeps_its_first_space_and_begins_nothing_anew():
     assert parse(f" <think>{F}", LLAMA3, continuing=True) == ("", f" <think>{F}", [])
     assert parse(f" <tool_call>{F}", HERMES, continuing=True) == ("", "", [CALL])

@@ -74,6 +74,7 @@ def m3(body):
             {"s": 'a\n", n=1\\d', "t": "it's", "v": True},
         ),
         (LFM, "<|tool_call_start|>[f(s='print('hi')')]<|tool_call_end|>", {"s": "print('hi')"}),
+        (GEMMA, "<|tool_call>:f{s:Oslo}<tool_call|>", {"s": "Oslo"}),
         (M3, m3("<rows><item><id>1</id></item></rows>"), {"rows": [{"id": "1"}]}),
         (M3, m3("<rows></rows><o><o>1</o></o>"), {"rows": [], "o": {"o": 1}}),
         (

@@ -9,6 +9,7 @@ from engines.templates.values import typed, types_of
     ("text", "types", "value"),
     [
         ("null", {"string", "null"}, None),
+        ("none", {"string", "null"}, "none"),
         ("12", {"string", "null"}, "12"),
         ("12", {"string", "number"}, 12),
         ('"a"', {"string", "null"}, '"a"'),

@@ -37,6 +37,7 @@ FORECAST = UNIT | {
         **UNIT["properties"],
         "days": {"anyOf": [SMALL, {"type": "null"}]},
         "hours": {"type": "array", "items": SMALL, "maxItems": 2},
+        "on": {"type": "array", "items": {"type": "string", "format": "date"}, "maxItems": 1},
     }
 }
 
@@ -136,7 +137,7 @@ def check_samples(model, parallel, rounds):
         assert whole.calls and not whole.text
         for name, written in whole.calls:
             assert name in tools.parameters
-            jsonschema_rs.validate(FORECAST, json.loads(written))
+            jsonschema_rs.validate(FORECAST, json.loads(written), validate_formats=True)
         most = max(most, len(whole.calls))
     return most
 
@@ -144,6 +145,7 @@ def check_samples(model, parallel, rounds):
 def check_own_turn(model):
     """The grammar permits what the template itself prints, with reasoning if it prints that."""
     arguments = {"code": 'a < "b"\nc' if not quotes_strings(model) else "a", "days": 3}
+    arguments["dry_run"] = False
     calls = [("run_code", arguments), ("run_code", arguments)][
         : 2 if model.markup.calls.separator else 1
     ]
@@ -156,6 +158,7 @@ def check_own_turn(model):
         turn = turn.replace(empty_content + model.markup.reasoning.closer, "")
     # JSON is held to one layout, and Inkling's template prints another.
     turn = turn.replace('"code":"', '"code": "').replace(',"days":', ', "days": ')
+    turn = turn.replace(',"dry_run":', ', "dry_run": ')
     for ending in model.markup.endings:
         turn = turn.partition(ending)[0]
     turn = turn if model.markup.reasoning.opener[0] == "\n" else turn.lstrip("\n")
@@ -184,6 +187,22 @@ def test_a_special_token_may_be_only_part_of_a_tag(name, token):
     model = Model(name, [token])
     check_own_turn(model)
     assert check_samples(model, parallel=False, rounds=10) == 1
+
+
+def test_a_string_in_tags_may_have_a_great_length_limit():
+    model = Model(CODER)
+    parameters = {"properties": {"a": {"type": "string", "minLength": 2, "maxLength": 50_000}}}
+    lark = model.lark(Tools({"f": parameters}))
+    call = "<tool_call>\n<function=f>\n<parameter=a>\n{}\n</parameter>\n</function>\n</tool_call>"
+    assert model.permits(lark, call.format("a <b>\n" * 9))
+
+
+def test_arguments_in_tags_follow_every_part_of_their_schema():
+    model, parts = Model(CODER), [UNIT, {"properties": {"unit": {"const": "F"}}}]
+    tools = Tools({"f": {"allOf": parts, "$defs": UNIT["$defs"]}}, parallel=False)
+    assert model.sample(model.lark(tools), tools, random.Random(1)).calls == [
+        ["f", '{"unit": "F"}']
+    ]
 
 
 def test_parallel_calls_may_be_forced():

@@ -77,6 +77,10 @@ def test_a_broken_template_names_the_setting_that_replaces_it():
         Template("\n{% if %}")
 
 
+def test_a_template_that_is_only_for_tools_renders_a_chat_without_any():
+    assert "Hi<|im_end|>" in render(source_of("NousResearch-Hermes-3-Llama-3.1-8B-tool_use"))
+
+
 def test_either_name_for_thinking_reaches_the_template():
     assert render("{{ enable_thinking }} {{ thinking }}", reasoning_effort="none") == "False False"
 
