@@ -19,6 +19,7 @@ _MTP_POSITIONS = 8
 class ExLlamaV3Driver(ExLlamaDriver):
     def __init__(self, options: WorkerOptions) -> None:
         super().__init__(options)
+        self._checkpoint_bytes = options.checkpoint_mib * 2**20
         config = library.Config.from_directory(str(options.weights))
         config.override_dynamic_seq_len(self.context)
         self._model = library.Model.from_config(config)
@@ -75,6 +76,7 @@ class ExLlamaV3Driver(ExLlamaDriver):
             cache=self._cache,
             tokenizer=self._tokenizer,
             max_batch_size=self.slots,
+            recurrent_cache_size=self._checkpoint_bytes,
             draft_model=self._draft,
             draft_cache=self._draft_cache,
             num_draft_tokens=self._draft_tokens,

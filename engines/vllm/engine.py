@@ -181,6 +181,11 @@ def _environment(vllm: VllmInstall, launch: Launch) -> dict[str, str]:
     # FlashInfer's sampler is compiled on first use, which fails where there is only a driver.
     if not shutil.which("nvcc") and _SAMPLER not in os.environ:
         env[_SAMPLER] = "0"
+    # It takes sentence-transformers' `max_seq_length`, which is only where that library truncates,
+    # for the most positions that the model has.
+    info, context = launch.info, launch.fit.context or 0
+    if info and info.task is not Task.CHAT and context <= info.trained_context:
+        env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     if not launch.spec.trust_remote_code:
         env["HF_HUB_OFFLINE"] = "1"
     if not flags.spans_nodes(launch):  # Its workers would otherwise listen on the network.
