@@ -118,7 +118,6 @@ def _ask(python, script, cases):
         asked.write_text(json.dumps(cases))
         env = {"HF_HUB_OFFLINE": "1", "VLLM_CACHE_ROOT": scratch, "VLLM_NO_USAGE_STATS": "1"}
         env = {**os.environ, **env, "OMP_NUM_THREADS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
-        env["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # the default wherever Triton has a GPU
         command = [python, NO_GPU / script, asked, answered]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -90,6 +90,8 @@ from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import WorkerBase
 
 registry._run_in_subprocess = lambda inspect: inspect()
+vllm.config.ReasoningConfig.initialize_token_ids = lambda *_: None  # It needs a tokenizer.
+vllm.config.vllm.HAS_TRITON = True  # as with a GPU, where it decides which model runner is used
 parser, serve = FlexibleArgumentParser(), ServeSubcommand()
 serve.subparser_init(parser.add_subparsers(dest="subparser"))
 
