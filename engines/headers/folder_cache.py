@@ -193,13 +193,20 @@ def _attention(model: Fields, index: int, outputs: Counter[str], *, windowed: bo
 
 def _projection_outputs(tensors: Mapping[str, Tensor]) -> dict[int, Counter[str]]:
     """How many numbers each layer's attention projections give for a token."""
+    # A head for multi-token prediction or an encoder of sound has layers too, but far smaller.
+    layers = {name: match for name in tensors if (match := LAYER.match(name))}
+    stacks = Counter[str]()
+    for name, layer in layers.items():
+        stacks[name[: layer.start(1)]] += tensors[name].size_bytes
+    main = max(stacks, key=stacks.__getitem__, default="")
+
     found: dict[int, dict[str, tuple[str, int]]] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        if (part := _PROJECTION.search(name)) and (layer := LAYER.match(name)):
+    for name, layer in layers.items():
+        if name.startswith(main) and (part := _PROJECTION.search(name)):
+            shape = tensors[name].shape
             # GPTQ, AWQ and EXL2 store inputs by outputs, and bitsandbytes one flat column.
-            rows_first = part[2] in ("weight", "weight_packed")
-            if part[2] == "svh" or (len(tensor.shape) == 2 and tensor.shape[1] > 1):
-                size = sum(tensor.shape[:1] if rows_first else tensor.shape[-1:])
+            if len(shape) == (1 if part[2] == "svh" else 2) and shape[-1] > 1:
+                size = shape[0] if part[2] in ("weight", "weight_packed") else shape[-1]
                 found[int(layer[1])][name[: part.end(1)]] = part[1], size
     outputs: dict[int, Counter[str]] = defaultdict(Counter)
     for index, projections in found.items():

@@ -40,12 +40,12 @@ def _memory(line: CommandLine, launch: Launch) -> None:
     fits_itself = unsure and (not line.help or "-1 or 'auto'" in " ".join(line.help.split()))
     line.require("--max-model-len", -1 if fits_itself else fit.context)
     line.require("--max-num-seqs", fit.slots)
-    sized = line.offers("--kv-cache-memory-bytes")
+    sized = "kv_cache_bytes" in options and line.offers("--kv-cache-memory-bytes")
     line.require(
         "--gpu-memory-utilization", options["memory_fraction" if sized else "whole_fraction"]
     )
-    if "kv_cache_bytes" in options and not line.is_given("--gpu-memory-utilization"):
-        line.prefer("--kv-cache-memory-bytes", options["kv_cache_bytes"])
+    if sized and not line.is_given("--gpu-memory-utilization"):
+        line.require("--kv-cache-memory-bytes", options["kv_cache_bytes"])
     if "kv_cache" in options:
         line.require("--kv-cache-dtype", options["kv_cache"])
     if "dtype" in options:

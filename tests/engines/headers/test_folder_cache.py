@@ -16,7 +16,7 @@ BASE = {
     "max_position_embeddings": 32768,
 }
 MAMBA = {"mamba_d_state": 16, "mamba_d_conv": 4, "mamba_expand": 2}
-FULL, WINDOW = Cache(2, 64, 64), Cache(2, 64, 64, 128)
+FULL = Cache(2, 64, 64)
 
 
 def read(config, shapes=None):
@@ -93,6 +93,7 @@ def test_the_number_of_layers_may_be_left_to_their_list():
 )
 def test_tensors_say_what_the_configuration_leaves_out_or_understates(part, shape):
     shapes = {f"model.layers.{n}.self_attn.{p}_proj.{part}": shape for n in (0, 1) for p in "kv"}
+    shapes[f"mtp.layers.0.self_attn.k_proj.{part}"] = shape
     shapes["model.embed_tokens.weight"] = (1000, 512)
     silent = read({"model_type": "llava", "text_config": {"model_type": "llama"}}, shapes)
     assert (silent.width, silent.vocabulary) == (512, 1000)
