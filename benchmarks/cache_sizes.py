@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.targets import Targets
-from engines.exllama.buffers import Buffers
+from engines.exllama.buffers import ExLlamaBuffers
 from engines.sizing import MIB, Rung
 from tests.support.configs import outline
 from tests.support.engine_sizes import H100, ask_exllama, ask_vllm, vllm_launch
@@ -29,7 +29,7 @@ def main(folder: Path) -> None:
         plans = [
             (
                 each.files.weights,
-                Buffers(info=each.info, rung=Rung(each.fit.context, 1, "fp16"), v3=True),
+                ExLlamaBuffers(info=each.info, rung=Rung(each.fit.context, 1, "fp16"), v3=True),
             )
             for each in launches.values()
         ]

@@ -31,7 +31,7 @@ _V3_WINDOWS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Buffers:
+class ExLlamaBuffers:
     info: ModelInfo
     rung: Rung
     v3: bool

@@ -10,7 +10,7 @@
 """
 
 from engines.command_line import Flags
-from engines.exllama.buffers import PAGE_TOKENS, Buffers
+from engines.exllama.buffers import PAGE_TOKENS, ExLlamaBuffers
 from engines.fit import Budget, DeviceKind, Fit, NoFit
 from engines.model_info import ModelInfo
 from engines.sizing import (
@@ -57,19 +57,21 @@ def fit(spec: Spec, info: ModelInfo | None, budget: Budget, *, v3: bool = False)
 
     tokens = Flags(spec.args).count("--draft-tokens") or DRAFT_TOKENS
 
-    def buffers_for(rung: Rung, method: str | None = None) -> Buffers:
+    def buffers_for(rung: Rung, method: str | None = None) -> ExLlamaBuffers:
         draft_tokens = tokens if method or info.draft else 0
-        return Buffers(info=info, rung=rung, v3=v3, draft_tokens=draft_tokens, mtp=method == "mtp")
+        return ExLlamaBuffers(
+            info=info, rung=rung, v3=v3, draft_tokens=draft_tokens, mtp=method == "mtp"
+        )
 
-    def shared_bytes(buffers: Buffers) -> int:
+    def shared_bytes(buffers: ExLlamaBuffers) -> int:
         size = weights_bytes + buffers.kv_bytes
         # A layer is not divided, so each boundary between GPUs can waste the size of one.
         return size + (len(gpus) - 1) * size // max(1, len(info.layers))
 
-    def spare_beside(buffers: Buffers) -> list[int]:
+    def spare_beside(buffers: ExLlamaBuffers) -> list[int]:
         return [room.free_bytes - overhead - buffers.scratch_bytes for room in gpus]
 
-    def fits(buffers: Buffers) -> bool:
+    def fits(buffers: ExLlamaBuffers) -> bool:
         spare = spare_beside(buffers)
         return min(spare) > 0 and shared_bytes(buffers) <= sum(spare)
 

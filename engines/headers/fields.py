@@ -26,7 +26,7 @@ _BEARS_ON_CACHE = re.compile(
     r"|compress|loop|cycle|layer|head|hybrid|local|global|latent|memory"
 )
 _HARMLESS = re.compile(
-    r"bias|drop|scal|softcap|clamp|clip|norm|eps|rope|rotary|gate|_act|activation|dtype|impl|temperature|sink"
+    r"bias|drop|scal|softcap|clamp|clip|norm|eps|rope|rotary|gate|_act|activation|dtype|impl|flash|temperature|sink"
     r"|multiplier|expert|moe|mlp|dense|mtp|nextn|token|vision|image|audio|lm_head|^use_cache$"
     r"|^output_|_rank$|top_?k|_chunk_size$|per_layer_input|attn_res|pruned|use_mamba|k_eq_v"
     r"|max_window_layers|hash_layer|parallel_attn|bidirectional|eigval|causal|time_step|dt_"

@@ -7,8 +7,9 @@ from engines.command_line import CommandLine
 from engines.errors import StartFailed
 from engines.spec import Task
 from engines.vllm import install
+from engines.vllm.needs import DRAFT_TOKENS
 from engines.vllm.parsers import add_parsers
-from engines.vllm.sizing import DRAFT_TOKENS, cache_type
+from engines.vllm.sizing import cache_type
 
 _ADA = (8, 9)
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # All that --max-lora-rank takes.

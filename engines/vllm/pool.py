@@ -26,7 +26,7 @@ _COMPRESSED_PAGE_STEP = 576
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pool:
+class BlockPool:
     """Sizes are for the fullest device."""
 
     caches: Sequence[Cache]

@@ -7,7 +7,7 @@ import pytest
 from engines.llamacpp import sizing as llamacpp
 from engines.sizing import DRIVER_BYTES, GIB, MIB
 from engines.vllm import sizing as vllm
-from engines.vllm.pool import Pool
+from engines.vllm.pool import BlockPool
 from tests.support.made_up import LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, TINY, Model
 
 GLM_32B = Model(
@@ -97,7 +97,7 @@ def test_llamacpp_compute_buffers_are_covered(info_of, fit_on, model, context, a
 )
 def test_vllm_kv_is_within_two_percent(info_of, model, shards, tokens, gib):
     caches = [layer.cache for layer in info_of(model, "fp8").layers]
-    pool = Pool(caches=caches, element_bytes=2, in_flight_tokens=0, shards=shards)
+    pool = BlockPool(caches=caches, element_bytes=2, in_flight_tokens=0, shards=shards)
     size = pool.request_bytes(tokens)
     assert size / GIB == pytest.approx(gib, rel=0.02)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from engines.base import Files, Launch
 from engines.command_line import CommandLine
-from engines.exllama.buffers import Buffers
+from engines.exllama.buffers import ExLlamaBuffers
 from engines.fit import Budget, Device, DeviceKind, Fit, Room
 from engines.sizing import GIB, MIB
 from engines.spec import Spec
@@ -78,7 +78,7 @@ def ask_vllm(launches):
     return _ask(real.vllm_executable().with_name("python"), "vllm_check.py", cases)
 
 
-def ask_exllama(asked: list[tuple[Path, Buffers]]):
+def ask_exllama(asked: list[tuple[Path, ExLlamaBuffers]]):
     """For each, an `error`, or its `cache_bytes`, and from V2 its `scratch_bytes`."""
     cases = []
     for folder, buffers in asked:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engines.exllama.buffers import Buffers
+from engines.exllama.buffers import ExLlamaBuffers
 from engines.sizing import MIB, Rung
 from tests.support import configs
 from tests.support.engine_sizes import ask_exllama
@@ -26,7 +26,7 @@ def figures(tmp_path_factory):
     place, asked = tmp_path_factory.mktemp("models"), []
     for model, v3, *rung, draft_tokens in CASES:
         info = configs.outline(place / model, getattr(configs, model))
-        buffers = Buffers(info=info, rung=Rung(*rung), v3=v3, draft_tokens=draft_tokens)
+        buffers = ExLlamaBuffers(info=info, rung=Rung(*rung), v3=v3, draft_tokens=draft_tokens)
         asked.append((place / model, buffers))
     pairs = zip(asked, ask_exllama(asked), strict=True)
     return dict(zip(CASES, ((ours, its) for (_, ours), its in pairs), strict=True))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -78,6 +80,12 @@ def test_several_cards_share_layers_where_they_can(info_of, fit_on, nodes, tenso
     fit = fit_on(vllm, info, *[23.5] * len(nodes), nodes=nodes, context=4096)
     assert (fit.options["tensor_parallel"], fit.options["pipeline_parallel"]) == (tensor, pipeline)
     assert len({fit.footprint[device.name] for device in fit.devices}) == 1
+
+
+def test_cards_share_a_layer_only_if_they_divide_its_kv_heads_too(info_of, fit_on):
+    info = info_of(replace(LLAMA_8B, heads=24, feed_forward=12288), "bf16")
+    options = fit_on(vllm, info, 10, 10, 10).options
+    assert (options["tensor_parallel"], options["pipeline_parallel"]) == (1, 3)
 
 
 def test_parallelism_that_the_user_set_decides_how_many_cards(info_of, fit_on):
