@@ -30,6 +30,7 @@ _REPLY_HEADERS = {
     headers.VARIANT: "The variant that answered.",
     headers.REASON: "Why it was chosen.",
     headers.TOOLS_DROPPED: "`all`, or the types of the tools that the model was not shown.",
+    headers.REPLACED: "The kinds of item in the history that were repaired or left out.",
     headers.IGNORED: "The request's fields that had no effect.",
 }
 _KEYS = {

@@ -65,6 +65,7 @@ async def test_a_block_that_cannot_be_read_does_not_end_the_conversation(api, ro
     response = await send(api, messages=[*HELLO, {"role": role, "content": [block]}, *HELLO])
     assert response.status_code == 200
     assert api.runtime.body["messages"][1]["content"] == note_for(kind)
+    assert api.runtime.job.outline.replaced == {kind}
 
 
 async def test_documents_search_results_and_summaries_keep_their_text(api):

@@ -60,6 +60,7 @@ async def test_an_item_that_cannot_be_read_does_not_end_the_conversation(api, it
     response = await api.post("responses", input=[*HELLO, item, *HELLO])
     assert response.status_code == 200
     assert api.runtime.body["messages"][1]["content"] == note_for(kind)
+    assert api.runtime.job.outline.replaced == {kind}
 
 
 async def test_items_from_another_provider_keep_their_text(api):
