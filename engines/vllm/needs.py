@@ -85,6 +85,7 @@ def needs_of(
             # While one batch runs in each stage, the scheduler prepares another.
             in_flight_tokens=(stages + 1) * batch,
             full_windows=flags.has("--disable-hybrid-kv-cache-manager"),
+            caches_prefixes=not info.architecture.endswith(("mamba", "mamba2")),
             draft_tokens=DRAFT_TOKENS if info.draft else 0,
             shards=shards,
             stages=stages,

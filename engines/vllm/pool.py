@@ -40,6 +40,7 @@ class BlockPool:
     in_flight_tokens: int
     """Those being computed at once, which a window holds beyond its own length."""
     full_windows: bool = False
+    caches_prefixes: bool = True
     draft_tokens: int = 0
     shards: int = 1
     stages: int = 1
@@ -68,10 +69,10 @@ class BlockPool:
         blocks = 0
         for cache, groups in self._groups.items():
             if cache.state_size:
-                # To cache prefixes, as it does beside attention, it keeps the state before a step
+                # To cache prefixes, it keeps the state before a step
                 # too, and for most kinds a checkpoint.
                 checkpoints = cache.recurrence in (Recurrence.MAMBA, Recurrence.KDA)
-                earlier = 1 + checkpoints if peak and self._widest_token_bytes else 0
+                earlier = 1 + checkpoints if peak and self.caches_prefixes else 0
                 blocks += len(groups) * (1 + self.draft_tokens + earlier)
                 continue
             # A smaller kind of page holds more tokens if it divides the largest, or else is padded.
