@@ -73,7 +73,7 @@ class UnknownInstance(ServerInstance):
 
     async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
         if isinstance(wanted, GrammarConstraint):
-            grammar = await asyncio.to_thread(as_gbnf, wanted, left_recursion=False)
+            grammar = await asyncio.to_thread(as_gbnf, wanted)
             if await self._passes_grammar_trial():
                 return {"grammar": grammar.text}
         return await super().constraint_fields(request, wanted)

@@ -42,15 +42,15 @@ class Gbnf(NamedTuple):
         return f"root ::= {self.start}\n{self.rules}"
 
 
-def as_gbnf(constraint: Constraint, *, left_recursion: bool = True) -> Gbnf:
-    """`left_recursion` is false for an engine that cannot follow it."""
-    return _gbnf(msgspec.json.encode(constraint), left_recursion)
+def as_gbnf(constraint: Constraint, *, for_llamacpp: bool = True) -> Gbnf:
+    """llama.cpp cannot follow left recursion, or take a large count as it stands."""
+    return _gbnf(msgspec.json.encode(constraint), for_llamacpp)
 
 
 @lru_cache(_KEPT)
-def _gbnf(encoded: bytes, left_recursion: bool) -> Gbnf:
+def _gbnf(encoded: bytes, for_llamacpp: bool) -> Gbnf:
     constraint: Constraint = msgspec.json.decode(encoded, type=Constraint)
-    writer, limit = GbnfWriter(), StepLimit(_MAX_STEPS)
+    writer, limit = GbnfWriter(for_llamacpp=for_llamacpp), StepLimit(_MAX_STEPS)
     try:
         match constraint:
             case SchemaConstraint(schema, strict):
@@ -66,7 +66,7 @@ def _gbnf(encoded: bytes, left_recursion: bool) -> Gbnf:
                         "The `regex` matches no text, or is too complex to enforce."
                     )
             case GrammarConstraint():
-                return _rewritten(constraint, writer, left_recursion)
+                return _rewritten(constraint, writer)
     except (TooComplex, RecursionError):
         raise Unenforceable(
             "The constraint is too large to enforce. Use fewer `properties`, `pattern`s or rules, "
@@ -75,11 +75,11 @@ def _gbnf(encoded: bytes, left_recursion: bool) -> Gbnf:
     return Gbnf(start, writer.rules())
 
 
-def _rewritten(constraint: GrammarConstraint, writer: GbnfWriter, left_recursion: bool) -> Gbnf:
+def _rewritten(constraint: GrammarConstraint, writer: GbnfWriter) -> Gbnf:
     if constraint.syntax != "gbnf":
         raise Unenforceable("This engine cannot enforce a `grammar` in Lark. Write it in GBNF.")
     rules = parse_gbnf(constraint.grammar)
-    if not left_recursion:
+    if writer.for_llamacpp:
         refuse_left_recursion(rules)
     names, tokens = {name: writer.reserve() for name in rules}, set()
 
@@ -128,4 +128,4 @@ def as_lark(constraint: Constraint) -> str:
             return f"%lark {{\n{grammar}\n}}"
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
-    return f"%lark {{\n{gbnf_to_lark(as_gbnf(constraint).text)}\n}}"
+    return f"%lark {{\n{gbnf_to_lark(as_gbnf(constraint, for_llamacpp=False).text)}\n}}"

@@ -116,6 +116,19 @@ def walk(expression: Expression) -> Iterator[Expression]:
             yield from walk(part)
 
 
+def without_counts_over(limit: int, expression: Expression) -> Expression:
+    """The same, but that a repetition with a greater bound has none."""
+    match expression:
+        case Concatenation(parts) | Alternation(parts):
+            return type(expression)(tuple(without_counts_over(limit, part) for part in parts))
+        case Repetition(part, least, most):
+            bound = None if most is not None and most > max(limit, least) else most
+            return Repetition(without_counts_over(limit, part), least, bound)
+        case Lookahead(part, negated):
+            return Lookahead(without_counts_over(limit, part), negated)
+    return expression
+
+
 def without_assertions(pattern: Expression) -> tuple[Expression, bool]:
     """What matches all of each text in which `pattern` is found, and whether it matches no other.
 

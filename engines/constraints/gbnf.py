@@ -1,6 +1,8 @@
 """Writes GBNF in the part of its syntax that llama.cpp and vLLM both compile."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from engines.constraints.automata import Automaton, TooComplex
 from engines.constraints.expressions import (
@@ -16,8 +18,17 @@ from engines.constraints.patterns import character_class, quantifier
 EMPTY = '""'
 MAX_RULES = 100_000  # With each repetition written out, as llama.cpp does.
 _BLOCK = 1000  # llama.cpp refuses a count of 2,000, or takes it for no bound at all.
+_CLASS = re.compile(r"\[[^\]]+\]")
 _ESCAPES = {point: f"\\u{point:04X}" for point in (*range(0x20), 0x7F)}
 _ESCAPES |= str.maketrans({'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
+
+
+Spelling: TypeAlias = Callable[[Characters], Sequence[str]]
+"""Gives the terms that stand for one of a set of characters."""
+
+
+def as_itself(characters: Characters) -> list[str]:
+    return [character_class(characters)]
 
 
 def quoted(text: str) -> str:
@@ -27,8 +38,8 @@ def quoted(text: str) -> str:
 class GbnfWriter:
     """Its methods add rules, and return a term to use in others. They raise `TooComplex`."""
 
-    def __init__(self, prefix: str = "r") -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: str = "r", *, for_llamacpp: bool = True) -> None:
+        self._prefix, self.for_llamacpp = prefix, for_llamacpp
         self._bodies: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._size = 0
@@ -56,9 +67,11 @@ class GbnfWriter:
     def repeat(self, term: str, least: int, most: int | None) -> str:
         if most == 0:
             return EMPTY
-        if max(least, most or 0) <= _BLOCK:
-            body = self.rule(term) + quantifier(least, most)
-            self._grow(0 if body in self._names else most or least)
+        if not self.for_llamacpp or max(least, most or 0) <= _BLOCK:
+            # vLLM has a quick way with a class that is repeated, but not with a rule.
+            body = (term if _CLASS.fullmatch(term) else self.rule(term)) + quantifier(least, most)
+            if self.for_llamacpp and body not in self._names:
+                self._grow(most or least)
             return self.rule(body)
         # Whole blocks and then a part of one. Only one parse outlasts each block.
         block = self.repeat(term, _BLOCK, _BLOCK)
@@ -72,22 +85,21 @@ class GbnfWriter:
             f"{self.repeat(block, blocks, blocks)} {self.repeat(term, 0, rest)}",
         )
 
-    def automaton(
-        self,
-        automaton: Automaton,
-        spell: Callable[[Characters], str] = character_class,
-        ending: str = EMPTY,
-    ) -> str:
+    def automaton(self, automaton: Automaton, spell: Spelling = as_itself) -> str:
         names = {state: self.reserve() for state in automaton.moves}
         for state, moves in automaton.moves.items():
-            ways = [f"{self._short(spell(each))} {names[to]}" for to, each in moves.items()]
-            self.define(names[state], *ways, *([ending] if state in automaton.accepting else []))
+            ways = [
+                f"{self._short(way)} {names[to]}"
+                for to, each in moves.items()
+                for way in spell(each)
+            ]
+            self.define(names[state], *ways, *([EMPTY] if state in automaton.accepting else []))
         return names[0]
 
     def expression(
         self,
         expression: Expression,
-        spell: Callable[[Characters], str] = character_class,
+        spell: Spelling = as_itself,
         symbol: Callable[[str], str] = str,
     ) -> str:
         """It must have no assertions."""
@@ -95,7 +107,7 @@ class GbnfWriter:
         def term(part: Expression) -> str:
             match part:
                 case Characters():
-                    return spell(part)
+                    return ways[0] if len(ways := spell(part)) == 1 else self.rule(*ways)
                 case Symbol(name):
                     return symbol(name)
                 case Alternation(parts):

@@ -1,16 +1,17 @@
 """Writes the grammar of a shape's JSON."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 from itertools import combinations
 
 from engines.constraints.automata import (
+    MAX_STATES,
+    Automaton,
     LengthRecogniser,
     PatternRecogniser,
-    Recogniser,
     StepLimit,
     TooComplex,
     intersection,
@@ -24,8 +25,9 @@ from engines.constraints.expressions import (
     literal,
     whole,
     without_assertions,
+    without_counts_over,
 )
-from engines.constraints.gbnf import EMPTY, GbnfWriter, quoted
+from engines.constraints.gbnf import EMPTY, GbnfWriter, Spelling, as_itself, quoted
 from engines.constraints.gbnf_parser import has_empty_loop
 from engines.constraints.numbers import number_recognisers
 from engines.constraints.patterns import character_class
@@ -49,11 +51,11 @@ UNESCAPED = ANY_CHARACTER - Characters(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
 """The characters that stand for themselves in a JSON string."""
 
 _SHORT_ESCAPES = {'"': '"', "\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-_QUOTE = quoted('"')
+_QUOTE, _BACKSLASH = quoted('"'), quoted("\\")
 _HEX = "[0-9a-fA-F]"
 # Half of a surrogate pair is no character, and most parsers refuse it.
 _UNICODE_ESCAPE = (
-    f'"\\\\u" (([0-9a-cefA-CEF] {_HEX} | [dD] [0-7]) {_HEX} {_HEX}'
+    f'"u" (([0-9a-cefA-CEF] {_HEX} | [dD] [0-7]) {_HEX} {_HEX}'
     f' | [dD] [89abAB] {_HEX} {_HEX} "\\\\u" [dD] [c-fC-F] {_HEX} {_HEX})'
 )
 # Given free rein, a model can write spaces or digits until its tokens run out.
@@ -61,6 +63,8 @@ _SPACE = '"" | " " | "\\n" [ \\t]{0,24}'
 _INTEGER = '"-"? ("0" | [1-9] [0-9]{0,19})'
 _NUMBER = f'{_INTEGER} ("." [0-9]{{1,17}})? ([eE] [+-]? [0-9] [0-9]?)?'
 _BEYOND_REACH = 1_000_000  # No answer is so long that a greater bound on a count could matter.
+_MAX_COUNTED = 512  # Characters. vLLM takes 12 ms or more to compile the rule for each.
+_SMALL_COUNT = 16  # In a pattern, a greater one is a limit on length more than a part of its form.
 _MAX_UNIQUE_VALUES = 8  # It takes a rule for each subset.
 _ANY_OF_THE_TYPES = UnionShape(
     (
@@ -196,12 +200,36 @@ class JsonGrammar:
     def _string_rule(
         self, patterns: tuple[Expression, ...], least: int, most: int | None
     ) -> str | None:
-        writer = self._writer
-        if not patterns:
-            text = writer.repeat(self._spell(ANY_CHARACTER), least, most)
-            return writer.rule(f"{_QUOTE} {text} {_QUOTE}")
-        matching = pattern_rule(writer, patterns, least, most, self._limit, self._spell)
-        return matching and writer.rule(f"{_QUOTE} {matching} {_QUOTE}")
+        if patterns:
+            text = pattern_rule(self._writer, patterns, least, most, self._limit, self._spell)
+        else:
+            text = self._free_text(least, most)
+        return text and self._writer.rule(f"{_QUOTE} {text} {_QUOTE}")
+
+    def _free_text(self, least: int, most: int | None) -> str:
+        """With a rule for each character, since vLLM takes 0.2 s a token over a repeated rule."""
+        writer, ways = self._writer, self._spell(ANY_CHARACTER)
+
+        def then(rest: str) -> list[str]:
+            return [f"{way} {rest}" for way in ways]
+
+        if least > MAX_STATES:
+            return writer.repeat(writer.rule(*ways), least, most)
+        if most is None:
+            text = writer.reserve()
+            writer.define(text, *then(text), EMPTY)
+        elif most - least <= _MAX_COUNTED:
+            text = EMPTY
+            for _ in range(most - least):
+                text = writer.rule(*then(text), EMPTY)
+        elif writer.for_llamacpp:
+            text = writer.repeat(writer.rule(*ways), 0, most - least)
+        else:  # This bounds only each run between escapes, and leaves the sum to the check.
+            run, text = writer.repeat(ways[0], 0, most - least), writer.reserve()
+            writer.define(text, f"{run} {writer.rule(f'{ways[1]} {text}', EMPTY)}")
+        for _ in range(least):
+            text = writer.rule(*then(text))
+        return text
 
     def _number_rule(
         self, integer: bool, low: Bound | None, high: Bound | None, multiple: Fraction | None
@@ -209,23 +237,22 @@ class JsonGrammar:
         if not (low or high or multiple):
             return self._writer.rule(_INTEGER if integer else _NUMBER)
         recognisers = number_recognisers(NumberShape(integer, low, high, multiple), self._limit)
-        # A multiple with too many remainders is left to the check of the finished answer.
-        for count in range(len(recognisers), 0, -1):
-            with suppress(TooComplex):
-                automaton = intersection(recognisers[:count], self._limit)
-                return self._writer.automaton(automaton) if automaton.moves else None
-        return None
+        try:
+            automaton = intersection(recognisers, self._limit)
+        except TooComplex:  # A multiple with too many remainders is left to the check.
+            automaton = intersection(recognisers[:1], self._limit)
+        return self._writer.automaton(automaton) if automaton.moves else None
 
-    def _spelling(self, characters: Characters) -> str:
-        """The ways to write one of these within a string."""
+    def _spelling(self, characters: Characters) -> list[str]:
+        """The ways to write one of these within a string: as it is, and then escaped."""
         ways = [character_class(plain)] if (plain := characters - ~UNESCAPED) else []
-        if letters := "".join(b for a, b in _SHORT_ESCAPES.items() if ord(a) in characters):
-            ways.append(f'"\\\\" {character_class(Characters.of(letters))}')
+        letters = "".join(b for a, b in _SHORT_ESCAPES.items() if ord(a) in characters)
         if characters == ANY_CHARACTER:
-            ways += [quoted("\\/"), _UNICODE_ESCAPE]
-        elif not ways:
-            ways.append(quoted(f"\\u{characters.ranges[0][0]:04x}"))
-        return ways[0] if len(ways) == 1 else self._writer.rule(*ways)
+            short = character_class(Characters.of(letters + "/"))
+            ways.append(f"{_BACKSLASH} {self._writer.rule(short, _UNICODE_ESCAPE)}")
+        elif letters:
+            ways.append(f"{_BACKSLASH} {character_class(Characters.of(letters))}")
+        return ways or [quoted(f"\\u{characters.ranges[0][0]:04x}")]
 
 
 def pattern_rule(
@@ -234,22 +261,27 @@ def pattern_rule(
     least: int,
     most: int | None,
     limit: StepLimit,
-    spell: Callable[[Characters], str] = character_class,
+    spell: Spelling = as_itself,
 ) -> str | None:
     """A rule for the texts of this length that all the patterns are found in, if one can be had.
 
-    A length that would take too many states is left to the check of the finished answer.
+    A length or a count that would take too many states is left to the check of the finished answer.
     """
-    recognisers: list[Recogniser] = [PatternRecogniser(pattern, limit) for pattern in patterns]
-    for length in dict.fromkeys([(least, most), (least, None), (0, None)]):
-        with suppress(TooComplex, RecursionError):
-            automaton = intersection([*recognisers, LengthRecogniser(*length)], limit)
-            return writer.automaton(automaton, spell) if automaton.moves else None
-    # Such as `^.{1,10000}$`, which has too many states but is easy to write as it stands.
-    expression, exact = without_assertions(patterns[0])
-    if exact and len(patterns) == 1 and not has_empty_loop(expression, set()):
-        return writer.expression(expression, spell)
-    return None
+
+    def as_automaton(patterns: Sequence[Expression]) -> Automaton | None:
+        recognisers = [PatternRecogniser(pattern, limit) for pattern in patterns]
+        for length in dict.fromkeys([(least, most), (least, None), (0, None)]):
+            with suppress(TooComplex, RecursionError):
+                return intersection([*recognisers, LengthRecogniser(*length)], limit)
+        return None
+
+    if (automaton := as_automaton(patterns)) is None:
+        # Such as `^.{1,10000}$`, which has too many states but is easy to write as it stands.
+        expression, exact = without_assertions(patterns[0])
+        if exact and len(patterns) == 1 and not has_empty_loop(expression, set()):
+            return writer.expression(expression, spell)
+        automaton = as_automaton([without_counts_over(_SMALL_COUNT, each) for each in patterns])
+    return writer.automaton(automaton, spell) if automaton and automaton.moves else None
 
 
 def _constant(value: object) -> str:

@@ -5,9 +5,6 @@ As in JavaScript, `\\d` and `\\w` are ASCII.
 """
 
 import re
-import unicodedata
-from functools import cache
-from itertools import groupby
 
 from engines.constraints.expressions import (
     ANY_CHARACTER,
@@ -20,6 +17,7 @@ from engines.constraints.expressions import (
     Lookahead,
     Repetition,
 )
+from engines.constraints.unicode_properties import unicode_property
 
 MAX_PATTERN_CHARACTERS = 20_000  # zod's longest, for IPv6, has about 700.
 _MAX_DEPTH = 40  # Of groups. Each level takes a few frames of Python's stack.
@@ -45,7 +43,7 @@ _QUANTIFIER = re.compile(r"(?:([*+?])|\{(?=,?\d)(\d{0,10})(,?)(\d{0,10})\})\??")
 _CODE_POINT = re.compile(
     r"\\(?:[xu]\{([0-9A-Fa-f]{1,6})\}|x([0-9A-Fa-f]{2})|u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8}))"
 )
-_PROPERTY = re.compile(r"\\([pP])(?:\{([A-Z][a-z]?)\}|([A-Z]))")
+_PROPERTY = re.compile(r"\\([pP])(?:\{([\w=]{1,50})\}|([A-Z]))")
 _DIGITS_AFTER_ESCAPE = re.compile(r"(?<=\\x..)[0-9A-Fa-f]+")
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 
@@ -101,18 +99,6 @@ def _escaped(point: int) -> str:
 
 def _hexadecimal(character: str) -> str:
     return f"\\x{ord(character):02X}"
-
-
-@cache
-def _categories() -> dict[str, list[tuple[int, int]]]:
-    found: dict[str, list[tuple[int, int]]] = {}
-    first = 0
-    for category, run in groupby(map(unicodedata.category, map(chr, range(LAST_CHARACTER + 1)))):
-        last = first + len(list(run)) - 1
-        for name in (category, category[0]):
-            found.setdefault(name, []).append((first, last))
-        first = last + 1
-    return found
 
 
 class _PatternParser:
@@ -194,10 +180,11 @@ class _PatternParser:
             if point > LAST_CHARACTER:
                 raise PatternError(f"`{code[0]}` is not a character")
             return Characters(((point, point),))
-        if (named := self._take(_PROPERTY)) and (ranges := _categories().get(named[2] or named[3])):
-            return Characters.within(ranges) if named[1] == "p" else ~Characters.within(ranges)
-        if named:
-            raise PatternError(f"`{named[0]}` is not a Unicode category")
+        if named := self._take(_PROPERTY):
+            members = unicode_property(named[2] or named[3])
+            if not members:
+                raise PatternError(f"`{named[0]}` is not a Unicode property that is known here")
+            return members if named[1] == "p" else ~members
         escaped, character = self._skip("\\"), self._ahead(1)
         if not character:
             raise PatternError("it ends within a class or an escape")

@@ -1,13 +1,8 @@
-"""Reduces a JSON Schema to a shape.
-
-A keyword whose value makes no sense is skipped here: `check` refuses it in a strict schema, and in
-a tool's it must not fail the request.
-"""
+"""Reduces a JSON Schema to a shape."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any, TypeVar
 
 from engines.constraints.automata import PatternRecogniser, StepLimit, TooComplex
@@ -16,15 +11,22 @@ from engines.constraints.expressions import (
     absent,
 )
 from engines.constraints.formats import FORMATS
+from engines.constraints.keywords import (
+    TYPES,
+    counts,
+    item_schemas,
+    number_shape,
+    stated_types,
+    value_of,
+    values_of,
+)
 from engines.constraints.patterns import PatternError, parse_pattern
 from engines.constraints.shapes import (
     ANY_OBJECT,
     ANY_STRING,
     ANY_VALUE,
     ArrayShape,
-    Bound,
     EnumShape,
-    NumberShape,
     ObjectShape,
     RefShape,
     Shape,
@@ -49,7 +51,6 @@ _KEYWORDS = {
     "string": {"pattern", "format", "minLength", "maxLength"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
-TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _TYPE_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _NULL = {"type": "null"}
 
@@ -116,14 +117,14 @@ class _SchemaReader:
         for keyword in _CANNOT_ENFORCE:
             if self._strict and schema.get(keyword):
                 raise unenforceable(keyword, path)
-        also = list(_get(schema, "allOf", list) or ())
+        also = list(value_of(schema, "allOf", list) or ())
         if "$ref" in schema:
             also.insert(0, target := self._references.resolve(schema["$ref"]))
             if target is None and self._strict:
                 raise unenforceable("$ref", path, "it does not lead to a part of this schema")
         ways = self._product([[schema]], self._ways_to_fit_all(also, path, entered))
         for keyword in ("anyOf", "oneOf"):
-            if options := _get(schema, keyword, list):
+            if options := value_of(schema, keyword, list):
                 each = [way for o in options for way in self._ways_to_fit(o, path, entered)]
                 ways = self._product(ways, each)
         return [*ways, [_NULL]] if schema.get("nullable") is True else ways  # OpenAPI's
@@ -133,10 +134,10 @@ class _SchemaReader:
         return [first + second for first in left for second in right]
 
     def _options(self, schemas: list[JsonSchema], path: str) -> list[Shape | None]:
-        stated = [names for schema in schemas if (names := _types(schema))]
+        stated = [names for schema in schemas if (names := stated_types(schema))]
         types = [name for name in TYPES if all(name in names for names in stated)]
         listed = [[schema["const"]] for schema in schemas if "const" in schema]
-        if listed := listed + _values(schemas, "enum", list):
+        if listed := listed + values_of(schemas, "enum", list):
             self._limit.spend(len(listed[0]) * (1 + sum(map(len, listed[1:])) // 100))
             values = [value for value in listed[0] if all(value in each for each in listed[1:])]
             values = [value for value in values if self._admits(schemas, types, value, path)]
@@ -160,7 +161,7 @@ class _SchemaReader:
             case "string":
                 return self._string(schemas, path)
             case "number" | "integer":
-                return _number(schemas, path, integer=name == "integer")
+                return number_shape(schemas, path, integer=name == "integer")
         return EnumShape((True, False) if name == "boolean" else (None,))
 
     def _admits(self, schemas: list[JsonSchema], types: list[str], value: Any, path: str) -> bool:
@@ -170,7 +171,7 @@ class _SchemaReader:
         if name == "string":
             return self._fits(self._string(schemas, path), value)
         if name in ("number", "integer"):
-            return _number([*schemas, {"minimum": value, "maximum": value}], path) is not None
+            return number_shape([*schemas, {"minimum": value, "maximum": value}], path) is not None
         return True
 
     def _fits(self, shape: Shape | None, text: str) -> bool:
@@ -189,12 +190,12 @@ class _SchemaReader:
 
     def _string(self, schemas: list[JsonSchema], path: str) -> StringShape | None:
         patterns = [
-            self._pattern(text, "pattern", path) for text in _values(schemas, "pattern", str)
+            self._pattern(text, "pattern", path) for text in values_of(schemas, "pattern", str)
         ]
-        for name in _values(schemas, "format", str):
+        for name in values_of(schemas, "format", str):
             if name in FORMATS:
                 patterns.append(self._pattern(f"^({FORMATS[name]})$", "format", path))
-        least, most = _counts(schemas, "minLength", "maxLength")
+        least, most = counts(schemas, "minLength", "maxLength")
         if most is not None and most < least:
             return None
         return StringShape(tuple(filter(None, patterns)), least, most, path)
@@ -210,8 +211,8 @@ class _SchemaReader:
         return self._patterns.get(text)
 
     def _array(self, schemas: list[JsonSchema], path: str) -> ArrayShape | None:
-        layouts = [_layout(schema) for schema in schemas]
-        least, most = _counts(schemas, "minItems", "maxItems")
+        layouts = [item_schemas(schema) for schema in schemas]
+        least, most = counts(schemas, "minItems", "maxItems")
         prefix: list[Shape] = []
         rest = None
         for index in range(max(len(first) for first, _ in layouts)):
@@ -227,19 +228,19 @@ class _SchemaReader:
             rest, most = None, len(prefix)
         if most is not None and most < least:
             return None
-        unique = any(_values(schemas, "uniqueItems", bool))
+        unique = any(values_of(schemas, "uniqueItems", bool))
         return ArrayShape(tuple(prefix), rest, least, most, unique)
 
     def _object(self, schemas: list[JsonSchema], path: str) -> ObjectShape | None:
-        declared = [name for each in _values(schemas, "properties", dict) for name in each]
+        declared = [name for each in values_of(schemas, "properties", dict) for name in each]
         required = [
-            n for each in _values(schemas, "required", list) for n in each if type(n) is str
+            n for each in values_of(schemas, "required", list) for n in each if type(n) is str
         ]
         naming = [schema["propertyNames"] for schema in schemas if "propertyNames" in schema]
         names = self.shape(naming, f"{path}.*")
-        least, most = _counts(schemas, "minProperties", "maxProperties")
+        least, most = counts(schemas, "minProperties", "maxProperties")
         # A schema that lists properties, and says nothing of others, is taken to want no others.
-        is_open = not _values(schemas, "properties", dict) or least > len(declared)
+        is_open = not values_of(schemas, "properties", dict) or least > len(declared)
         is_open = is_open or any("additionalProperties" in schema for schema in schemas)
         if is_open and isinstance(names, EnumShape):
             declared += [name for name in names.values if isinstance(name, str)]
@@ -261,7 +262,7 @@ class _SchemaReader:
     def _applying(self, schema: JsonSchema, name: str, path: str) -> list[Any]:
         """The parts of an object's schema that apply to one property."""
         self._limit.spend()
-        properties = _get(schema, "properties", dict) or {}
+        properties = value_of(schema, "properties", dict) or {}
         found = [properties[name]] if name in properties else []
         found += [each for pattern, each in self._keyed(schema, path) if self._finds(pattern, name)]
         return found or [schema.get("additionalProperties", True)]
@@ -292,7 +293,7 @@ class _SchemaReader:
     def _keyed(self, schema: JsonSchema, path: str) -> list[tuple[Expression, Any]]:
         return [
             (pattern, each)
-            for text, each in (_get(schema, "patternProperties", dict) or {}).items()
+            for text, each in (value_of(schema, "patternProperties", dict) or {}).items()
             if (pattern := self._pattern(text, "patternProperties", path))
         ]
 
@@ -302,60 +303,3 @@ def _union(options: Sequence[Shape | None]) -> Shape | None:
     if len(possible) > 1 and all(isinstance(option, EnumShape) for option in possible):
         return EnumShape(tuple(v for o in possible if isinstance(o, EnumShape) for v in o.values))
     return UnionShape(possible) if len(possible) > 1 else next(iter(possible), None)
-
-
-def _types(schema: JsonSchema) -> list[str]:
-    stated = schema.get("type")
-    names = [name for name in TYPES if name in (stated if isinstance(stated, list) else [stated])]
-    return [*names, "integer"] if "number" in names else names
-
-
-def _layout(schema: JsonSchema) -> tuple[list[Any], Any]:
-    """The schemas of an array's first items and of the rest, in any draft's words."""
-    if isinstance(items := schema.get("items", schema.get("unevaluatedItems", True)), list):
-        return items, schema.get("additionalItems", True)
-    return _get(schema, "prefixItems", list) or [], items
-
-
-def _number(schemas: list[JsonSchema], path: str, *, integer: bool = False) -> NumberShape | None:
-    low = _tightest(schemas, "minimum", "exclusiveMinimum", 1)
-    high = _tightest(schemas, "maximum", "exclusiveMaximum", -1)
-    steps = [Fraction(str(step)) for step in _values(schemas, "multipleOf", int, float) if step > 0]
-    if integer:
-        steps.append(Fraction(1))
-    step = None
-    if steps:
-        numerators, denominators = zip(*(each.as_integer_ratio() for each in steps), strict=True)
-        step = Fraction(math.lcm(*numerators), math.gcd(*denominators))
-        if low:
-            first = low.value // step + 1 if low.exclusive else -(-low.value // step)
-            low = Bound(first * step, exclusive=False)
-        if high:
-            last = -(-high.value // step) - 1 if high.exclusive else high.value // step
-            high = Bound(last * step, exclusive=False)
-    if low and high and (low.value, low.exclusive or high.exclusive) > (high.value, False):
-        return None
-    return NumberShape(integer, low, high, None if integer and step == 1 else step, path)
-
-
-def _tightest(schemas: list[JsonSchema], keyword: str, exclusive: str, sign: int) -> Bound | None:
-    bounds = [
-        Bound(Fraction(str(value)), True) for value in _values(schemas, exclusive, int, float)
-    ]
-    for schema in schemas:  # In draft 4, the exclusive keyword is a switch on the other.
-        for value in _values([schema], keyword, int, float):
-            bounds.append(Bound(Fraction(str(value)), schema.get(exclusive) is True))
-    return max(bounds, key=lambda bound: (sign * bound.value, bound.exclusive), default=None)
-
-
-def _counts(schemas: list[JsonSchema], least: str, most: str) -> tuple[int, int | None]:
-    ceilings = [int(value) for value in _values(schemas, most, int, float) if value >= 0]
-    return int(max([0, *_values(schemas, least, int, float)])), min(ceilings, default=None)
-
-
-def _get(schema: JsonSchema, keyword: str, kind: type[T]) -> T | None:
-    return value if isinstance(value := schema.get(keyword), kind) else None
-
-
-def _values(schemas: Iterable[JsonSchema], keyword: str, *kinds: type) -> list[Any]:
-    return [schema[keyword] for schema in schemas if type(schema.get(keyword)) in kinds]

@@ -16,9 +16,9 @@ from msgspec import Raw
 
 from engines.constraints.expressions import without_assertions
 from engines.constraints.gbnf_parser import has_empty_loop
+from engines.constraints.keywords import TYPES
 from engines.constraints.patterns import PatternError, parse_pattern
 from engines.constraints.plain_schema import LARGEST_BOUND, MAX_COUNT
-from engines.constraints.reader import TYPES
 from engines.constraints.subschemas import JsonSchema, References, map_subschemas
 
 _QUICK_BYTES = 32_000  # Rewritten in a few milliseconds.

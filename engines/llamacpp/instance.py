@@ -142,7 +142,7 @@ class LlamaCppInstance(ServerInstance):
             return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
         if request.prefix:
             raise Unenforceable("llama.cpp can continue an answer only under a JSON schema.")
-        grammar = await asyncio.to_thread(as_gbnf, wanted, left_recursion=False)
+        grammar = await asyncio.to_thread(as_gbnf, wanted)
         for token in grammar.tokens:
             if (
                 not token.startswith("<[")

@@ -56,7 +56,7 @@ class VllmInstance(ServerInstance):
             raise Unenforceable("vLLM cannot hold an answer to a constraint from its middle.")
         if isinstance(wanted, GrammarConstraint) and wanted.syntax == "lark":
             grammar = wanted.grammar
-        elif (gbnf := await asyncio.to_thread(as_gbnf, wanted)).tokens:
+        elif (gbnf := await asyncio.to_thread(as_gbnf, wanted, for_llamacpp=False)).tokens:
             raise Unenforceable("vLLM cannot enforce a `grammar` that names tokens, as `<think>`.")
         else:
             grammar = gbnf.text

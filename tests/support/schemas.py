@@ -140,29 +140,32 @@ def sentence(grammar, random):
 
 
 def allows(grammar, text):
+    """It tries every parse in turn, each with a linked list of the parts still to match."""
     rules = _rules(grammar)
-
-    @cache
-    def rule_ends(name, start):
-        return ends(rules[name], {start})
-
-    def ends(part, starts):
+    parses = [(0, (rules["root"], None))]
+    while parses:
+        at, todo = parses.pop()
+        if todo is None:
+            if at == len(text):
+                return True
+            continue
+        part, rest = todo
         match part:
             case Characters():
-                return {at + 1 for at in starts if at < len(text) and ord(text[at]) in part}
+                if at < len(text) and ord(text[at]) in part:
+                    parses.append((at + 1, rest))
             case Concatenation(parts):
-                for each in parts:
-                    starts = starts and ends(each, starts)
-                return starts
+                for each in reversed(parts):
+                    rest = (each, rest)
+                parses.append((at, rest))
             case Alternation(parts):
-                return {end for each in parts for end in ends(each, starts)}
+                parses += [(at, (each, rest)) for each in parts]
             case Repetition(inner, least, most):
-                found = set()
-                for count in range((len(text) if most is None else most) + 1):
-                    found |= starts if count >= least else set()
-                    if not (starts := ends(inner, starts)):
-                        break
-                return found
-        return {end for start in starts for end in rule_ends(part.name, start)}
-
-    return len(text) in rule_ends("root", 0)
+                if not least:
+                    parses.append((at, rest))
+                if most != 0:
+                    again = Repetition(inner, max(0, least - 1), most and most - 1)
+                    parses.append((at, (inner, (again, rest))))
+            case _:
+                parses.append((at, (rules[part.name], rest)))
+    return False

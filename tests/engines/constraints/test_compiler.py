@@ -48,6 +48,6 @@ def test_a_schema_that_refers_to_itself_does_so_through_its_definitions():
 
 
 def test_a_constraint_too_large_for_an_engine_is_refused():
-    schema = {"properties": {str(n): {"maxLength": n} for n in range(1000)}}
+    schema = {"properties": {str(n): {"maxItems": n} for n in range(1000)}}
     with pytest.raises(Unenforceable, match="too large"):
         as_gbnf(SchemaConstraint(schema))

@@ -7,7 +7,7 @@ from tests.support.schemas import allows
 
 
 def rewritten(grammar):
-    return as_gbnf(GrammarConstraint(grammar), left_recursion=False).text
+    return as_gbnf(GrammarConstraint(grammar)).text
 
 
 def test_a_rewritten_grammar_allows_the_same():
@@ -42,6 +42,6 @@ def test_a_broken_grammar_is_refused_with_its_fault(grammar, why):
     "grammar", ['root ::= a "x" | "y"\na ::= "z"? root', 'root ::= a*\na ::= "z"?']
 )
 def test_left_recursion_is_left_to_an_engine_that_can_follow_it(grammar):
-    assert as_gbnf(GrammarConstraint(grammar))
+    assert as_gbnf(GrammarConstraint(grammar), for_llamacpp=False)
     with pytest.raises(Unenforceable, match="left-recursive"):
         rewritten(grammar)

@@ -130,6 +130,7 @@ def test_pydantics_schemas_are_enforced_and_no_more(write):
             ["a..b@c.org", ".a@c.org"],
         ),
         ({"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1}, [2**53 - 1], [2**53]),
+        ({"pattern": r"^(?=.{1,253}$)\w{1,63}(\.\w{1,63})*$"}, ["a.bc"], ["a..b"]),
         ({"anyOf": [{"not": {}}, {"type": "string"}]}, ["a"], [1]),
         ({"items": [{"const": 1}], "additionalItems": {"const": 2}}, [[1], [1, 2, 2]], [[2]]),
         (
@@ -204,3 +205,10 @@ def test_numbers_are_held_exactly(keywords):
 def test_what_cannot_be_enforced_is_named(schema, named):
     with pytest.raises(Refused, match=named):
         grammar_of(schema)
+
+
+def test_for_vllm_a_long_string_is_bounded_between_its_escapes():
+    schema = SchemaConstraint({"minLength": 1, "maxLength": 600})
+    grammar = as_gbnf(schema, for_llamacpp=False).text
+    allowed = [allows_value(grammar, text) for text in ("a" * 600, 'a\n"b', "a" * 601, "")]
+    assert allowed == [True, True, False, False]

@@ -39,6 +39,7 @@ def test_generated_patterns_match_what_pythons_do():
         (r"^(?<year>\d)(?P<x>[^])$", "1\n", "١a"),  # noqa: RUF001
         (r"\A[]a]{}\z", "]{}", "b{}"),
         (r"(?i)^\p{Nd}[^a]b$", "1cB", "1Ab"),
+        (r"^\p{Han}\p{Extended_Pictographic}$", "潮😀", "a😀"),
         (r"^\u{1F600}\x41\u00e9$", "😀Aé", "A"),
     ],
 )
@@ -57,7 +58,7 @@ def test_other_languages_patterns_are_read(pattern, found, not_found):
         "[b-a]",
         r"(a)\1",
         r"\bx",
-        r"\p{Han}",
+        r"\p{Unheard}",
         "[[:alpha:]]",
         "(" * 99,
     ],
