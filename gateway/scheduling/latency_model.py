@@ -113,7 +113,7 @@ def total_speed(points: Mapping[int, float], concurrency: float) -> float:
     return concurrency / (low_step + (high_step - low_step) * (concurrency - low) / (high - low))
 
 
-class Correction(NamedTuple):
+class Slowdown(NamedTuple):
     """How many times slower than its prior a variant is: for a typical request, and by term."""
 
     overall: float
@@ -132,7 +132,7 @@ class LatencyModel:
         """The request by which it is compared with its prior."""
         self.variation = Variation()
         self._bands: dict[int, Regression] = {}
-        self._corrections: dict[int, Correction] = {}
+        self._slowdowns: dict[int, Slowdown] = {}
         self._measured: Curve = {}
         self._curve: Curve = {}
         self._last_samples: dict[int, int] = {}
@@ -181,7 +181,7 @@ class LatencyModel:
     @property
     def max_concurrency(self) -> int:
         """The highest concurrency at which it has been measured."""
-        return max((b for b in self._corrections if self._trust(b) >= CURVE_TRUST), default=1)
+        return max((b for b in self._slowdowns if self._trust(b) >= CURVE_TRUST), default=1)
 
     def learn(
         self,
@@ -203,7 +203,7 @@ class LatencyModel:
         # The prior's slope carries the sample from where it was taken to the middle of its band.
         here, there = (sum(map(mul, self._guess(n), amounts)) for n in (concurrency, band))
         seconds = sample.total_seconds * pace / concurrency * there / here
-        expected = sum(map(mul, self.terms(band), amounts)) if self._corrections else seconds
+        expected = sum(map(mul, self.terms(band), amounts)) if self._slowdowns else seconds
         # Dividing by a time makes errors relative, so long answers do not drown out short ones.
         leeway = math.exp(DEVIATIONS * self.variation.spread)
         scale = min(max(expected, seconds / SCALE_RANGE / leeway), seconds * SCALE_RANGE * leeway)
@@ -226,11 +226,11 @@ class LatencyModel:
         """Apply new samples. The caller must refresh the peers too, since they depend on it."""
         while self._unsolved:
             band = self._unsolved.pop()
-            self._corrections[band] = self._solve(band, self._bands[band])
+            self._slowdowns[band] = self._solve(band, self._bands[band])
         spread = self.variation.spread
         self._measured = {
-            band: measurement(band, correction.overall, self._bands[band].weight, spread)
-            for band, correction in self._corrections.items()
+            band: measurement(band, slowdown.overall, self._bands[band].weight, spread)
+            for band, slowdown in self._slowdowns.items()
         }
         self._curve = {}
         self._terms.clear()
@@ -242,18 +242,18 @@ class LatencyModel:
             self.refresh()
 
     def store(self) -> dict[str, Any]:
-        """The sums are in seconds, not corrections, so they stay valid if the prior changes."""
+        """The sums are in seconds, not slowdowns, so they stay valid if the prior changes."""
         bands = {str(band): asdict(fit) for band, fit in self._bands.items()}
         return {"samples": self.samples, "bands": bands, "variation": asdict(self.variation)}
 
     def restore(self, stored: Mapping[str, Any]) -> None:
         bands = {band_of(int(n)): Regression.restore(fit) for n, fit in stored["bands"].items()}
-        corrections = {n: self._solve(n, fit) for n, fit in bands.items()}
+        slowdowns = {n: self._solve(n, fit) for n, fit in bands.items()}
         self.variation = Variation.restore(stored.get("variation", {}))
-        self.samples, self._bands, self._corrections = int(stored["samples"]), bands, corrections
+        self.samples, self._bands, self._slowdowns = int(stored["samples"]), bands, slowdowns
         self.refresh()
 
-    def _solve(self, band: int, fit: Regression) -> Correction:
+    def _solve(self, band: int, fit: Regression) -> Slowdown:
         """The overall factor is that of a typical request, not the best fit to all samples.
 
         The best fit leans towards fast samples, and would make unmeasured peers look too fast.
@@ -261,7 +261,7 @@ class LatencyModel:
         guess = self._guess(band)
         common, factors = fit.solve(guess)
         parts = list(map(mul, guess, self.typical.amounts()))
-        return Correction(sum(map(mul, parts, factors)) / sum(parts) or common, factors)
+        return Slowdown(sum(map(mul, parts, factors)) / sum(parts) or common, factors)
 
     def _guess(self, concurrency: float) -> list[float]:
         return [term / self.prior_scale for term in guess_terms(self.prior, concurrency)]
@@ -269,9 +269,9 @@ class LatencyModel:
     def _factors(self, band: int) -> Sequence[float]:
         """A factor for each term: scaled by the whole curve, in the nearest bands' proportions."""
         slowdown = math.exp(self._slowdown()[band].mean)
-        if not self._corrections:
+        if not self._slowdowns:
             return [slowdown] * TERMS
-        overall, factors = self._corrections[band] if self._trust(band) == 1 else self._nearby(band)
+        overall, factors = self._slowdowns[band] if self._trust(band) == 1 else self._nearby(band)
         return [factor * slowdown / overall for factor in factors]
 
     def _slowdown(self) -> Curve:
@@ -295,26 +295,24 @@ class LatencyModel:
 
     def _trust(self, band: int) -> float:
         """How well a band's terms are known, from 0 to 1. A larger batch needs more samples."""
-        if band not in self._corrections:
+        if band not in self._slowdowns:
             return 0.0
         return min(1.0, self._bands[band].weight / math.sqrt(band))
 
-    def _nearby(self, band: int) -> Correction:
-        """The measured corrections, averaged by inverse distance.
+    def _nearby(self, band: int) -> Slowdown:
+        """The measured slowdowns, averaged by inverse distance.
 
         In a batch each request waits on the others' prompts, which blurs the terms. So only the
         overall factor is taken from a band above this one.
         """
-        weights = [
-            self._trust(b) ** 2 / (0.1 + math.log2(b / band) ** 2) for b in self._corrections
-        ]
+        weights = [self._trust(b) ** 2 / (0.1 + math.log2(b / band) ** 2) for b in self._slowdowns]
         rows = [
             (overall, *(factors if measured <= band else [overall] * TERMS))
-            for measured, (overall, factors) in self._corrections.items()
+            for measured, (overall, factors) in self._slowdowns.items()
         ]
         total = sum(weights)
         overall, *factors = (sum(map(mul, weights, c)) / total for c in zip(*rows, strict=True))
-        return Correction(overall, factors)
+        return Slowdown(overall, factors)
 
 
 def pace_of(fit: Fit) -> float:
