@@ -59,7 +59,7 @@ class Regression:
             keep = 1.0
 
     def solve(self, guess: Sequence[float]) -> tuple[float, list[float]]:
-        """How many times slower than the guess it is: as one factor for all terms, and as a factor for each."""
+        """How many times slower than the guess it is: over all terms, and for each."""
         gram = [
             [cell * g * h for cell, h in zip(row, guess, strict=True)]
             for row, g in zip(self.gram, guess, strict=True)
