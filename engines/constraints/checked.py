@@ -176,6 +176,6 @@ def _misfit(problem: str, finish: Finish) -> Refused:
     if finish.reason == "length":
         return Refused(f"{problem}, because it ran out of tokens. Raise `max_tokens`.")
     return Refused(
-        f"{problem}, which the engine could not enforce as it wrote. State that rule in the "
-        'prompt and try again, or send `"strict": false` to be given such answers.'
+        f"{problem}, which the engine could not enforce as it wrote. State that rule in the prompt "
+        'and try again. A schema that comes with `"strict": false` is not checked.'
     )

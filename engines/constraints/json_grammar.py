@@ -31,7 +31,7 @@ from engines.constraints.gbnf import EMPTY, GbnfWriter, Spelling, as_itself, quo
 from engines.constraints.gbnf_parser import has_empty_loop
 from engines.constraints.numbers import number_recognisers
 from engines.constraints.patterns import character_class
-from engines.constraints.reader import unenforceable
+from engines.constraints.reader import cannot_enforce
 from engines.constraints.shapes import (
     ANY_OBJECT,
     ANY_STRING,
@@ -46,6 +46,7 @@ from engines.constraints.shapes import (
     StringShape,
     UnionShape,
 )
+from engines.errors import Unenforceable
 
 UNESCAPED = ANY_CHARACTER - Characters(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
 """The characters that stand for themselves in a JSON string."""
@@ -109,14 +110,16 @@ class JsonGrammar:
                     return [rule]
                 if self._strict:
                     why = "no string of the right length and `format` fits it, or it is too complex"
-                    raise unenforceable("pattern", path, why)
+                    raise Unenforceable(cannot_enforce("pattern", path, why))
                 return [self.rule(ANY_STRING)]
             case NumberShape(integer, low, high, multiple, path):
                 if rule := self._number(integer, low, high, multiple):
                     return [rule]
                 if self._strict:
                     keyword = "multipleOf" if multiple else "minimum" if low else "maximum"
-                    raise unenforceable(keyword, path, "its numbers need too many digits")
+                    raise Unenforceable(
+                        cannot_enforce(keyword, path, "its numbers need too many digits")
+                    )
                 return [_INTEGER if integer else _NUMBER]
         return self._alternatives(_ANY_OF_THE_TYPES)
 

@@ -55,15 +55,18 @@ _TYPE_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", ty
 _NULL = {"type": "null"}
 
 
-def unenforceable(keyword: str, path: str, why: str = "") -> Unenforceable:
-    return Unenforceable(
+def cannot_enforce(keyword: str, path: str, why: str = "") -> str:
+    return (
         f"The schema's `{keyword}` for `{path}` cannot be enforced{why and f', because {why}'}. "
         'Take it out, or send `"strict": false` to have the rest enforced without it.'
     )
 
 
 def read_shape(schema: JsonSchema, *, strict: bool) -> Shape:
-    """If `strict`, raises `Refused` for what cannot be enforced. Otherwise that is left out."""
+    """What cannot be enforced is left out or, if `strict`, raises `Refused`.
+
+    That is not `Unenforceable`, because another variant would be started only to refuse it too.
+    """
     try:
         shape = _SchemaReader(schema, strict).shape([schema], "$")
     except (TooComplex, RecursionError):
@@ -116,12 +119,14 @@ class _SchemaReader:
         entered = (*entered, id(schema))
         for keyword in _CANNOT_ENFORCE:
             if self._strict and schema.get(keyword):
-                raise unenforceable(keyword, path)
+                raise Refused(cannot_enforce(keyword, path))
         also = list(value_of(schema, "allOf", list) or ())
         if "$ref" in schema:
             also.insert(0, target := self._references.resolve(schema["$ref"]))
             if target is None and self._strict:
-                raise unenforceable("$ref", path, "it does not lead to a part of this schema")
+                raise Refused(
+                    cannot_enforce("$ref", path, "it does not lead to a part of this schema")
+                )
         ways = self._product([[schema]], self._ways_to_fit_all(also, path, entered))
         for keyword in ("anyOf", "oneOf"):
             if options := value_of(schema, keyword, list):
@@ -207,7 +212,7 @@ class _SchemaReader:
                 self._patterns[text] = parse_pattern(text)
             except PatternError as error:
                 if self._strict:
-                    raise unenforceable(keyword, path, str(error)) from None
+                    raise Refused(cannot_enforce(keyword, path, str(error))) from None
         return self._patterns.get(text)
 
     def _array(self, schemas: list[JsonSchema], path: str) -> ArrayShape | None:

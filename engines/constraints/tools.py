@@ -40,7 +40,12 @@ _KINDS: dict[str, type | tuple[type, ...]] = {
 }
 _OTHER_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _OTHER_NAMES |= {"dict": "object", "list": "array", "tuple": "array"}
-_MAY_BE_BOOLEAN = ("additionalProperties", "unevaluatedProperties", "additionalItems")
+_NEED_NO_SCHEMA = (
+    "additionalProperties",
+    "unevaluatedProperties",
+    "additionalItems",
+    "dependencies",
+)
 
 
 async def compilable_tools(tools: Any) -> Any:
@@ -87,7 +92,7 @@ def _parameters(function: dict[str, Any]) -> JsonSchema:
 
 def _mended(keyword: str, schema: Any, references: References) -> Any:
     if not isinstance(schema, dict):
-        return schema if keyword in _MAY_BE_BOOLEAN or isinstance(schema, list) else _any_value()
+        return schema if keyword in _NEED_NO_SCHEMA else _any_value()
     kept = map_subschemas(schema, lambda under, each: _mended(under, each, references))
     if "type" in kept:
         kept["type"] = _type(kept["type"])

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import asking, real
 from tests.support.dice import END_OF_TEXT, FIRST_PHRASE, dice_gguf
-from tests.support.gateway import one_model, read_stream, running_gateway
+from tests.support.gateway import one_model, read_stream, running_gateway, sim_variant
 from tests.support.launching import launch_of, started
 from tests.support.schemas import broken_keywords, generated_schema
 
@@ -276,3 +276,19 @@ async def test_an_answer_that_breaks_its_templates_format_is_not_lost(build, tmp
     async with started(launch_of(variant, tmp_path)) as instance:
         reply = await asking.ask(instance, request)
     assert (reply.text, reply.finish.reason) == ("It is low.", "stop")
+
+
+def test_a_grammar_goes_to_a_variant_that_can_enforce_it(tmp_path):
+    dice = real.llamacpp_variant(
+        weights=str(dice_gguf(tmp_path / "dice.gguf")),
+        chat_template=str(real.tool_template()),
+        role="fallback",
+    )
+    with running_gateway(tmp_path, one_model(sim=sim_variant(), dice=dice)) as gateway:
+        response = gateway.chat(grammar='root ::= "Low"')
+        assert (text_of(response), response.headers["x-gearshift-variant"]) == ("Low", "dice")
+        for refused in (
+            gateway.chat(grammar='root ::= "Low"', pin="sim"),
+            gateway.chat(grammar='start: "Low"'),
+        ):
+            assert refused.status_code == 400 and "`grammar`" in refused.text
