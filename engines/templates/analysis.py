@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from functools import lru_cache
+from itertools import permutations
 
 from engines.templates.call_analysis import CallSamples, candidates
 from engines.templates.calls import Tools
@@ -31,12 +32,18 @@ _THOUGHTFUL = (
     assistant(_PARTS),
     assistant({"blocks": _BLOCKS}),
 )
+_CUT = re.compile(rf"""split\(['"]({MARKER.pattern})['"]""")
+_MOST_CUTS = 6  # Each pair costs a rendering, and published templates cut at three or fewer.
 
 
 @lru_cache(maxsize=16)
 def markup_of(source: str) -> Markup:
     """It takes about a tenth of a second. Raises `BadWeights` if the template is not Jinja."""
     samples = Samples(source)
+    return replace(_learn(samples, source), needs_parts=samples.needs_parts)
+
+
+def _learn(samples: Samples, source: str) -> Markup:
     prompt, plain = samples.prompt(), samples.turn(assistant(ANSWER))
     if ANSWER not in plain:
         return Markup(reasons=Markup.reasoning.closer in source, shows_tools=samples.shows_tools)
@@ -83,6 +90,8 @@ def _with_reasoning(samples: Samples, source: str, prompt: str, plain: str) -> M
             opener, closer = Markup.reasoning.opener, Markup.reasoning.closer
         reasoning = Delimiters(opener, f"\n{closer}\n\n")
         header = header.partition(opener.strip())[0]
+        if closer not in source:
+            reasoning = _cut_out(samples, source) or reasoning
     if not (reasoning.opener.strip() and reasoning.closer.strip()):
         reasoning, turn = Markup.reasoning, ""
     reasons = bool(turn) or any(d.strip() in source for d in (reasoning.opener, reasoning.closer))
@@ -94,6 +103,19 @@ def _with_reasoning(samples: Samples, source: str, prompt: str, plain: str) -> M
         return markup
     unasked = samples.prompt(thinking=None) != without
     return replace(markup, declined=without.removeprefix(header), thinks_unasked=unasked)
+
+
+def _cut_out(samples: Samples, source: str) -> Delimiters | None:
+    """The markers between which the template drops the text of a past answer."""
+    markers = list(dict.fromkeys(_CUT.findall(source)))[:_MOST_CUTS]
+    for opener, closer in permutations(markers, 2):
+        turn = samples.turn(assistant(f"{opener}{THOUGHT}{closer}{ANSWER}"))
+        if ANSWER in turn and THOUGHT not in turn:
+            # The empty reasoning that switches it off shows any label that follows the opener.
+            empty = re.escape(opener) + rf".*?(?={re.escape(closer)})"
+            labelled = re.search(empty, samples.prompt(thinking=False), re.S)
+            return Delimiters(labelled[0] if labelled else opener, closer)
+    return None
 
 
 def _through_marker(text: str) -> str:
@@ -128,9 +150,12 @@ def _after_preamble(markup: Markup, turn: str) -> str:
 def _endings(samples: Samples, markup: Markup, after: str) -> tuple[str, ...]:
     """What closes a turn of content, which `after` follows. It may stand nowhere inside a turn."""
     inside = "".join(markup.texts())
+    following = samples.turn(assistant(ANSWER), followed=True).partition(ANSWER)[2]
+    between_turns = found[0] if (found := MARKER.match(following.lstrip())) else ""
     if not after.strip():  # The last turn is left open, so see what begins the next.
-        following = samples.turn(assistant(ANSWER), followed=True).partition(ANSWER)[2]
-        after = found[0] if (found := MARKER.match(following.lstrip())) else ""
+        after = between_turns
+    elif after.strip() == EOS and between_turns not in inside:
+        return EOS, between_turns  # A model may end its turn as it would an earlier one.
     if not (markers := MARKER.findall(after)):
         return tuple(re.findall(r"^\s*([<\[]\S+)\s*$", after))
     unused = [marker for marker in markers if marker not in inside]

@@ -106,6 +106,8 @@ class Markup:
     opens_reasoning: bool = False
     """With reasoning switched on, the prompt begins it."""
     content: Delimiters = Delimiters()
+    needs_parts: bool = False
+    """The template prints only content that is a list of parts, as some for vision models do."""
     shows_tools: bool = False
     sample_call: str = ""
     """How the template prints a call to `NAME` with an argument, even if that cannot be parsed."""

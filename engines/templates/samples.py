@@ -52,6 +52,13 @@ def assistant(content: object = "", reasoning: str | None = None) -> Message:
     return {"role": "assistant", "content": content, **fields}
 
 
+def with_parts(message: Message) -> Message:
+    """The message with its text as a list of one part."""
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}
+
+
 def tool_calls(
     arguments: Sequence[Mapping[str, Any]], *, as_text: bool = False, ids: Sequence[str] = IDS
 ) -> list[Message]:
@@ -70,6 +77,10 @@ class Samples:
 
     def __init__(self, source: str) -> None:
         self._template = compile_template(source)
+        self.needs_parts = False
+        if not self._shows_question():
+            self.needs_parts = True
+            self.needs_parts = self._shows_question()
         self.shows_tools = NAMES[0] in self._render([], tools=True, prompt=True)
         # A template that is only for tools fails without them.
         self._needs_tools = not self._render([], tools=False, prompt=True)
@@ -93,6 +104,9 @@ class Samples:
         )
         return self._aligned(text).partition(NEXT)[0]
 
+    def _shows_question(self) -> bool:
+        return any(QUESTION in self._render([], tools, prompt=True) for tools in (False, True))
+
     def _aligned(self, text: str) -> str:
         """Some templates indent a header in one branch only. This respaces it as the prompt."""
         text, in_prompt, in_text = _after_question(text), 0, 0
@@ -106,10 +120,11 @@ class Samples:
         self, turns: list[Message], tools: bool, prompt: bool = False, thinking: bool | None = True
     ) -> str:
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        messages = [{"role": "user", "content": QUESTION}, *deepcopy(turns)]
         try:
             return self._template.render(
                 switches,
-                messages=[{"role": "user", "content": QUESTION}, *deepcopy(turns)],
+                messages=list(map(with_parts, messages)) if self.needs_parts else messages,
                 tools=deepcopy(_TOOLS) if tools else None,
                 add_generation_prompt=prompt,
                 bos_token="",

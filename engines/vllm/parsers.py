@@ -71,7 +71,7 @@ _MARKS: Mapping[tuple[str, ...], tuple[str, ...]] = {
 }
 # How reasoning begins, where that is not `<think>`.
 _REASONING: Mapping[str, tuple[str, ...]] = {
-    r"<\|channel>thought": ("gemma4",),
+    r"<\|channel>": ("gemma4",),
     r"<seed:think>": ("seed_oss",),
     r"<mm:think>": ("minimax_m3",),
     r"<ifm\|think>": ("k2_horizon",),

@@ -8,6 +8,7 @@ from typing import Any
 from engines.errors import Refused
 from engines.templates.analysis import markup_of
 from engines.templates.jinja import compile_template
+from engines.templates.samples import with_parts
 from engines.worker.request import RequestFields
 
 # For weights that have no template. llama-server falls back on the same form.
@@ -65,7 +66,7 @@ class Template:
                     ids[call.get("id", "")], call["id"] = named, named
                 if message.get("tool_call_id") in ids:
                     message["tool_call_id"] = ids[message["tool_call_id"]]
-        return plain
+        return list(map(with_parts, plain)) if self.markup.needs_parts else plain
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"].get("arguments") or "{}"

@@ -207,3 +207,21 @@ def test_no_choice_of_markup_breaks_the_analysis_or_the_parser(rounds):
         parse(markup, "".join(chance.choices([*pieces, *gaps, "run_code"], k=30)))
         with_tools += markup.calls is not None
     assert with_tools > rounds / 10
+
+
+@pytest.mark.parametrize(("empty", "label"), [("", ""), ("<|aside>plan <aside|>", "plan ")])
+def test_reasoning_is_learnt_from_a_template_that_only_cuts_it_out(empty, label):
+    markup = markup_of(
+        "{% for m in messages %}<|{{ m.role }}|>{% for part in m.content.split('<aside|>') %}"
+        "{{ part.split('<|aside>')[0] }}{% endfor %}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% if not enable_thinking %}"
+        + empty
+        + "{% endif %}{% endif %}"
+    )
+    whole = parse(markup, f"<|aside>{label}{THOUGHT}<aside|>{ANSWER}")
+    assert (markup.reasons, whole.reasoning, whole.text) == (True, THOUGHT, ANSWER)
+
+
+def test_what_closes_an_earlier_turn_ends_one_that_the_template_closes_with_its_eos():
+    closer = "{{ eos_token if loop.last and m.role == 'assistant' else '<|end|>' }}"
+    assert markup_of(CHAT.replace("CALLS<|end|>", closer)).endings == ("<|end|>",)

@@ -99,3 +99,11 @@ def test_a_template_that_prints_only_ids_is_given_ids_that_name_the_tool():
     assert render(source, HISTORY).endswith(
         '<|call|>functions.f:0<|arguments|>{"a": 1}<|end|>functions.f:042<|end|>'
     )
+
+
+def test_a_template_that_reads_only_parts_still_gets_the_text():
+    source = (
+        "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}<end>{% endfor %}"
+    )
+    assert render(source) == "Hi<end>"
+    assert Template(source).markup.endings == ("<end>",)
