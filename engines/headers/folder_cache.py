@@ -77,7 +77,12 @@ def caches_of(
     def cache(index: int) -> Cache:
         name = names[index] if names else "attention"
         kind, ratio = _KINDS.get(name), _compression(config, index, name)
-        attention = _attention(config, index, outputs[index], windowed=kind == _WINDOW)
+        # If nothing says which layers have the window, each may have the larger heads of the two.
+        windowed = [kind == _WINDOW] if names or not window else [False, True]
+        attention = max(
+            (_attention(config, index, outputs[index], windowed=each) for each in windowed),
+            key=lambda cache: cache.heads * (cache.key_size + cache.value_size),
+        )
         attention = attention._replace(heads=attention.heads * passes)
         if index >= stored or kind == _NO_CACHE:
             return Cache()
@@ -91,7 +96,7 @@ def caches_of(
             return attention._replace(window=window)
         if kind == _FULL:
             return attention
-        if kind != _BOTH:
+        if kind != _BOTH or not state.state_size:
             unknown.append(f"layers of the type `{name[:40]}`")
         return state._replace(
             heads=attention.heads,

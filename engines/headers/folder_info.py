@@ -46,9 +46,12 @@ _LENGTHS = (
     "model_max_length",
 )  # fmt: skip
 
+_LLAMA = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
 # What these families' classes in transformers assume, and their publishers therefore leave out.
 # Tensors cannot tell a trained length or a window. For other families, the cache is then a bound.
 _CLASS_DEFAULTS: Mapping[str, Mapping[str, object]] = {
+    "llama": _LLAMA | {"intermediate_size": 11_008},
+    "mistral": _LLAMA | {"intermediate_size": 14_336, "num_key_value_heads": 8},
     "gemma2": {"sliding_window_pattern": 2, "sliding_window": 4096},
     "gemma3_text": {
         "sliding_window_pattern": 6, "sliding_window": 4096, "max_position_embeddings": 131_072,
@@ -61,6 +64,7 @@ _CLASS_DEFAULTS: Mapping[str, Mapping[str, object]] = {
 }  # fmt: skip
 # Assumed of a text model inside a larger one, whose class has a length that its file leaves out.
 _UNSTATED_CONTEXT = 8192
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 
 
 def info_of(
@@ -75,7 +79,10 @@ def info_of(
 
     count = config.layer_count(*_LAYERS)
     architecture = outer.text("model_type") or config.text("model_type")
-    encoder = "bert" in architecture or architecture in ("mpnet", "new", "electra")
+    generates = any(str(name).endswith("ForCausalLM") for name in outer.items("architectures"))
+    encoder = not generates and (
+        "bert" in architecture or architecture in ("mpnet", "new", "electra")
+    )
     task, pooling = _task(files, encoder)
     floats = Counter(t.dtype for t in tensors.values() if t.dtype in _FLOATS).most_common(1)
     float_name, float_bits = _FLOATS[floats[0][0] if floats else "F16"]
@@ -87,7 +94,8 @@ def info_of(
     caches, unknown = [Cache()] * count, tuple[str, ...]()
     if not encoder:
         caches, unknown = caches_of(config, count, tensors, context or _UNSTATED_CONTEXT)
-        if not context and _nested(outer):
+        # With no number of layers at the top, the settings are under some key that is not known.
+        if not context and (_nested(outer) or outer.get(*_LAYERS) is None):
             context, unknown = _UNSTATED_CONTEXT, (*unknown, "the length that it was trained on")
     return ModelInfo(
         identity=identity,
@@ -97,7 +105,7 @@ def info_of(
         task=task,
         trained_context=context or DEFAULT_CONTEXT,
         weights_bytes=sum(sizes.values()),
-        vision=outer.get("vision_config") is not None,
+        vision=_thinker(outer).get("vision_config") is not None,
         vision_bytes=sum(
             size for n, size in sizes.items() if _VISION.search(n) and not LAYER.match(n)
         ),
@@ -128,13 +136,14 @@ def info_of(
 
 def text_config(outer: Fields, tensors: Mapping[str, Tensor]) -> Fields:
     """The language model's settings, with what its file leaves out filled in."""
-    stated = (outer.section("text_config", "llm_config") if _nested(outer) else outer).values
+    stated = (_thinker(outer).section(*_TEXT_CONFIGS) if _nested(outer) else outer).values
     config = Fields(stated)
     implied = dict(_CLASS_DEFAULTS.get(config.text("model_type"), {}))
     if stated and config.get(*_LAYERS) is None:
         listed = config.items("layers_block_type", "layer_types")
         numbers = [int(match[1]) for name in tensors if (match := LAYER.match(name))]
-        implied[_LAYERS[0]] = len(listed) or max(numbers, default=-1) + 1 or None
+        if count := len(listed) or max(numbers, default=-1) + 1:
+            implied[_LAYERS[0]] = count
     for name, tensor in tensors.items():
         if name.endswith("embed_tokens.weight") and len(tensor.shape) == 2:
             implied["vocab_size"] = tensor.shape[0]
@@ -143,7 +152,12 @@ def text_config(outer: Fields, tensors: Mapping[str, Tensor]) -> Fields:
 
 
 def _nested(config: Fields) -> bool:
-    return isinstance(config.get("text_config", "llm_config"), dict)
+    return isinstance(_thinker(config).get(*_TEXT_CONFIGS), dict)
+
+
+def _thinker(config: Fields) -> Fields:
+    """Of a model that also speaks, such as Qwen's Omni, the part that reads and writes text."""
+    return config.section("thinker_config") if config.get("thinker_config") else config
 
 
 def _task(files: Fields, encoder: bool) -> tuple[Task, str | None]:

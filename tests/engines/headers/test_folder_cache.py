@@ -126,3 +126,46 @@ def test_what_is_not_understood_is_named_and_counted_in_full(keys, named, cache)
     info = read(BASE | keys)
     assert info.unknown[0].startswith(named)
     assert info.caches == {cache or Cache(1, 512, 512): 4}
+
+
+@pytest.mark.parametrize(
+    "outer",
+    [
+        {"language_config": BASE, "vision_config": {}},
+        {"thinker_config": {"text_config": BASE, "vision_config": {}}},
+    ],
+    ids=["deepseek-vl", "omni"],
+)
+def test_the_language_model_is_found_inside_a_larger_one(outer):
+    info = read({"model_type": "larger", **outer})
+    assert (info.trained_context, info.caches, info.unknown) == (32768, {FULL: 4}, ())
+    assert info.vision
+
+
+def test_settings_under_an_unknown_key_are_not_taken_for_a_short_context():
+    shapes = {f"model.layers.0.self_attn.{part}_proj.weight": (128, 512) for part in "kv"}
+    info = read({"model_type": "larger", "novel_config": BASE}, shapes)
+    assert (info.trained_context, info.caches) == (8192, {Cache(1, 128, 128): 1})
+    assert "the length that it was trained on" in info.unknown
+
+
+def test_a_decoder_that_is_named_after_an_encoder_has_a_cache():
+    names = {"model_type": "modernbert-decoder", "architectures": ["ModernBertDecoderForCausalLM"]}
+    info = read(BASE | names)
+    assert (info.task, info.caches) == ("chat", {FULL: 4})
+
+
+def test_hybrid_layers_whose_state_is_not_described_are_named():
+    assert read(BASE | {"layer_types": ["hybrid"] * 4}).unknown == ("layers of the type `hybrid`",)
+
+
+@pytest.mark.parametrize(("family", "kv_heads"), [("llama", 32), ("mistral", 8)])
+def test_llavas_language_model_has_its_classs_defaults(family, kv_heads):
+    text = {"model_type": family, "max_position_embeddings": 4096}
+    info = read({"model_type": "llava", "text_config": text})
+    assert (info.heads, info.caches) == (32, {Cache(kv_heads, 128, 128): 32})
+
+
+def test_with_no_pattern_each_layer_has_the_larger_kind_of_heads():
+    info = read(BASE | {"sliding_window": 128, "num_global_key_value_heads": 1})
+    assert info.caches == {FULL: 4} and info.unknown
