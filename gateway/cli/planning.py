@@ -119,8 +119,10 @@ def _outlined(resolved: ResolvedVariant) -> ResolvedVariant:
         return resolved
     try:
         resolved.engine.validate(spec)
-        info = outline_of(file)
-        info = converted(info) if Format.GGUF in resolved.engine.traits.formats else info
+        info, traits = outline_of(file), resolved.engine.traits
+        if "mmproj" in traits.optional and spec.mmproj != "off":
+            info = replace(info, projector_bytes=info.vision_bytes)
+        info = converted(info) if Format.GGUF in traits.formats else info
     except EngineError as error:
         return replace(resolved, spec_error=str(error))
     lack = f"{spec.weights} has no weights, so their size is estimated, and it cannot be served."

@@ -47,3 +47,14 @@ def test_plan_gives_a_context_and_a_cache_and_says_what_it_does_not_know(tmp_pat
     assert vllm["request_kv_bytes"] == pytest.approx(10 * GIB, rel=0.01)
     assert "is a bound" in vllm["reason"]
     assert all("has no weights" in each["unavailable"] for each in plans.values())
+
+
+def test_the_projector_that_would_be_converted_is_counted(tmp_path, capsys):
+    def weights_bytes(config):
+        configs.outline(tmp_path, config)
+        app(["plan", str(tmp_path), "--json"], result_action="return_value", exit_on_error=False)
+        plans = json.loads(capsys.readouterr().out)["variants"]
+        return next(each["weights_bytes"] for each in plans if each["engine"] == "llamacpp")
+
+    blind = weights_bytes(configs.GEMMA_3_4B | {"vision_config": None})
+    assert (weights_bytes(configs.GEMMA_3_4B) - blind) / GIB == pytest.approx(0.8, rel=0.05)
