@@ -112,6 +112,8 @@ class ModelInfo:
 
     draft: "ModelInfo | None" = None
     projector_bytes: int = 0
+    own_projector: str = ""
+    """The identity of one that was found. It is not in `identity`, so profiles outlast it."""
     lora_bytes: int = 0
     lora_rank: int = 0
     """The highest among the adapters, or zero if they do not say."""

@@ -48,8 +48,7 @@ def with_projector(spec: Spec, info: ModelInfo) -> ModelInfo:
         size_bytes = files.tensor_bytes(found) if found.is_gguf else projector_bytes(found)
     except (_Blind, BadWeights) as error:
         return replace(info, vision_problem=f"It has no vision projector. {error}")
-    identity = f"{info.identity}+{found.identity}"
-    return replace(info, identity=identity, vision=True, projector_bytes=size_bytes)
+    return replace(info, own_projector=found.identity, vision=True, projector_bytes=size_bytes)
 
 
 def fetch(spec: Spec, progress: Progress) -> Path | None:

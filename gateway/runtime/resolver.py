@@ -112,7 +112,10 @@ class Resolver:
         """Say why a variant was replaced although its settings are the same."""
         before, after = old.resolved.info, new.resolved.info
         names = self._changed_files(old.resolved, new.resolved)
-        if before and after and (names or before.identity != after.identity):
+        if not (before and after):
+            return
+        same_projector = before.own_projector == after.own_projector
+        if names or before.identity != after.identity or not same_projector:
             what = ", ".join(names) or "its weights or their projector"
             self._events.warn(f"{new.label} is planned afresh, after a change to {what}.")
 

@@ -141,3 +141,14 @@ def test_a_model_straight_from_the_hub_names_a_colour(serve):
     gateway.http.timeout = 1500  # It cuts any image into 17 tiles.
     reply = gateway.chat(question(0, 0, 255), max_tokens=12, temperature=0).raise_for_status()
     assert "blue" in reply.json()["choices"][0]["message"]["content"].lower()
+
+
+def test_a_projector_that_is_found_or_replaced_is_noticed_and_orphans_no_profile(tmp_path):
+    spec = spec_of({"engine": "llamacpp", "weights": str(lay_out(tmp_path, {"a.gguf": model()}))})
+    alone = LlamaCpp().inspect(spec)
+    lay_out(tmp_path, {"mmproj-F16.gguf": eyes()})
+    found = LlamaCpp().inspect(spec)
+    lay_out(tmp_path, {"mmproj-F16.gguf": eyes("retrained")})
+    replaced = LlamaCpp().inspect(spec)
+    assert alone != found != replaced
+    assert alone.identity == found.identity == replaced.identity
