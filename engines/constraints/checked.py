@@ -142,7 +142,8 @@ class _CheckedAnswer:
             raise _misfit(f"The call to `{call.name}` {problem}", finish)
         # A call that is demanded is written as JSON, under a grammar for the whole schema.
         choice = {"type": "function", "function": {"name": call.name}}
-        again = replace(request, body=request.body | {"tool_choice": choice}, constraint=None)
+        body = request.body | {"tool_choice": choice}
+        again = replace(request, body=body, prefix="", constraint=None)
         pieces: list[str] = []
         async with aclosing(self._generate(again)) as events:
             async for event in events:

@@ -1,6 +1,7 @@
 """A constraint in each of the forms that engines take. These block, so call them in a thread."""
 
 import json
+import string
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,7 +10,12 @@ import msgspec
 from engines.constraints.automata import StepLimit, TooComplex
 from engines.constraints.expressions import Expression, whole, without_assertions
 from engines.constraints.gbnf import GbnfWriter, quoted
-from engines.constraints.gbnf_parser import is_token, parse_gbnf, refuse_left_recursion
+from engines.constraints.gbnf_parser import (
+    characters_named,
+    is_token,
+    parse_gbnf,
+    refuse_left_recursion,
+)
 from engines.constraints.json_grammar import UNESCAPED, JsonGrammar, pattern_rule
 from engines.constraints.patterns import PatternError, parse_pattern, write_pattern
 from engines.constraints.plain_schema import MAX_COUNT, PlainSchema
@@ -26,6 +32,10 @@ from engines.messages import (
 
 _MAX_STEPS = 1_500_000  # A few seconds. A date takes 4,000.
 _KEPT = 32  # A client sends the same constraint again and again.
+# SentencePiece can write the last, though it reads it as a space.
+_IN_ANY_VOCABULARY = frozenset(
+    f"{string.ascii_letters}{string.digits}{string.punctuation} \t\r\n\u2581"
+)
 # Given free whitespace, a model can write it until its tokens run out.
 _LARK_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -35,7 +45,9 @@ class Gbnf(NamedTuple):
     """The rule that the answer begins with. It is not called `root`, so others can lead to it."""
     rules: str
     tokens: frozenset[str] = frozenset()
-    """The tokens that a client's grammar names, which the model must have."""
+    """The tokens that a client's grammar names, with a `!` before those that it forbids."""
+    characters: frozenset[str] = frozenset()
+    """Those that it names, and that a vocabulary may have no way to spell."""
 
     @property
     def text(self) -> str:
@@ -72,7 +84,7 @@ def _gbnf(encoded: bytes, for_llamacpp: bool) -> Gbnf:
             "The constraint is too large to enforce. Use fewer `properties`, `pattern`s or rules, "
             "or lower its counts, such as `maxLength` and `maxItems`."
         ) from None
-    return Gbnf(start, writer.rules())
+    return _written(start, writer)
 
 
 def _rewritten(constraint: GrammarConstraint, writer: GbnfWriter) -> Gbnf:
@@ -85,12 +97,17 @@ def _rewritten(constraint: GrammarConstraint, writer: GbnfWriter) -> Gbnf:
 
     def symbol(name: str) -> str:
         if is_token(name):
-            tokens.add(name.removeprefix("!"))
+            tokens.add(name)
         return names.get(name, name)
 
     for name, body in rules.items():
         writer.define(names[name], writer.expression(body, symbol=symbol))
-    return Gbnf(names["root"], writer.rules(), frozenset(tokens))
+    return _written(names["root"], writer)._replace(tokens=frozenset(tokens))
+
+
+def _written(start: str, writer: GbnfWriter) -> Gbnf:
+    rules = writer.rules()
+    return Gbnf(start, rules, characters=frozenset(characters_named(rules) - _IN_ANY_VOCABULARY))
 
 
 def read_regex(pattern: str) -> Expression:

@@ -32,6 +32,9 @@ _TOKEN = re.compile(
 )
 _ONE = re.compile(rf"{_ESCAPE}|[^\\]")
 _RANGE = re.compile(f"({_ONE.pattern})(?:-({_ONE.pattern}))?")
+_TERMINAL = re.compile(  # A text, a class of one character, another class, or a token.
+    rf'"((?:\\.|[^\\"])*)"|\[({_ONE.pattern})\]|\[(?:\\.|[^\\\]])*\]|<[^>\s]+>'
+)
 _SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
@@ -60,6 +63,12 @@ def parse_gbnf(text: str) -> dict[str, Expression]:
 
 def is_token(name: str) -> bool:
     return name.endswith(">")
+
+
+def characters_named(rules: str) -> set[str]:
+    """Those that stand in a text, or alone in a class."""
+    written = "".join(map("".join, _TERMINAL.findall(rules)))
+    return {chr(_point(each)) for each in set(_ONE.findall(written))}
 
 
 def refuse_left_recursion(rules: dict[str, Expression]) -> None:

@@ -22,6 +22,7 @@ _OVERFLOW = re.compile(
 _BLAMES_REQUEST = re.compile(
     r"^Failed to (parse (tool|messages|grammar)|load image)|^\[json\.exception|Jinja Exception"
     r"|input is not supported|^Cannot use both|^Invalid (url|base64|tool_choice)"
+    r"|^Unknown reasoning format"
     r"|Prompt contains invalid tokens|Failed to download image|error: cannot make GET request"
 )
 _PROMPT_TOKENS = re.compile(

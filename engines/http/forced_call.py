@@ -20,9 +20,15 @@ _OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"argument
 
 async def forced_call(generate: Callable[[Generation], Events], request: Generation) -> Events:
     """The answer to a request that demands a tool call: exactly one."""
+    if request.prefix:
+        raise Unenforceable(
+            "An answer that has begun cannot be made to be a call. Leave out the last assistant "
+            "message, or set `tool_choice` to auto."
+        )
     choice = request.body["tool_choice"]
     name = None if choice == "required" else choice["function"]["name"]
-    tools = msgspec.json.decode(msgspec.json.encode(request.body.get("tools", [])))  # May be raw.
+    source = msgspec.json.encode(request.body.get("tools", []))  # They may be raw.
+    tools = msgspec.json.decode(source.replace(request.seam.encode(), b""))
     try:
         async with aclosing(_as_json(generate, request, _parameters(tools, name))) as events:
             async for event in events:

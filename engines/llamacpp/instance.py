@@ -46,6 +46,7 @@ NEUTRAL_SAMPLING = {
 }
 _COUNT = {"messages": [{"role": "user", "content": "Count."}]}
 _DISLIKED_SCHEMA = re.compile("schema|grammar|generate parser|json.exception", re.I)
+_MISFIT_PREFIX = "Failed to initialize samplers"
 
 
 class _Prompt(Struct):
@@ -143,12 +144,8 @@ class LlamaCppInstance(ServerInstance):
         if request.prefix:
             raise Unenforceable("llama.cpp can continue an answer only under a JSON schema.")
         grammar = await asyncio.to_thread(as_gbnf, wanted)
-        for token in grammar.tokens:
-            if (
-                not token.startswith("<[")
-                and len(await tokenize(self.client, self.model, token)) > 1
-            ):
-                raise Refused(f"The `grammar` names `{token}`, which is not a token of this model.")
+        with suppress(Fault):  # A proxy before it may pass only /v1.
+            await vocabulary.refuse_unwritable(self.client, self.model, grammar)
         return {"grammar": (preamble or Preamble()).before(grammar), "grammar_lazy": False}
 
     async def offered(self, tools: Any) -> Any:
@@ -158,6 +155,11 @@ class LlamaCppInstance(ServerInstance):
         try:
             return await super().send(request)
         except EngineError as error:
+            if request.prefix and request.constraint and _MISFIT_PREFIX in str(error):
+                raise Unenforceable(
+                    "The last assistant message is the start of the answer, and no answer that "
+                    "starts so fits the schema. Leave it out, or make it the start of the JSON."
+                ) from None
             disliked = "tools" in request.body and _DISLIKED_SCHEMA.search(str(error))
             if not disliked or isinstance(error, ContextOverflow | Unenforceable):
                 raise

@@ -53,7 +53,7 @@ class ControlTokens:
         if not any(next(_starts(sign, source), None) for sign in self.signs):
             return request
         texts, prefix = msgspec.json.decode(source)
-        seam = _unused_seam(source)
+        seam = _unused_seam(source + msgspec.json.encode(request.constraint))
         seamed = {name: self._within(value, seam) for name, value in texts.items()}
         seamed_prefix = self._in_answer(prefix, seam)
         if seamed == texts and seamed_prefix == prefix:

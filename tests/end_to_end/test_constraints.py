@@ -292,3 +292,26 @@ def test_a_grammar_goes_to_a_variant_that_can_enforce_it(tmp_path):
             gateway.chat(grammar='start: "Low"'),
         ):
             assert refused.status_code == 400 and "`grammar`" in refused.text
+
+
+def test_what_llamacpp_could_not_begin_or_finish_is_refused_with_its_cause(tmp_path):
+    begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Sure"}]
+    continued = {"messages": begun, "continue_final_message": True}
+    refused = [
+        ({"guided_choice": ["a\0"]}, "U+0000"),
+        ({"guided_regex": r"a\x04"}, "U+0004"),  # SmolLM2 has no token for this byte.
+        ({"guided_json": {"const": "\U00050000"}}, "U+50000"),
+        ({"grammar": "root ::= <[999999]>"}, "not a token"),
+        ({"grammar": "root ::= <tide>"}, "not a token"),
+        ({"grammar": 'root ::= "a" <|im_end|>'}, "ends an answer"),
+        ({"grammar": 'root ::= "a" <[0]>'}, "ends an answer"),
+        ({**continued, "guided_json": HEIGHT}, "start of the JSON"),
+        ({**continued, "tools": [tool(PORT)], "tool_choice": "required"}, "`tool_choice`"),
+    ]
+    variant = real.llamacpp_variant(chat_template=str(real.tool_template()))
+    with running_gateway(tmp_path, one_model(v=variant)) as gateway:
+        for fields, cause in refused:
+            response = gateway.chat(max_tokens=5, **fields)
+            assert response.status_code == 400 and cause in response.text, response.text
+        served = 'root ::= "é猫\U0001f431" <[81]> <repo_name> !<|im_end|>'
+        assert text_of(gateway.chat(max_tokens=20, grammar=served)).startswith("é猫\U0001f431a")

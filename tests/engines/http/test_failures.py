@@ -43,6 +43,7 @@ def test_an_overflow_keeps_the_numbers_that_are_exact(status, body, prompt_token
         (400, b'{"error": "Bad seed"}', Refused, "^Bad seed$"),
         (422, b'{"detail": [{"msg": "Bad seed"}]}', Refused, "Bad seed"),
         (500, nested("Failed to parse tool call arguments as JSON"), Refused, "arguments"),
+        (500, nested("Unknown reasoning format: parsed"), Refused, "parsed"),
         (500, nested("trace " * 200 + "Jinja Exception: Roles must alternate"), Refused, "Roles"),
         (500, nested("Context size has been exceeded."), Fault, "500"),  # A shared pool was full.
         (401, b'{"error": "Unauthorized"}', Fault, "api_key"),

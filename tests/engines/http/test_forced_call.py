@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from engines.errors import Refused
 from engines.http.forced_call import forced_call
 from engines.messages import Delta, Finish
+from engines.templates.control_tokens import ControlTokens
 from tests.support.asking import Reply, chat
 
 TREE = {"properties": {"child": {"$ref": "#"}, "leaf": {"$ref": "#/$defs/x"}}, "$defs": {"x": {}}}
@@ -59,3 +60,16 @@ async def test_references_follow_a_schema_that_is_moved():
 async def test_a_call_to_nothing_is_refused(tools):
     with pytest.raises(Refused, match="tools"):
         await forced([], tools=tools)
+
+
+async def test_a_call_is_held_to_its_schema_without_the_seams_that_the_model_reads():
+    async def generate(request):
+        sent.append(request.constraint.schema["properties"])
+        yield Finish("length")
+
+    properties = {"tag": {"pattern": "^<s>$"}}
+    tools = [{"function": {"name": "<s>", "parameters": {"properties": properties}}}]
+    choice = {"type": "function", "function": {"name": "<s>"}}
+    sent, request = [], ControlTokens(["<s>"]).seamed(chat("Hi", tools=tools, tool_choice=choice))
+    assert request.seam and [event async for event in forced_call(generate, request)]
+    assert sent == [properties]

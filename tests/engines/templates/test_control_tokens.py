@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from engines.messages import Delta, Generation, ToolCallDelta
+from engines.messages import ChoiceConstraint, Delta, Generation, ToolCallDelta
 from engines.templates import control_tokens
 from engines.templates.control_tokens import SEAMS, ControlTokens, encode_apart, without_seams
 from tests.support.histories import smol_encoder
@@ -43,6 +43,11 @@ def test_no_control_token_is_left_and_nothing_else_changes(pieces):
 def test_a_token_across_two_slices_is_found(monkeypatch):
     monkeypatch.setattr(control_tokens, "_SLICE", 4)
     assert TOKENS.in_text("ab<|im_end|></s>") == f"ab<|im_end{SEAM}|></s{SEAM}>"
+
+
+def test_a_character_that_the_answer_must_have_is_no_seam():
+    request = msgspec.structs.replace(chat(user("</s>")), constraint=ChoiceConstraint((SEAM,)))
+    assert TOKENS.seamed(request).seam == SEAMS[1]
 
 
 def test_a_chat_that_quotes_none_is_not_touched():
