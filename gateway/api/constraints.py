@@ -39,13 +39,19 @@ class ResponseFormat(Struct):
     strict: bool | None = None
 
 
-class StructuredOutputs(Struct):
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """A misspelt member would leave the answer free. The last four only tune vLLM's grammars."""
+
     json: SchemaOrJson | None = None
     json_object: bool | None = None
     choice: Choices | None = None
     regex: str | None = None
     grammar: GrammarText | None = None
     structural_tag: Annotated[Any, Meta(description="Not supported.")] = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    disable_fallback: bool | None = None
 
 
 class ConstrainedSampling(Sampling, kw_only=True):
@@ -86,8 +92,8 @@ class ConstrainedSampling(Sampling, kw_only=True):
             yield "grammar", _of_grammar(self.grammar)
         if outputs := self.structured_outputs:
             yield from _of_outputs(outputs, "structured_outputs.")
-        if self.guided_json or self.guided_choice or self.guided_regex or self.guided_grammar:
-            guided = self.guided_choice, self.guided_regex, self.guided_grammar
+        guided = self.guided_choice, self.guided_regex, self.guided_grammar
+        if self.guided_json is not None or any(guided):
             yield from _of_outputs(StructuredOutputs(self.guided_json, None, *guided), "guided_")
 
 

@@ -198,8 +198,8 @@ class InferenceEndpoint:
         raw = await RawRequest.of(scope, fields, respelt, size_bytes, self.runtime, self.task)
         if unknown := fields.keys() - self._declared - respelt.keys():
             passes_on = issubclass(self.request, ModelRequest) and self.request.passes_on
-            if self.task is Task.CHAT and not passes_on:
-                refuse_constraints({name: fields[name] for name in unknown})
             sent_to = raw.config if passes_on else None
+            if self.task is Task.CHAT:
+                refuse_constraints({name: fields[name] for name in unknown}, sent_to)
             responder.send = naming_ignored(responder.send, unknown, sent_to)
         return raw

@@ -11,21 +11,38 @@ from gateway.api import headers
 from gateway.api.validation import invalid
 from gateway.config.schema import ModelConfig
 
-_CONSTRAINTS = ("response_format", "json_schema", "grammar", "structured_outputs", "guided_")
+_CONSTRAINTS = frozenset(
+    {
+        *("response_format", "json_schema", "grammar", "structured_outputs"),
+        *("guided_json", "guided_choice", "guided_regex", "guided_grammar", "structural_tag"),
+        *("text", "output_config", "output_format"),  # Responses and Messages
+        *("format", "regex", "ebnf"),  # Ollama and SGLang
+        *("regex_pattern", "grammar_string"),  # TabbyAPI and text-generation-webui
+    }
+)
 
 
-def refuse_constraints(unknown: Mapping[str, msgspec.Raw]) -> None:
+def refuse_constraints(unknown: Mapping[str, msgspec.Raw], model: ModelConfig | None) -> None:
     """A client that expects a form would misread a free answer, so a header is not enough."""
     for name, value in unknown.items():
-        if name.startswith(_CONSTRAINTS) and msgspec.json.decode(value) not in (
-            "",
-            {"type": "text"},
-        ):
+        if _asks_for_a_form(name, value) and not (model and _reads(model, "", name)):
             raise invalid(
                 name[:100],
-                "This route cannot enforce it. Use /v1/chat/completions, or give a schema as "
-                "`text.format` to Responses and as `output_config.format` to Messages.",
+                "This route cannot enforce it. Give a schema as `response_format` to chat and "
+                "completions, `text.format` to Responses and `output_config.format` to Messages. "
+                "For a regex, a grammar or choices, the first three take `structured_outputs`.",
             )
+
+
+def _asks_for_a_form(name: str, source: msgspec.Raw) -> bool:
+    if name not in _CONSTRAINTS:
+        return False
+    value = msgspec.json.decode(source)
+    if name in ("text", "output_config"):
+        value = isinstance(value, dict) and value.get("format")
+    if name == "format":
+        return value == "json" or (isinstance(value, dict) and value != {})
+    return bool(value) and value not in ("text", {"type": "text"})
 
 
 def naming_ignored(send: Send, unknown: Collection[str], model: ModelConfig | None) -> Send:

@@ -33,6 +33,8 @@ FIELDS = {*ConstrainedSampling.__struct_fields__} - {*Sampling.__struct_fields__
         ({"json_schema": {"name": "x", "schema": SCHEMA}}, BY_SCHEMA),
         ({"structured_outputs": {"json": SCHEMA, "regex": None}}, BY_SCHEMA),
         ({"structured_outputs": {"regex": "a"}}, RegexConstraint("a")),
+        ({"structured_outputs": {"json": SCHEMA, "disable_any_whitespace": True}}, BY_SCHEMA),
+        ({"guided_json": {}}, SchemaConstraint({"type": "object"})),
         ({"guided_choice": ["a"]}, ChoiceConstraint(("a",))),
         ({"grammar": 'root ::= "a"'}, GrammarConstraint('root ::= "a"')),
         ({"guided_grammar": '?start: "a"'}, GrammarConstraint('?start: "a"', "lark")),
@@ -62,9 +64,10 @@ async def test_a_requests_constraint_overrides_the_models_default(api):
         ({"guided_json": "{"}, "guided_json"),
         ({"guided_choice": []}, "guided_choice"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"structured_outputs": {"choices": ["a"]}}, "structured_outputs"),
         ({"grammar": "#" * MAX_CONSTRAINT_BYTES}, "grammar"),
     ],
-    ids=["two", "not JSON", "no choices", "tag", "large"],
+    ids=["two", "not JSON", "no choices", "tag", "misspelt", "large"],
 )
 async def test_one_that_makes_no_sense_is_refused(api, fields, field):
     assert refused_field(await api.chat(**fields)) == field

@@ -49,3 +49,26 @@ async def test_a_constraint_on_a_route_that_would_ignore_it_is_refused(api):
     wrong = await api.post("messages", messages=HELLO, max_tokens=1, guided_choice=["a"])
     assert refused_field(wrong) == "guided_choice"
     assert (await api.post("responses", input="Hi", response_format={"type": "text"})).is_success
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"format": "json"},
+        {"regex": "a"},
+        {"text": {"format": {"type": "json_object"}}},
+        {"output_config": {"format": {"type": "json_schema", "schema": {}}}},
+    ],
+)
+async def test_another_servers_constraint_is_refused_unless_an_engine_may_read_it(api, fields):
+    served_by(api, "llamacpp")
+    assert (await api.chat(**fields)).is_success
+    api.runtime.config = Config(models={"m": {"variants": {"solo": {"engine": "llamacpp"}}}})
+    assert [refused_field(await api.chat(**fields))] == [*fields]
+    free = {
+        "text": {"verbosity": "low"},
+        "regex": "",
+        "format": "markdown",
+        "guided_decoding_backend": "outlines",
+    }
+    assert (await api.chat(**free)).is_success

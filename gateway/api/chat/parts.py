@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from engines.templates.history import note_for
+from gateway.errors import GatewayError
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
@@ -20,8 +21,8 @@ class Link(Struct, omit_defaults=True):
 
 
 class Sound(Struct):
-    data: str
-    format: str
+    data: str = ""
+    format: str = ""
 
 
 class TextPart(Struct, tag="text"):
@@ -83,6 +84,11 @@ def unreadable(kind: str, param: str, problem: str) -> Note:
     return Note(note_for(kind), kind, param, problem)
 
 
+def malformed(error: GatewayError) -> Note:
+    """For a part whose fields are not those of its type."""
+    return unreadable("item", error.param or "", error.message.removeprefix(f"`{error.param}`: "))
+
+
 def image(url: str, param: str, may_fetch: bool, detail: str | None = None) -> Part:
     return _unopened("image", url, param, may_fetch) or ImagePart(Link(url, detail))
 
@@ -97,9 +103,9 @@ def audio(url: str, param: str, may_fetch: bool, detail: str | None = None) -> P
 
 def sound(given: Sound, param: str) -> Part:
     """Some engines take a URL where the format has base64."""
-    if _BASE64.fullmatch(given.data):
+    if given.data and given.format and _BASE64.fullmatch(given.data):
         return SoundPart(given)
-    return unreadable("audio", param, "Expected base64.")
+    return unreadable("audio", param, "Expected base64, and its `format` beside it.")
 
 
 def file(data: str, param: str) -> Part:

@@ -13,10 +13,11 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct
 
 from engines.templates.history import MEDIA
-from gateway.api.chat.forms import TRANSLATED_FIELDS, ClientMessage, MessageReader
+from gateway.api.chat.forms import TRANSLATED_FIELDS, ClientMessage, ClientPart, MessageReader
 from gateway.api.chat.parts import Message, Note, Part, TextPart
 from gateway.api.endpoint import CHARACTERS_PER_TOKEN
 from gateway.api.validation import decode, invalid, is_too_deep
+from gateway.errors import GatewayError
 from gateway.runtime.request import Outline
 
 MAX_MESSAGES = 20_000  # More than a context of a million tokens holds in practice.
@@ -48,7 +49,11 @@ class ChatPrompt(Struct, frozen=True):
     @classmethod
     def read(cls, source: Raw, *, may_fetch: bool, continued: bool) -> Self:
         """Validate a client's messages. If all are in form, they are passed on byte for byte."""
-        sent: list[ClientMessage] = decode(Messages, source, "messages")
+        try:
+            sent: list[ClientMessage] = decode(Messages, source, "messages")
+        except GatewayError:
+            source = _with_results_as_text(source)
+            sent = decode(Messages, source, "messages")
         messages = [message for each in sent if (message := _if_in_form(each))]
         if len(messages) == len(sent) and not continued:
             return cls._measure(messages, source, "", _NOTHING)
@@ -102,6 +107,19 @@ class ChatPrompt(Struct, frozen=True):
         outline = Outline(_IN_TURN.fullmatch(roles) is not None, frozenset(media), replaced)
         has_media = bool(media and _newest(messages))
         return cls(json, tokens, has_media, outline, _opening(messages), prefix)
+
+
+def _with_results_as_text(source: Raw) -> Raw:
+    """A client may leave a result as the list that its tool returned, which is not one of parts."""
+    messages = decode(list[dict[str, Any]], source, "messages")
+    for message in messages:
+        content = message.get("content")
+        if message.get("role") in ("tool", "function") and isinstance(content, list):
+            try:
+                msgspec.convert(content, list[ClientPart | str])
+            except msgspec.ValidationError:
+                message["content"] = msgspec.json.encode(content).decode()
+    return Raw(msgspec.json.encode(messages))
 
 
 def _if_in_form(sent: ClientMessage) -> Message | None:

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from gateway.api.chat.parts import Part, TextPart, file, image, unreadable
+from gateway.api.chat.parts import Part, TextPart, file, image, malformed, unreadable
 from gateway.api.conversation import Conversation, Typed
 from gateway.api.messages.tools import SEARCH_NAMES, AnthropicTool, offer_tool
 from gateway.api.validation import decode
+from gateway.errors import GatewayError
 
 CallId = Annotated[str, Meta(min_length=1)]
 Content: TypeAlias = Annotated[
@@ -159,6 +160,12 @@ class ContentReader:
         return [part for block in _each_block(content, param) for part in self._parts(*block)]
 
     def _parts(self, kind: str | None, block: Raw, param: str) -> list[Part]:
+        try:
+            return self._well_formed(kind, block, param)
+        except GatewayError as error:
+            return [malformed(error)]
+
+    def _well_formed(self, kind: str | None, block: Raw, param: str) -> list[Part]:
         match kind:
             case "text":
                 return _texts(decode(Text, block, param).text)

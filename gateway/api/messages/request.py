@@ -35,6 +35,7 @@ class ThinkingConfig(Struct):
 
 class OutputFormat(Struct, tag="json_schema"):
     schema: dict[str, Any]
+    strict: Annotated[bool, Meta(description="Not Anthropic's. As in a chat.")] = True
 
 
 class OutputConfig(Struct):
@@ -105,7 +106,7 @@ def _read(raw: RawRequest, request: CountRequest) -> Conversation:
         conversation.toolbox.choose(choice.in_chat())
         conversation.fields["parallel_tool_calls"] = not choice.disable_parallel_tool_use
     if wanted := (request.output_config and request.output_config.format) or request.output_format:
-        schema = {"schema": wanted.schema, "strict": True}  # Anthropic has no other kind.
+        schema = {"schema": wanted.schema, "strict": wanted.strict}
         conversation.fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     if request.thinking:
         conversation.thinking = request.thinking.type != "disabled"

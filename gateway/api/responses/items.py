@@ -10,6 +10,7 @@ from gateway.api.chat.parts import Part, Sound, TextPart
 from gateway.api.conversation import Conversation, Typed
 from gateway.api.responses.tools import CUSTOM_ARGUMENT, SEARCH, FlatTools, ResponseTool, flat_name
 from gateway.api.validation import decode, invalid
+from gateway.errors import GatewayError
 
 _Content: TypeAlias = str | list[Raw]
 
@@ -133,7 +134,10 @@ class ItemReader:
         kind, may_fetch = decode(Typed, source, param).type, self._conversation.raw.may_fetch
         if kind not in (*_TEXTS, "input_image", "input_video", "input_audio", "input_file"):
             return parts.unreadable("item", f"{param}.type", "This type is not supported.")
-        part = decode(_Part, source, param)
+        try:
+            part = decode(_Part, source, param)
+        except GatewayError as error:
+            return parts.malformed(error)
         match kind:
             case "input_image":
                 return parts.image(part.image_url or "", f"{param}.image_url", may_fetch)

@@ -152,3 +152,8 @@ async def test_what_cannot_be_read_is_refused_only_while_it_is_the_newest(api, p
         await api.chat(messages=history)
         assert noted in [each["content"] for each in api.runtime.body["messages"]]
         assert api.runtime.job.outline.replaced == {kind}
+
+
+async def test_a_result_may_be_the_list_that_its_tool_returned(api):
+    sent = [calling(call("a"), call("b")), result("a", [{"id": 1}, 2]), result("b", [SAID])]
+    assert (await as_read(api, *sent))[1:] == [result("a", '[{"id":1},2]'), result("b", "So.")]

@@ -8,6 +8,7 @@ READ = {"name": "read", "description": "Reads.", "input_schema": {"type": "objec
 PNG = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 OBJECT = {"type": "json_schema", "schema": {"type": "object"}}
 PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
+MCP_IMAGE = {"type": "image", "data": "AA==", "mimeType": "image/png"}
 
 
 def text(words):
@@ -56,6 +57,7 @@ async def test_an_agents_history_becomes_a_chat(api):
         ("user", {"type": "image", "source": {"type": "file", "file_id": "f"}}, "image"),
         ("user", {"type": "image", "source": {"type": "url", "url": "file:///a.png"}}, "image"),
         ("user", {"type": "tool_result", "tool_use_id": "a", "content": [PDF]}, "file"),
+        ("user", {"type": "tool_result", "tool_use_id": "a", "content": [MCP_IMAGE]}, "item"),
         ("user", {"type": "from_next_year", "text": [], "source": 7}, "item"),
         ("assistant", {"type": "server_tool_use", "id": "s", "name": "web_search"}, "item"),
         ("assistant", {"type": "web_search_tool_result", "tool_use_id": "s"}, "item"),
@@ -163,3 +165,14 @@ async def test_a_count_is_the_engines_or_is_marked_as_an_estimate(api):
     guessed = await api.post("messages/count_tokens", messages=HELLO)
     assert guessed.json() == {"input_tokens": api.runtime.job.prompt_tokens}
     assert guessed.headers["x-gearshift-estimated"] == "true"
+
+
+async def test_a_schema_can_be_loosened_as_errors_advise(api):
+    await send(api, output_config={"format": OBJECT | {"strict": False}})
+    assert not api.runtime.generation.constraint.strict
+
+
+async def test_a_malformed_block_in_the_newest_message_is_refused_by_its_field(api):
+    response = await send(api, messages=[{"role": "user", "content": [MCP_IMAGE]}])
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith("`messages[0].content[0].source`: This")

@@ -52,6 +52,8 @@ async def test_an_agents_items_become_a_chat(api):
         ({"type": "from_next_year", "role": 7, "content": {}, "output": [1]}, "item"),
         ({"role": "user", "content": [{"type": "input_smell", "text": []}]}, "item"),
         ({"role": "user", "content": [PDF]}, "file"),
+        ({"role": "user", "content": [{"type": "input_image", "image_url": {"url": ""}}]}, "item"),
+        ({"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}, "audio"),
         ({"role": "user", "content": [{"type": "input_image", "file_id": "file-1"}]}, "image"),
         ({"type": "function_call_output", "call_id": "a", "output": [PDF]}, "file"),
     ],
