@@ -1,6 +1,7 @@
 import pytest
 
 from engines.constraints.compiler import as_gbnf
+from engines.constraints.gbnf_parser import characters_named
 from engines.errors import Refused, Unenforceable
 from engines.messages import GrammarConstraint
 from tests.support.schemas import allows
@@ -45,3 +46,8 @@ def test_left_recursion_is_left_to_an_engine_that_can_follow_it(grammar):
     assert as_gbnf(GrammarConstraint(grammar), for_llamacpp=False)
     with pytest.raises(Unenforceable, match="left-recursive"):
         rewritten(grammar)
+
+
+def test_the_characters_that_a_grammar_names_are_not_those_of_its_ranges():
+    rules = r'root ::= <|"|> [^\x00-\x1F"] "a\"\u0004" [\x00] [^b] [é] [\]c]'
+    assert characters_named(rules) == set('a"\x04\0é')
