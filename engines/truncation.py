@@ -95,7 +95,8 @@ class Truncator:
 
         async def send(limit: int) -> Ranking:
             """A long query may take half of the room, and more if no document needs it."""
-            room = limit - around_pair
+            if (room := limit - around_pair) < 2:
+                raise _no_room(limit, "the model's special tokens")
             asked = await cut(query, room - 1, self._asked.query_tokens)
             tokens = await length(asked)
             most = room - min(tokens, room // 2)

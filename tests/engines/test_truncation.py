@@ -163,7 +163,7 @@ async def test_a_last_turn_is_cut_only_if_it_cannot_fit_by_itself():
 async def test_a_limit_that_leaves_no_text_is_refused():
     with pytest.raises(Refused, match="cannot be cut to 3 tokens"):
         await sent(chat([SYSTEM, *turns(1)]), prompt_tokens=3)
-    with pytest.raises(Refused, match="no room"):
+    with pytest.raises(Refused, match=f"cut to {PAIR_TOKENS} tokens.*no room"):
         await cutting(Words(), prompt_tokens=PAIR_TOKENS).rerank("q", [words(50)])
 
 

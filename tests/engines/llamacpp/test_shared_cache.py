@@ -42,7 +42,8 @@ class Engine:
                     raise Fault("The engine answered 500: Context size has been exceeded.")
                 self.held[key] += 1
                 yield delta
-            yield Finish("stop", Usage(prompt_tokens, len(script)))
+            reasoning_tokens = sum(bool(delta.reasoning) for delta in script)
+            yield Finish("stop", Usage(prompt_tokens, len(script), 0, reasoning_tokens))
         finally:
             self.held.pop(key, None)
 
@@ -104,7 +105,7 @@ def test_every_answer_is_whole_however_the_cache_fills(crowd, continues_reasonin
             await asyncio.sleep(0)
         text, usage = await answer(cache, length, script, **body)
         assert text == "r" * script[0] + "t" * script[1] + "c" * script[2]
-        assert usage == Usage(length, sum(script))
+        assert usage == Usage(length, sum(script), 0, script[0])
 
     async def everyone():
         cache = shared(Engine(8000), continues_reasoning)
