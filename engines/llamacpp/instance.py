@@ -136,6 +136,9 @@ class LlamaCppInstance(ServerInstance):
         return LlamaCppParser(alternatives_wanted(request))
 
     async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
+        grammar = await asyncio.to_thread(as_gbnf, wanted)
+        with suppress(Fault):  # A proxy before it may pass only /v1.
+            await vocabulary.refuse_unwritable(self.client, self.model, grammar)
         preamble = None if request.prefix else await self._preambles.parsed(request)
         if preamble is None and isinstance(wanted, SchemaConstraint):
             # Only its own converter's grammar can begin in the middle, or knows of this template.
@@ -143,9 +146,6 @@ class LlamaCppInstance(ServerInstance):
             return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
         if request.prefix:
             raise Unenforceable("llama.cpp can continue an answer only under a JSON schema.")
-        grammar = await asyncio.to_thread(as_gbnf, wanted)
-        with suppress(Fault):  # A proxy before it may pass only /v1.
-            await vocabulary.refuse_unwritable(self.client, self.model, grammar)
         return {"grammar": (preamble or Preamble()).before(grammar), "grammar_lazy": False}
 
     async def offered(self, tools: Any) -> Any:
@@ -156,7 +156,7 @@ class LlamaCppInstance(ServerInstance):
             return await super().send(request)
         except EngineError as error:
             if request.prefix and request.constraint and _MISFIT_PREFIX in str(error):
-                raise Unenforceable(
+                raise Refused(
                     "The last assistant message is the start of the answer, and no answer that "
                     "starts so fits the schema. Leave it out, or make it the start of the JSON."
                 ) from None

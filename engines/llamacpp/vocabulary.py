@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 
 from engines.constraints.compiler import Gbnf
-from engines.errors import Unenforceable
+from engines.errors import Refused, Unenforceable
 from engines.http import HttpClient
 from engines.templates.control_tokens import is_markup
 
@@ -74,11 +74,9 @@ async def refuse_unwritable(client: HttpClient, model: str, grammar: Gbnf) -> No
         else:
             tokens = []
         if len(tokens) != 1:
-            raise Unenforceable(
-                f"The `grammar` names `{name}`, which is not a token of this model."
-            )
+            raise Refused(f"The `grammar` names `{name}`, which is not a token of this model.")
         if term == name and await _ends_an_answer(client, model, tokens[0]):
-            raise Unenforceable(
+            raise Refused(
                 f"The `grammar` names `{name}`, which ends an answer. Take it out: an answer ends "
                 "by itself where its grammar does."
             )

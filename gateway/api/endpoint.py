@@ -200,6 +200,6 @@ class InferenceEndpoint:
             passes_on = issubclass(self.request, ModelRequest) and self.request.passes_on
             sent_to = raw.config if passes_on else None
             if self.task is Task.CHAT:
-                refuse_constraints({name: fields[name] for name in unknown}, sent_to)
+                refuse_constraints({name: fields[name] for name in unknown}, sent_to, raw.pin)
             responder.send = naming_ignored(responder.send, unknown, sent_to)
         return raw

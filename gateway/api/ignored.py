@@ -22,10 +22,14 @@ _CONSTRAINTS = frozenset(
 )
 
 
-def refuse_constraints(unknown: Mapping[str, msgspec.Raw], model: ModelConfig | None) -> None:
+def refuse_constraints(
+    unknown: Mapping[str, msgspec.Raw], model: ModelConfig | None, pin: str | None
+) -> None:
     """A client that expects a form would misread a free answer, so a header is not enough."""
     for name, value in unknown.items():
-        if _asks_for_a_form(name, value) and not (model and _reads(model, "", name)):
+        if _asks_for_a_form(name, value) and not (
+            model and all(_reads(model, pin or each, name) for each in model.variants)
+        ):
             raise invalid(
                 name[:100],
                 "This route cannot enforce it. Give a schema as `response_format` to chat and "

@@ -60,10 +60,11 @@ async def test_a_constraint_on_a_route_that_would_ignore_it_is_refused(api):
         {"output_config": {"format": {"type": "json_schema", "schema": {}}}},
     ],
 )
-async def test_another_servers_constraint_is_refused_unless_an_engine_may_read_it(api, fields):
-    served_by(api, "llamacpp")
+async def test_another_servers_constraint_is_refused_where_it_might_not_be_read(api, fields):
+    served_by(api, "openai")
     assert (await api.chat(**fields)).is_success
-    api.runtime.config = Config(models={"m": {"variants": {"solo": {"engine": "llamacpp"}}}})
+    served_by(api, "llamacpp")
+    assert (await api.chat(**fields, headers={"x-gearshift-variant": "other"})).is_success
     assert [refused_field(await api.chat(**fields))] == [*fields]
     free = {
         "text": {"verbosity": "low"},

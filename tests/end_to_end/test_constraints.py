@@ -306,6 +306,7 @@ def test_what_llamacpp_could_not_begin_or_finish_is_refused_with_its_cause(tmp_p
         ({"grammar": 'root ::= "a" <|im_end|>'}, "ends an answer"),
         ({"grammar": 'root ::= "a" <[0]>'}, "ends an answer"),
         ({**continued, "guided_json": HEIGHT}, "start of the JSON"),
+        ({**continued, "guided_json": {"const": "\U00050000"}}, "U+50000"),
         ({**continued, "tools": [tool(PORT)], "tool_choice": "required"}, "`tool_choice`"),
     ]
     variant = real.llamacpp_variant(chat_template=str(real.tool_template()))
