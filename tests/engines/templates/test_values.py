@@ -20,7 +20,7 @@ from engines.templates.values import typed, types_of
         ('["a', {"array"}, '["a'),
         ("[" * 9999, {"array"}, "[" * 9999),
     ],
-    ids=lambda value: str(value)[:12],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
 )
 def test_text_becomes_a_value_of_a_type_that_is_allowed(text, types, value):
     assert json.loads(typed(text, types)) == value
