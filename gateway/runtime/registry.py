@@ -147,8 +147,8 @@ class ModelRegistry:
 
     def open(self, *, preload_best: bool) -> None:
         """Each model is inspected in its own task, so that a slow hub holds up no other."""
-        for number, model in enumerate(self.config.models):
-            self._opening[model] = self._tasks.spawn(self._open(model, preload_best and not number))
+        for model in self.config.models:
+            self._opening[model] = self._tasks.spawn(self._open(model, preload_best))
         self._tasks.every(WATCH_SECONDS, self._watch_files)
         self._tasks.spawn(self._recheck_unavailable())
         self._tasks.spawn(self._watch_installs(revision()))
@@ -195,8 +195,11 @@ class ModelRegistry:
 
     async def _open(self, model: str, preload_best: bool) -> None:
         entry = await self._inspect(self.config, model)
-        if preload_best:
-            self._preload_best(entry, await self._capacity())
+        if preload_best:  # Of the first model that can be served.
+            for earlier in itertools.takewhile(model.__ne__, self._opening):
+                await asyncio.wait([self._opening[earlier]])
+            if not any(variant.preload for _, variant in specs_of(self.config)):
+                self._preload_best(entry, await self._capacity())
         await self._commit(self.config, [entry])
 
     def _preload_best(self, entry: ModelEntry, capacity: Mapping[str, int]) -> None:

@@ -41,7 +41,7 @@ class Runtime:
         backend: Backend | None = None,
         preload_best: bool = False,
     ) -> None:
-        """With `preload_best`, the first model's best variant for one user is preloaded."""
+        """With `preload_best`, one variant is preloaded: the best of the first usable model."""
         self.events = events = EventBus()
         self.on_reload: list[Callable[[Config], None]] = []
         self._reread = reread
