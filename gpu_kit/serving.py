@@ -32,13 +32,14 @@ def run(workspace: Workspace, result: Result) -> None:
         for engine, keys in _ENGINES.items()
     }
     tokens = 8 if workspace.rehearsing else 64
+    speeds: dict[str | None, float] = {}  # Of the latest phase that was pinned to each engine.
     with running_gateway(folder, one_model(**variants)) as gateway:
 
         def phase(name: str, users: int, requests: int, **fields: Any) -> set[str]:
             prompts = [traffic.prompt(tokens) for _ in range(requests)]
             began = time.monotonic()
             answers = traffic.crowd(gateway, users, prompts, tokens, **fields)
-            speed = requests * tokens / (time.monotonic() - began)
+            speed = speeds[fields.get("pin")] = requests * tokens / (time.monotonic() - began)
             counts = Counter(answer.variant for answer in answers)
             shares = ", ".join(f"{count} by {engine}" for engine, count in counts.items())
             result.row(_HEADING, name, shares, f"{speed:.0f}")
@@ -53,8 +54,12 @@ def run(workspace: Workspace, result: Result) -> None:
         result.check("Both are on the card at once.", _ready(gateway) == set(_ENGINES))
         phase("One user", 1, 6)
         busy = phase("A crowd of 16", 16, 64)
+        for engine in _ENGINES:
+            phase("The same, pinned", 16, 16, pin=engine)
+        faster = max(_ENGINES, key=speeds.__getitem__)
         result.check(
-            "A crowd gets whole answers, and reaches llama.cpp's slots.", "llamacpp" in busy
+            "A crowd gets whole answers, and reaches the engine that serves it faster.",
+            faster in busy,
         )
 
         before = _ready(gateway)
