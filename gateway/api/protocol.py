@@ -82,6 +82,10 @@ class HttpProtocol(HttpToolsProtocol):
         self._head_bytes = 0
         super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        self.scope["gearshift.body_arrived"] = True  # type: ignore[typeddict-unknown-key]
+        super().on_message_complete()
+
     def on_response_complete(self) -> None:
         """Replaces uvicorn's, which would set a timer or begin a pipelined request."""
         self._idle_since = self.loop.time()

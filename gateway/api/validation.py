@@ -5,6 +5,7 @@ import codecs
 import gc
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cache
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -61,8 +62,9 @@ async def read_json(
             encodings.append(value.decode("latin-1").lower())
     if encodings:
         receive = unpacking(_within(limits, receive), ", ".join(encodings))
+    arrived = "gearshift.body_arrived" in scope  # Most come with their head, and need no timer.
     try:
-        async with asyncio.timeout(limits.client_timeout):
+        async with nullcontext() if arrived else asyncio.timeout(limits.client_timeout):
             body = await _read(receive, limits)
     except TimeoutError:
         raise GatewayError(
