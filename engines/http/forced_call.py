@@ -27,14 +27,13 @@ async def forced_call(generate: Callable[[Generation], Events], request: Generat
         )
     choice = request.body["tool_choice"]
     name = None if choice == "required" else choice["function"]["name"]
-    source = msgspec.json.encode(request.body.get("tools", []))  # They may be raw.
-    tools = msgspec.json.decode(source.replace(request.seam.encode(), b""))
+    tools = offered_tools(request)
     try:
-        async with aclosing(_as_json(generate, request, _parameters(tools, name))) as events:
+        async with aclosing(_as_json(generate, request, parameters_of(tools, name))) as events:
             async for event in events:
                 yield event
     except Unenforceable:  # It is raised before the first event.
-        schemas = _parameters(await asyncio.to_thread(bare_tools, tools), name)
+        schemas = parameters_of(await asyncio.to_thread(bare_tools, tools), name)
         async with aclosing(_as_json(generate, request, schemas)) as events:
             async for event in events:
                 yield event
@@ -97,7 +96,13 @@ class _Call:
         return (ToolCallDelta(0, arguments=rest),) if rest and self.begun else ()
 
 
-def _parameters(tools: Any, only: str | None) -> dict[str, Any]:
+def offered_tools(request: Generation) -> Any:
+    """Decoded, and without seams."""
+    source = msgspec.json.encode(request.body.get("tools", []))  # They may be raw.
+    return msgspec.json.decode(source.replace(request.seam.encode(), b""))
+
+
+def parameters_of(tools: Any, only: str | None = None) -> dict[str, Any]:
     try:
         schemas = {
             function["name"]: {

@@ -28,11 +28,12 @@ from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
 from engines.sizing import require_cache_type
 from engines.spec import Feature, Spec, Task
+from engines.templates.markup import Markup
 from engines.vllm import flags, install, sizing
 from engines.vllm.install import VllmInstall
 from engines.vllm.instance import VllmInstance
 from engines.vllm.parsers import parsers_for
-from engines.vllm.reasoning import SplittingInstance
+from engines.vllm.parsing import ParsingInstance
 from engines.vllm.startup_log import read_startup_log
 from engines.vllm.vocabulary import control_tokens_in
 from engines.weights import fetch_files
@@ -40,6 +41,7 @@ from engines.weights import fetch_files
 _RAM_TO_SLEEP = 1.5  # A multiple of the weights, which move to pinned RAM, with a margin.
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
+_PARSER_REFUSED = "cannot be used with the tokenizer"
 
 
 class Vllm(Engine):
@@ -121,6 +123,19 @@ class Vllm(Engine):
         )
 
     async def _start(self, vllm: VllmInstall, launch: Launch) -> Instance:
+        """Many parsers need their markers to be tokens, which a borrowed template's may not be."""
+        assert launch.info is not None
+        try:
+            return await self._launch(vllm, launch, None)
+        except StartFailed as error:
+            if _PARSER_REFUSED not in str(error) or not launch.info.chat_template:
+                raise
+        from engines.templates.analysis import markup_of  # Jinja is slow to import.
+
+        return await self._launch(vllm, launch, markup_of(launch.info.chat_template))
+
+    async def _launch(self, vllm: VllmInstall, launch: Launch, markup: Markup | None) -> Instance:
+        """Given `markup`, the gateway parses it, and vLLM gets no parser."""
         spec = launch.spec
         on_cpu = launch.fit.devices[0].kind is DeviceKind.CPU
         if on_cpu and vllm.version and not vllm.is_cpu_build and sys.platform == "linux":
@@ -129,7 +144,7 @@ class Vllm(Engine):
                 "CPU. Use `engine: llamacpp`, or name a CPU build of vLLM as its `executable`."
             )
         line = CommandLine(await _help(vllm, launch), spec.args)
-        flags.fill(line, launch)
+        flags.fill(line, launch, parsers=markup is None)
         env, key, can_sleep = _environment(vllm, launch), None, False
         if line.prefer("--uds", "{socket}"):
             # The sleep routes come with others that run code, so only behind a private socket.
@@ -142,7 +157,7 @@ class Vllm(Engine):
             line.require("--port", "{port}")
 
         assert launch.files.weights is not None and launch.info is not None
-        unparsed = parsers_for(spec, launch.info).unparsed
+        unparsed = markup or parsers_for(spec, launch.info).unparsed
         argv = [str(vllm.program), "serve", str(launch.files.weights), *line.words()]
         async with launched(launch, argv, env=env, api_key=key, ready_path="/health") as server:
             listing = await read_listing(server.client, spec.model)
@@ -150,7 +165,7 @@ class Vllm(Engine):
             name = listing.names[0] if listing.names else spec.model
             loaded = replace(loaded, context=listing.context_within(launch.fit.context))
             instance = (
-                SplittingInstance(server, name, loaded, unparsed)
+                ParsingInstance(server, name, loaded, unparsed)
                 if unparsed
                 else VllmInstance(server, name, loaded)
             )

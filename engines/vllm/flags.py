@@ -15,11 +15,11 @@ _ADA = (8, 9)
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # All that --max-lora-rank takes.
 
 
-def fill(line: CommandLine, launch: Launch) -> None:
+def fill(line: CommandLine, launch: Launch, *, parsers: bool = True) -> None:
     line.require("--served-model-name", launch.spec.model)
     _memory(line, launch)
     _attention(line, launch)
-    _task(line, launch)
+    _task(line, launch, parsers)
     _companions(line, launch)
     if launch.spec.trust_remote_code:
         line.require("--trust-remote-code")
@@ -85,7 +85,7 @@ def _attention(line: CommandLine, launch: Launch) -> None:
     line.prefer("--attention-backend", "TRITON_ATTN")
 
 
-def _task(line: CommandLine, launch: Launch) -> None:
+def _task(line: CommandLine, launch: Launch, parsers: bool) -> None:
     spec, info = launch.spec, launch.info
     assert info is not None
     if info.task is not Task.CHAT:
@@ -97,7 +97,8 @@ def _task(line: CommandLine, launch: Launch) -> None:
         return
     if spec.chat_template:
         line.require("--chat-template", spec.chat_template)
-    add_parsers(line, spec, info)
+    if parsers:
+        add_parsers(line, spec, info)
 
 
 def _companions(line: CommandLine, launch: Launch) -> None:
