@@ -33,8 +33,9 @@ async def test_only_the_adapter_that_is_named_is_applied(variant, tmp_path):
     assert len({first, second, base}) == 3 and again == first
 
 
-async def test_a_draft_model_is_used_and_changes_no_answer(variant, tmp_path):
+async def test_a_draft_model_is_used_and_changes_no_answer(variant, tmp_path, monkeypatch):
     """The model is its own draft, so its guesses are right."""
+    monkeypatch.setenv("GEARSHIFT_REDACT", "off")  # llama.cpp counts them only in its log.
     settings = variant(context=CONTEXT, slots=1)
     async with started(launch_of(settings | {"draft": settings["weights"]}, tmp_path)) as instance:
         assert (await ask(instance, chat(QUESTION, max_tokens=7))).text == ANSWER

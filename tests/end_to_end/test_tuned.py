@@ -20,6 +20,12 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 COUNTING = "one two three four five six seven eight nine ten, " * 4 + "one two"
 
 
+@pytest.fixture(autouse=True)
+def whole_logs(monkeypatch):
+    """Only the engine's log says what it guessed."""
+    monkeypatch.setenv("GEARSHIFT_REDACT", "off")
+
+
 def tuned(**settings):
     return real.llamacpp_variant(executable=str(real.native_llama_server()), **settings)
 
