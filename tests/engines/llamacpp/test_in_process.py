@@ -93,13 +93,15 @@ async def test_ngrams_save_passes_and_change_no_answer(tmp_path, monkeypatch):
 
     decode = Mock(wraps=llama_cpp.llama_decode)
     monkeypatch.setattr(llama_cpp, "llama_decode", decode)
-    rows = "".join(f"print('row {n}: the quick brown fox jumps over the dog')\n" for n in range(5))
+    line = "the quick brown fox jumps over the dog, and then runs far away into the dark woods"
+    rows = "".join(f"print('row {n}: {line}')\n" for n in range(5))
     copy = {"prompt": rows, "temperature": 0, "max_tokens": 45}
+    begun = copy | {"prompt": rows + "print('row 5: the quick"}  # Or a sample may end the list.
     bodies = [
         copy,
-        copy | {"temperature": 0.3, "seed": 1, "min_p": 0.1, "frequency_penalty": 0.1},
+        begun | {"temperature": 0.3, "seed": 1, "min_p": 0.1, "frequency_penalty": 0.1},
         copy | {"stop": ["over"], "logprobs": 1},
-        copy | {"prompt": rows + "print('row 5: the quick", "max_tokens": 3},
+        begun | {"max_tokens": 3},
     ]
     seen, passes = [], []
     for speculation in ("off", "auto"):
