@@ -113,12 +113,18 @@ class Runner:
             result = self._result(stage.name)
             if result.state in _ENDED:
                 continue
-            states = {name: self._result(name).state for name in (*stage.needs, *stage.after)}
-            if lost := [n for n in stage.needs if states[n] in (State.FAILED, State.BLOCKED)]:
+            needs = self._needs(stage)
+            states = {name: self._result(name).state for name in (*needs, *stage.after)}
+            if lost := [n for n in needs if states[n] in (State.FAILED, State.BLOCKED)]:
                 result.state, result.error = State.BLOCKED, f"It needs {lost[0]}."
                 result.save()
             elif stage.lane not in self._running and all(s in _ENDED for s in states.values()):
                 self._start(stage, result)
+
+    def _needs(self, stage: Stage) -> list[str]:
+        """With what those need in turn, which may be running again, as `setup` of a newer kit."""
+        needed = (each for each in self._stages if each.name in stage.needs)
+        return [*stage.needs, *(name for each in needed for name in self._needs(each))]
 
     def _start(self, stage: Stage, earlier: Result) -> None:
         Result(earlier.path, State.UNFINISHED, earlier.seconds).save()

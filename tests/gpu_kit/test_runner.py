@@ -55,6 +55,17 @@ def test_a_failure_blocks_what_needs_it_but_not_what_only_comes_after(workspace)
     assert results["broken"].error == "It exited with status 3.\nno such header"
 
 
+def test_a_stage_waits_for_an_indirect_need_that_is_repeated(workspace):
+    Result(workspace.results / "build.json", State.PASSED).save()
+    results = run(
+        workspace,
+        stage("setup", "sleep 0.5; touch ready", Lane.HOST),
+        stage("build", "false", Lane.BUILD, needs=("setup",)),
+        stage("trial", "test -e ready", needs=("build",)),
+    )
+    assert set(states(results)) == {State.PASSED}
+
+
 def test_a_check_that_does_not_hold_fails_a_stage_that_exits_well(workspace):
     path = workspace.results / "checked.json"
     script = workspace.source / "check.py"
