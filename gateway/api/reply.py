@@ -49,6 +49,7 @@ class Responder:
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> bool:
         self._watcher.cancel()
+        del self._watcher  # Its traceback refers back here, and only the collector frees a cycle.
         # Only a disconnect is swallowed, not the cancellation of a server that is shutting down.
         return self._disconnected and self._task.uncancel() == 0 and kind is asyncio.CancelledError
 

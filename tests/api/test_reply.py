@@ -1,5 +1,6 @@
 import asyncio
 import json
+import weakref
 
 import pytest
 from msgspec.structs import replace
@@ -222,3 +223,14 @@ async def test_a_lone_writers_events_follow_those_that_were_buffered(socket):
         await stream.send(b"3")
         await stream.send(b"4")
     assert socket.written == b"1234"
+
+
+async def test_a_responder_is_freed_without_the_garbage_collector():
+    messages = asyncio.Queue()
+    with Responder(messages.get, messages.put) as responder:
+        await asyncio.sleep(0)
+    reference = weakref.ref(responder)
+    del responder
+    for _ in range(2):  # Its watcher is cancelled, and then ends.
+        await asyncio.sleep(0)
+    assert reference() is None
