@@ -25,15 +25,16 @@ class ParsingInstance(VllmInstance):
             parameters = parameters_of(offered_tools(request))
             tools = Tools(parameters, body.get("parallel_tool_calls", True))
             body = body | {"tool_choice": "none"}  # The model is still shown them.
-        if markup.calls or markup.reasons:
-            body = body | {"skip_special_tokens": False}
-        request, parser = replace(request, body=body), Parser()
+        parser = Parser()
         if request.kind == "chat" and not request.constraint and (tools or not request.prefix):
+            if markup.calls or markup.reasons:  # Some of their markers may be special tokens.
+                body = body | {"skip_special_tokens": False}
             state = ReasoningState.POSSIBLE
             if markup.opens_reasoning and not request.prefix:
                 state = markup.state_after(await self.render(request))
             parser = Parser(markup, state, tools, continuing=bool(request.prefix))
-        async with aclosing(parsed(super().generate(request), parser)) as events:
+        written = super().generate(replace(request, body=body))
+        async with aclosing(parsed(written, parser)) as events:
             async for event in events:
                 yield event
 

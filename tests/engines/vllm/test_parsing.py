@@ -1,14 +1,17 @@
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
+from engines.base import Loaded
 from engines.messages import Delta, Finish, Usage
 from engines.templates.markup import Markup
 from engines.templates.parser import Parser
-from engines.vllm.parsing import parsed
+from engines.vllm.instance import VllmInstance
+from engines.vllm.parsing import ParsingInstance, parsed
 from tests.support import real
-from tests.support.asking import ask, chat
+from tests.support.asking import ask, chat, completion
 from tests.support.launching import launch_of, started
 from tests.support.scripted import gathered
 
@@ -47,3 +50,17 @@ async def test_calls_are_parsed_here_if_the_real_vllm_refuses_its_parser(tmp_pat
     [call] = reply.calls
     assert (reply.text, reply.finish.reason) == ("", "tool_calls")
     assert (call["name"], json.loads(call["arguments"])) == ("tide", {"port": "Hull"})
+
+
+async def test_special_tokens_are_kept_only_for_an_answer_that_is_parsed(monkeypatch):
+    sent = []
+
+    async def generate(self, request):
+        sent.append(request.body.get("skip_special_tokens"))
+        yield Finish("stop")
+
+    monkeypatch.setattr(VllmInstance, "generate", generate)
+    instance = ParsingInstance(Mock(), "m", Loaded(), Markup(reasons=True))
+    for request in (chat("Hi"), chat("Hi", prefix="Well"), completion("Hi")):
+        await ask(instance, request)
+    assert sent == [False, None, None]
