@@ -147,8 +147,10 @@ class ModelRegistry:
 
     def open(self, *, preload_best: bool) -> None:
         """Each model is inspected in its own task, so that a slow hub holds up no other."""
+        previous = None
         for model in self.config.models:
-            self._opening[model] = self._tasks.spawn(self._open(model, preload_best))
+            opening = self._open(model, preload_best, previous)
+            self._opening[model] = previous = self._tasks.spawn(opening)
         self._tasks.every(WATCH_SECONDS, self._watch_files)
         self._tasks.spawn(self._recheck_unavailable())
         self._tasks.spawn(self._watch_installs(revision()))
@@ -193,11 +195,13 @@ class ModelRegistry:
         learnt = {r.resolved.identity: (r.spec, scheduler.profile(r.id)) for r in usable}
         return all([await in_thread(self._profiles.save, key, *learnt[key]) for key in learnt])
 
-    async def _open(self, model: str, preload_best: bool) -> None:
+    async def _open(
+        self, model: str, preload_best: bool, previous: asyncio.Task[None] | None
+    ) -> None:
         entry = await self._inspect(self.config, model)
         if preload_best:  # Of the first model that can be served.
-            for earlier in itertools.takewhile(model.__ne__, self._opening):
-                await asyncio.wait([self._opening[earlier]])
+            if previous:
+                await asyncio.wait([previous])
             if not any(variant.preload for _, variant in specs_of(self.config)):
                 self._preload_best(entry, await self._capacity())
         await self._commit(self.config, [entry])
