@@ -57,13 +57,15 @@ class Engine:
         )
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     prompt_tokens: float
     output_tokens: float
     on_first_token: Callable[[], None]
     on_finish: Callable[[], None]
     speedup: float = 1.0
+    steps: float = 0.0
+    """How many steps of its batch it takes, once it is writing."""
 
 
 @dataclass
@@ -89,17 +91,30 @@ class Batch:
         else:
             self.written += seconds * self.rate
 
+    def remove(self, job: Job) -> float:
+        """Returns the share of its answer that it had written."""
+        if job in self.reading:
+            self.reading.remove(job)
+            return 0.0
+        [done_at] = [at for at, _, other in self.writing if other is job]
+        self.writing = sorted(entry for entry in self.writing if entry[2] is not job)
+        self._set_rate()
+        return 1 - (done_at - self.written) / job.steps
+
     def pop_event(self) -> Callable[[], None]:
         if self.reading:
             job = self.reading.popleft()
-            steps = job.output_tokens / self.engine.speedup(job.speedup, len(self.writing) + 1)
-            heappush(self.writing, (self.written + steps, next(self._order), job))
+            job.steps = job.output_tokens / self.engine.speedup(job.speedup, len(self.writing) + 1)
+            heappush(self.writing, (self.written + job.steps, next(self._order), job))
             event = job.on_first_token
         else:
             event = heappop(self.writing)[2].on_finish
+        self._set_rate()
+        return event
+
+    def _set_rate(self) -> None:
         if running := len(self.writing):
             self.rate = self.engine.total_speed(running) / running
-        return event
 
 
 class Card:
@@ -127,9 +142,14 @@ class Card:
     def pop_event(self) -> Callable[[], None]:
         self._advance(self.next_event_at)
         event = min(self._active, key=Batch.seconds_to_event).pop_event()
-        self._active = [batch for batch in self._active if batch.reading or batch.writing]
         self._schedule()
         return event
+
+    def remove(self, batch: Batch, job: Job, now: float) -> float:
+        self._advance(now)
+        written = batch.remove(job)
+        self._schedule()
+        return written
 
     def _advance(self, now: float) -> None:
         for batch in self._active:
@@ -137,6 +157,7 @@ class Card:
         self._now = now
 
     def _schedule(self) -> None:
+        self._active = [batch for batch in self._active if batch.reading or batch.writing]
         soonest = min(map(Batch.seconds_to_event, self._active), default=None)
         wait = math.inf if soonest is None else max(0.0, soonest) * len(self._active)
         self.next_event_at = self._now + wait

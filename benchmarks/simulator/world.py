@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from operator import attrgetter
@@ -16,6 +17,7 @@ from gateway.scheduling.types import (
     Dispatch,
     Effect,
     MemoryReading,
+    Pause,
     Prepare,
     Prior,
     QueueLimits,
@@ -52,6 +54,9 @@ class Answer:
     dispatched_at: float = math.inf
     first_token_at: float = math.inf
     finished_at: float = math.inf
+    written_tokens: int = 0
+    """Before it was last paused."""
+    pauses: int = 0
 
 
 class World:
@@ -75,6 +80,7 @@ class World:
         """Every effect that is not about a request."""
         self.start_failures: dict[str, str] = {}
         self._running: dict[int, tuple[Card, Batch]] = {}
+        self._pausers: dict[int, Callable[[], None]] = {}
         self._cached: dict[int, dict[int | None, int]] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order, self._ticks = count(), count(1)
@@ -147,6 +153,8 @@ class World:
         for effect in effects:
             if isinstance(effect, Dispatch):
                 self._dispatch(effect)
+            elif isinstance(effect, Pause):
+                self.after(0, partial(self._pause, effect.request))
             elif isinstance(effect, Reject):
                 answer = self.answers[effect.request]
                 answer.error, answer.finished_at = effect.error, self.now
@@ -202,31 +210,51 @@ class World:
 
         self.after(seconds, report)
 
+    def _pause(self, request: int) -> None:
+        if pause := self._pausers.pop(request, None):
+            pause()
+
     def _dispatch(self, dispatch: Dispatch) -> None:
-        answer, id = self.answers[dispatch.request], dispatch.replica
+        answer, id, began = self.answers[dispatch.request], dispatch.replica, self.now
         request, (card, batch) = answer.request, self._running[id]
         answer.engine, answer.replica, answer.reason = batch.engine.name, id, dispatch.reason
-        answer.dispatched_at = self.now
-        cached = min(request.prompt_tokens, self._cached[id].get(request.conversation, 0))
+        answer.dispatched_at = min(answer.dispatched_at, began)
+        prompt_tokens = request.prompt_tokens + answer.written_tokens
+        tokens, first_token_at = answer.tokens - answer.written_tokens, math.inf
+        cached = min(prompt_tokens, self._cached[id].get(request.conversation, 0))
         if request.conversation is not None:
-            self._cached[id][request.conversation] = request.prompt_tokens + answer.tokens
+            self._cached[id][request.conversation] = prompt_tokens + tokens
+
+        def sample(output_tokens: int) -> Sample:
+            return Sample(
+                prompt_tokens=prompt_tokens,
+                cached_tokens=cached,
+                output_tokens=output_tokens,
+                first_token_seconds=first_token_at - began,
+                total_seconds=self.now - began,
+            )
 
         def first_token() -> None:
-            answer.first_token_at = self.now
+            nonlocal first_token_at
+            first_token_at = self.now
+            answer.first_token_at = min(answer.first_token_at, self.now)
+
+        def pause() -> None:
+            written = min(tokens - 1, int(tokens * card.remove(batch, job, self.now)))
+            answer.written_tokens += written
+            answer.pauses += 1
+            so_far = sample(written) if written else None
+            self.apply(self.scheduler.paused(request.id, so_far, self.now))
 
         def finish() -> None:
             answer.finished_at = self.now
-            sample = Sample(
-                prompt_tokens=request.prompt_tokens,
-                cached_tokens=cached,
-                output_tokens=answer.tokens,
-                first_token_seconds=answer.first_token_at - answer.dispatched_at,
-                total_seconds=self.now - answer.dispatched_at,
-            )
-            self.apply(self.scheduler.release(request.id, sample, self.now))
+            del self._pausers[request.id]
+            self.apply(self.scheduler.release(request.id, sample(tokens), self.now))
             if answer.then:
                 answer.then()
 
         luck = self._random.lognormvariate(0, NOISE)
-        read, written = (request.prompt_tokens - cached) * luck, answer.tokens * luck
-        card.add(batch, Job(read, written, first_token, finish, answer.speedup), self.now)
+        read, written = (prompt_tokens - cached) * luck, tokens * luck
+        job = Job(read, written, first_token, finish, answer.speedup)
+        self._pausers[request.id] = pause
+        card.add(batch, job, self.now)

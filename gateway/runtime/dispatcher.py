@@ -17,6 +17,7 @@ from gateway.scheduling.types import (
     Dispatch,
     Effect,
     Forget,
+    Pause,
     Prepare,
     QueueLimits,
     Reject,
@@ -85,6 +86,8 @@ class Dispatcher:
                     future = self._waiting.pop(effect.request, None)
                     if future and not future.cancelled():
                         future.set_result(effect)
+                case Pause():
+                    raise NotImplementedError("The runtime submits no pausable request.")
                 case Shift():
                     self._publish_shift(effect)
                 case Forget():

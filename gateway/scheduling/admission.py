@@ -72,6 +72,10 @@ class Admission:
         replica = ticket.slot[0]
         return replica.state is not State.READY and not replica.occupancy.running
 
+    def paused(self, request_id: RequestId, sample: Sample | None, now: float) -> None:
+        ticket = self._tickets[request_id]
+        self._state.models[ticket.request.model].requeue(ticket, sample, now)
+
     def review(self, now: float) -> None:
         """After replicas have changed: dispatch what now can go, and reject what never will."""
         for model in self._state.models.values():

@@ -4,6 +4,8 @@ import math
 from bisect import bisect_left
 from collections import deque
 
+from msgspec.structs import replace
+
 from gateway.errors import GatewayError
 from gateway.scheduling import routing
 from gateway.scheduling.eligibility import BestFit, Need, candidates
@@ -13,7 +15,7 @@ from gateway.scheduling.load import BatchStats, Demand
 from gateway.scheduling.queue import Queue, Ticket
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.routing import Affinity, Gearbox, RouteOptions, worth_staying
-from gateway.scheduling.types import Dispatch, Effect, Reason, Request, Sample
+from gateway.scheduling.types import Dispatch, Effect, Pause, Reason, Request, RequestId, Sample
 
 # Fitting is kept off the path of a request, and bounded: this many samples, this often.
 LEARN_EVERY_SECONDS = 0.5
@@ -32,6 +34,8 @@ class ModelState:
         self.name = name
         self.replicas: list[ReplicaState] = []
         self.queue = Queue()
+        self.running: dict[RequestId, Ticket] = {}
+        """The requests that hold a slot, oldest first."""
         self.demand = Demand()
         self.gearbox = Gearbox()
         self.needed_at: dict[Need, float] = {}
@@ -110,6 +114,7 @@ class ModelState:
         (replica, reason), work = choice, self._work(request)
         replica.occupancy.prefill.tokens_per_second = replica.forecast.prefill_speed
         ticket.slot = replica, replica.occupancy.enter(request.prompt_tokens, now)
+        ticket.pausable, self.running[request.id] = request.pausable, ticket
         seconds = replica.forecast.seconds(work, replica.occupancy.in_flight)
         self._effects.append(Dispatch(request.id, replica.id, reason, seconds))
         return True
@@ -131,17 +136,34 @@ class ModelState:
         if ticket.slot is None:
             self.queue.remove(ticket)
             return
-        replica, mark = ticket.slot
+        self._free_slot(ticket, sample, now)
+        if sample and not request.side_task:
+            self.demand.learn(sample)
+            self.gearbox.answered()
+
+    def pause(self, ticket: Ticket, reason: Reason) -> None:
+        ticket.pausable = False
+        self._effects.append(Pause(ticket.request.id, reason))
+
+    def requeue(self, ticket: Ticket, sample: Sample | None, now: float) -> None:
+        """A paused request waits again, with what it has written as part of its prompt."""
+        self._free_slot(ticket, sample, now)
+        request, written = ticket.request, sample.output_tokens if sample else 0
+        ticket.slot, ticket.written_tokens = None, ticket.written_tokens + written
+        ticket.request = replace(request, prompt_tokens=request.prompt_tokens + written, retry=True)
+        self.queue.push(ticket)
+
+    def _free_slot(self, ticket: Ticket, sample: Sample | None, now: float) -> None:
+        assert ticket.slot
+        request, (replica, mark) = ticket.request, ticket.slot
+        del self.running[request.id]
         batch = replica.occupancy.leave(mark, now, answered=sample is not None)
         if sample is None or sample.total_seconds <= 0:
             return
         self._samples.append((replica, sample, batch, replica.forecast.pace))
-        if not request.side_task:
-            self.demand.learn(sample)
-            self.gearbox.answered()
-            if request.conversation is not None:
-                tokens = sample.prompt_tokens + sample.output_tokens
-                self._affinity.remember(request.conversation, replica, tokens)
+        if request.conversation is not None and not request.side_task:
+            tokens = sample.prompt_tokens + sample.output_tokens
+            self._affinity.remember(request.conversation, replica, tokens)
 
     @property
     def active(self) -> bool:

@@ -24,6 +24,10 @@ class Ticket(Struct, eq=False):
     arrived_at: float
     turn: int = 0
     slot: tuple[ReplicaState, ClockMark] | None = None
+    pausable: bool = False
+    """False too while a pause is under way."""
+    written_tokens: int = 0
+    """What it had written when it was last paused. `request.prompt_tokens` includes them."""
 
 
 class Subqueue:

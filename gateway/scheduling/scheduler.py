@@ -108,6 +108,11 @@ class Scheduler:
 
     # The outcomes of effects.
 
+    def paused(self, request_id: RequestId, sample: Sample | None, now: float) -> list[Effect]:
+        """It waits for another `Dispatch`. `sample` is of what this engine wrote, if anything."""
+        self._admission.paused(request_id, sample, now)
+        return self._reconcile(now)
+
     def prepared(self, id: ReplicaId, now: float) -> list[Effect]:
         self._replicas[id].finish_preparing(now)
         self._state.refit(self._replicas[id])

@@ -66,6 +66,8 @@ class ReplicaSpec:
     feature_problems: Mapping[Feature, str] = field(default_factory=dict)
     """Why a feature is lacking, where that is known."""
     adapters: frozenset[str] = frozenset()
+    saves_prompts: bool = False
+    """Its prompt cache is saved when it stops, and restored when it starts again."""
     prior: Prior = Prior()
     profile: Mapping[str, Any] | None = None
     """What `Scheduler.profile` gave in an earlier run."""
@@ -94,6 +96,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Replicas that have failed it. They are used again only if no other can serve."""
     retry: bool = False
     """It was admitted before, so it goes to the front and no queue limit applies."""
+    pausable: bool = False
+    """As far as is known now, its answer could be stopped part way and continued."""
     conversation: int | None = None
     side_task: bool = False
     priority: Priority = Priority.NORMAL
@@ -172,6 +176,13 @@ class Reject(Struct, frozen=True):
     error: GatewayError
 
 
+class Pause(Struct, frozen=True):
+    """Take the request off its engine. Answer `paused`, unless it has ended or cannot go on."""
+
+    request: RequestId
+    reason: Reason
+
+
 class Prepare(Struct, frozen=True):
     """Fetch what the replica needs, holding no device. Answer `prepared` or `failed`."""
 
@@ -223,7 +234,9 @@ class Forget(Struct, frozen=True):
     replica: ReplicaId
 
 
-Effect: TypeAlias = Dispatch | Reject | Prepare | Start | Stop | Sleep | Wake | Shift | Forget
+Effect: TypeAlias = (
+    Dispatch | Reject | Pause | Prepare | Start | Stop | Sleep | Wake | Shift | Forget
+)
 
 
 class State(StrEnum):
