@@ -17,7 +17,10 @@ RECENT_BYTES = 512 * 2**10  # Ten times what llama-server or vLLM prints while i
 _LINE_BYTES = 2**16
 _CAUSE_LINES = 40  # Not counting the indented ones of a traceback. Older errors are not the cause.
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# ECMA-48: control sequences such as colours, strings such as links, shorter escapes, and controls.
+_TERMINAL_CODE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*|\x1b[ -/]*[0-~]|[\x00-\x08\x0e-\x1f\x7f]"
+)
 # What vLLM and llama.cpp put before a message: the process, level, time and place in the source.
 _PREAMBLE = re.compile(
     r"^(\(\w+ pid=\d+\) ?)?([A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] ?)?(\d+\.\d+\.\d+\.\d+ )?"
@@ -81,7 +84,7 @@ class Output:
 
     def text(self) -> str:
         """What it has printed lately, or since `begin_serving`."""
-        return _COLOUR.sub("", self._recent.decode(errors="replace"))
+        return _TERMINAL_CODE.sub("", self._recent.decode(errors="replace"))
 
     def ran_out_of_memory(self) -> bool:
         return redaction.OUT_OF_MEMORY.search(self.text()) is not None
@@ -111,6 +114,12 @@ class Output:
             for age in reversed(range(OLD_LOGS)):
                 with suppress(FileNotFoundError):
                     names[age].replace(names[age + 1])
+
+
+def as_plain_text(output: str) -> str:
+    """As a terminal would leave it: without its codes, and each progress bar as last drawn."""
+    lines = _TERMINAL_CODE.sub("", output).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
 def _signs_in(data: bytes) -> bytes:

@@ -1,41 +1,21 @@
-"""The operator's routes: metrics, the status page and /admin/*. The guards say who may use them."""
+"""The operator's routes: /metrics and /admin/*. The guards say who may use them."""
 
 import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
-from importlib.resources import files
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse
 from sse_starlette import EventSourceResponse
 
 from gateway.api.validation import parse, read_json
-from gateway.errors import Code, GatewayError
 from gateway.runtime.runtime import Runtime
+from gateway.telemetry.feed import Feed
 from gateway.telemetry.logs import History
 from gateway.telemetry.metrics import CONTENT_TYPE, Metrics
-
-# `mimetypes` trusts the host's tables, and browsers refuse a module of the wrong type.
-_MEDIA_TYPES = {
-    "html": "text/html",
-    "css": "text/css",
-    "js": "text/javascript",
-    "svg": "image/svg+xml",
-}
-_PAGE_HEADERS = {
-    # With no Trusted Types policy allowed, the browser refuses to parse any string as HTML.
-    "content-security-policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'; trusted-types 'none'"
-    ),
-    "x-content-type-options": "nosniff",
-    "referrer-policy": "same-origin",
-    "cache-control": "no-cache",
-}
 
 UPDATE_SECONDS = 1.0
 MAX_LOG_LINES = 5000
@@ -47,34 +27,22 @@ def monitoring_router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(tags=["monitoring"])
     figures = Metrics(runtime.status)
     runtime.events.subscribe(figures.count)
-    assets = {file.name: file for file in (files("gateway.telemetry") / "static").iterdir()}
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Metrics, in Prometheus's text format."""
         return Response(figures.scrape(), media_type=CONTENT_TYPE)
 
-    @routes.head("/", include_in_schema=False)
-    @routes.get("/", response_class=HTMLResponse)
-    async def page() -> Response:
-        """The status page."""
-        return await asset("index.html")
-
-    @routes.get("/static/{name}", include_in_schema=False)
-    async def asset(name: str) -> Response:
-        media_type = _MEDIA_TYPES.get(name.rpartition(".")[2])
-        if name not in assets or not media_type:
-            raise GatewayError(Code.NOT_FOUND, "The status page has no such file.")
-        return Response(assets[name].read_bytes(), media_type=media_type, headers=_PAGE_HEADERS)
-
     return routes
 
 
 class Target(msgspec.Struct, forbid_unknown_fields=True):
-    """A model, and perhaps one of its variants."""
+    """A model, perhaps one of its variants, and perhaps one replica of that."""
 
     model: str
     variant: str | None = None
+    replica: int | None = None
+    wait: Annotated[bool, msgspec.Meta(description="If false, the reply comes at once.")] = True
 
 
 _TARGET_BODY = {
@@ -89,11 +57,17 @@ def admin_router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(prefix="/admin", tags=["admin"])
     history = History()
     runtime.events.subscribe(history.record)
+    feed = Feed(runtime.status, history)
 
     @routes.get("/status")
     async def status() -> Response:
         """Devices, variants, queues and speeds."""
-        return Response(_encode(runtime.status()), media_type="application/json", headers=_UNCACHED)
+        return _json(runtime.status())
+
+    @routes.get("/updates")
+    async def updates(since: Annotated[str, Query(max_length=64)] = "") -> Response:
+        """What has changed, and what has happened, since an earlier reply's `cursor`."""
+        return _json(feed.since(since))
 
     @routes.get("/events", response_class=EventSourceResponse)
     async def events() -> Response:
@@ -101,18 +75,23 @@ def admin_router(runtime: Runtime) -> APIRouter:
         timeout_seconds = runtime.config.limits.client_timeout
         return EventSourceResponse(_updates(runtime, history), ping=0, send_timeout=timeout_seconds)
 
+    @routes.get("/plan")
+    async def plan(model: str, variant: str | None = None, replica: int | None = None) -> Response:
+        """What a load would start, and what it would stop to make room. Nothing is changed."""
+        return _json(await runtime.plan_load(model, variant, replica))
+
     @routes.post("/load", openapi_extra=_TARGET_BODY)
     async def load(request: Request) -> Response:
         """Start a variant, or the model's best one. Gives the status once it is ready."""
         target = await _read_target(request, runtime)
-        await runtime.load(target.model, target.variant)
+        await runtime.load(target.model, target.variant, target.replica, wait=target.wait)
         return await status()
 
     @routes.post("/unload", openapi_extra=_TARGET_BODY)
     async def unload(request: Request) -> Response:
-        """Drain and stop a variant, or all of the model's. Gives the status once it is done."""
+        """Drain and stop a replica, a variant or a model. Gives the status once it is done."""
         target = await _read_target(request, runtime)
-        await runtime.unload(target.model, target.variant)
+        await runtime.unload(target.model, target.variant, target.replica, wait=target.wait)
         return await status()
 
     @routes.post("/reload")
@@ -143,6 +122,10 @@ async def _updates(runtime: Runtime, history: History) -> AsyncIterator[bytes]:
         update = {"time": time.time(), "status": runtime.status(), "entries": entries}
         yield b"data: %b\n\n" % _encode(update)
         await asyncio.sleep(UPDATE_SECONDS)
+
+
+def _json(value: object) -> Response:
+    return Response(_encode(value), media_type="application/json", headers=_UNCACHED)
 
 
 def _encode(value: object) -> bytes:

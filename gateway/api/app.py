@@ -22,6 +22,7 @@ from gateway.api.headers import with_request_id
 from gateway.api.models import find_model, list_models
 from gateway.api.openapi import complete_document, with_examples
 from gateway.api.operations import OPERATIONS
+from gateway.api.pages import pages_router
 from gateway.api.paths import canonical_path
 from gateway.api.responses.stored import stored_router
 from gateway.api.validation import invalid
@@ -53,10 +54,11 @@ def create_app(runtime: Runtime) -> ASGIApp:
 
 
 def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> FastAPI:
-    app = FastAPI(title="Gearshift", redoc_url=None, redirect_slashes=False)
+    app = FastAPI(title="Gearshift", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.router.routes += [Route(*route, methods=["POST"]) for route in endpoints.items()]
     for router in (_discovery, stored_router, monitoring_router, admin_router):
         app.include_router(router(runtime))
+    app.include_router(pages_router())
     for kind in (GatewayError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _handle_error)
 

@@ -19,7 +19,7 @@ from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.relay import Relay
 from gateway.runtime.response_store import ResponseStore
-from gateway.runtime.status import Status, device_statuses, model_status
+from gateway.runtime.status import ModelStatuses, Status, device_statuses
 from gateway.runtime.supervisor import Supervisor
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.types import QueueLimits, State
@@ -59,11 +59,12 @@ class Runtime:
         self._memory = MemoryMonitor(backend, dispatcher, events)
         self._health = health = HealthMonitor(dispatcher, events, self._tasks, current)
         self._supervisor = Supervisor(dispatcher, backend, self._memory, health, events, registry)
+        self._model_statuses = ModelStatuses(dispatcher.scheduler)
         self._reloading = asyncio.Lock()
         self.responses = ResponseStore(lambda: registry.config.limits)
 
         relay = Relay(dispatcher, health, events, current)
-        controls = Controls(registry, dispatcher, backend)
+        controls = Controls(registry, dispatcher, backend, self._tasks)
         self.model = registry.model
         self.save_profiles = registry.save_profiles
         self.stream = relay.stream
@@ -71,6 +72,7 @@ class Runtime:
         self.embed = relay.embed
         self.rerank = relay.rerank
         self.count_tokens = relay.count_tokens
+        self.plan_load = controls.plan_load
         self.load = controls.load
         self.unload = controls.unload
         self.engine_log = controls.engine_log
@@ -106,10 +108,9 @@ class Runtime:
             if entry is None:
                 return False
             preloaded = any(r.config.preload or r.config.replicas.min for r in entry.replicas)
-            serving = (
+            if preloaded and not any(
                 state(replica.id) is State.READY for replica in self._dispatcher.replicas_of(name)
-            )
-            if preloaded and not any(serving):
+            ):
                 return False
         return True
 
@@ -121,10 +122,7 @@ class Runtime:
             ready=self.ready,
             problems=self._backend.problems,
             devices=device_statuses(self._backend.devices, self._memory.readings, scheduler),
-            models=[
-                model_status(name, model, self._registry.entries.get(name), scheduler)
-                for name, model in self.config.models.items()
-            ],
+            models=self._model_statuses.of(self.config.models, self._registry.entries),
         )
 
     async def reload(self) -> None:

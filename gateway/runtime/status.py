@@ -43,10 +43,16 @@ class VariantStatus(Struct, frozen=True, kw_only=True):
     role: Role
     state: State
     detail: str
+    failure: str = ""
+    """Why it keeps failing, until it has started again."""
+    wanted: bool = False
+    """Its start waits for its files or for memory."""
     chosen: bool
     devices: list[str]
     memory_bytes: dict[str, int]
     """Promised to it now, by device."""
+    footprint_bytes: dict[str, int] | None = None
+    """What it runs with, else what it would take of empty devices. `None` if it does not fit."""
     spilled_bytes: int
     compromises: list[str]
     context: int | None
@@ -108,6 +114,26 @@ def device_statuses(
     return statuses
 
 
+class ModelStatuses:
+    """Most of a library is at rest, so a model's status is kept until something changes it."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._kept: dict[str, tuple[object, ModelStatus]] = {}
+
+    def of(
+        self, configs: Mapping[str, ModelConfig], entries: Mapping[str, ModelEntry]
+    ) -> list[ModelStatus]:
+        before, self._kept = self._kept, {}
+        for name, config in configs.items():
+            entry, mark = entries.get(name), self._scheduler.rest_mark(name)
+            basis, kept = (config, entry, mark), before.get(name)
+            if not (mark and kept and kept[0] == basis):
+                kept = basis, model_status(name, config, entry, self._scheduler)
+            self._kept[name] = kept
+        return [status for _, status in self._kept.values()]
+
+
 def model_status(
     name: str, config: ModelConfig, entry: ModelEntry | None, scheduler: Scheduler
 ) -> ModelStatus:
@@ -135,9 +161,12 @@ def _variant_status(replica: Replica, scheduler: Scheduler) -> VariantStatus:
         role=replica.role,
         state=view.state,
         detail=view.detail,
+        failure=scheduler.failure(replica.id),
+        wanted=scheduler.is_wanted(replica.id),
         chosen=view.chosen,
         devices=[device.name for device in fit.devices] if fit else [],
         memory_bytes=dict(view.held),
+        footprint_bytes=dict(fit.footprint) if fit else None,
         spilled_bytes=run.spilled_bytes if run else 0,
         compromises=list(run.compromises if run else fit.compromises if fit else ()),
         context=scheduler.context(replica.id) or replica.spec.context,

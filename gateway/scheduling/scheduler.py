@@ -10,7 +10,7 @@ from engines.spec import Feature
 from gateway.errors import Code, GatewayError
 from gateway.scheduling.admission import Admission
 from gateway.scheduling.eligibility import Need, capable_of
-from gateway.scheduling.lifecycle import UP, Preemption, StartRequest, Transition, Trigger
+from gateway.scheduling.lifecycle import DOWN, UP, Preemption, StartRequest, Transition, Trigger
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import Placement
 from gateway.scheduling.reconcile import expire_timers, reconcile, start_successors, vacate_devices
@@ -76,17 +76,11 @@ class Scheduler:
 
     def load(self, id: ReplicaId, now: float) -> list[Effect]:
         replica = self._replicas[id]
-        if replica.unavailable:
-            raise GatewayError(Code.ENGINE_UNAVAILABLE, replica.unavailable)
         if replica.state in UP:
             replica.cancel_stop(now)
             return []
-        start = StartRequest(Trigger.ADMIN, Preemption.ANY, now)
-        plan = Placement(self._state, replica, start).plan(now)
-        if isinstance(plan, NoFit) and replica.state is not State.ASLEEP:
-            message = f"`{replica.label}` does not fit in memory. {plan.reason}"
-            raise GatewayError(Code.INSUFFICIENT_MEMORY, message)
-        replica.load(start, now)
+        self.evictions(id, now)  # It raises if the replica cannot start.
+        replica.load(_admin_start(now), now)
         return self._reconcile(now)
 
     def unload(self, id: ReplicaId, now: float) -> list[Effect]:
@@ -215,6 +209,39 @@ class Scheduler:
         found = capable_of(model, replicas, Need(features, adapter, pin, min_context))
         return [] if isinstance(found, GatewayError) else [replica.id for replica in found]
 
+    def evictions(self, id: ReplicaId, now: float) -> list[ReplicaId]:
+        """The replicas that `load` would stop, or put to sleep, to make room for this one."""
+        replica = self._replicas[id]
+        if replica.unavailable:
+            raise GatewayError(Code.ENGINE_UNAVAILABLE, replica.unavailable)
+        if replica.state in UP:
+            return []
+        plan = Placement(self._state, replica, _admin_start(now)).plan(now)
+        if not isinstance(plan, NoFit):
+            return [victim.id for victim in plan.victims]
+        if replica.state is State.ASLEEP:  # It will be stopped, and planned for anew.
+            return []
+        message = f"`{replica.label}` does not fit in memory. {plan.reason}"
+        raise GatewayError(Code.INSUFFICIENT_MEMORY, message)
+
+    def is_wanted(self, id: ReplicaId) -> bool:
+        """True while its start waits for its files or for memory."""
+        return self._replicas[id].pending_start is not None
+
+    def failure(self, id: ReplicaId) -> str:
+        """Why it keeps failing, until it has started again. This outlasts the back-off."""
+        backoff = self._replicas[id].backoff
+        return backoff.cause if backoff.suspect else ""
+
+    def rest_mark(self, model: str) -> object:
+        """Equal for as long as the model's views are. `None` unless it is down and unwanted."""
+        state = self._models.get(model)
+        if not state or state.queue.length:
+            return None
+        if any(r.state not in DOWN or r.pending_start for r in state.replicas):
+            return None
+        return [(r.since, r.detail, r.ideal, r.latency_model.samples) for r in state.replicas]
+
     def context(self, id: ReplicaId) -> int | None:
         """Tokens per request: what it runs with, else the most that it could. `None` if unknown."""
         replica = self._replicas[id]
@@ -246,3 +273,7 @@ class Scheduler:
         effects = self._state.effects.copy()
         self._state.effects.clear()
         return effects
+
+
+def _admin_start(now: float) -> StartRequest:
+    return StartRequest(Trigger.ADMIN, Preemption.ANY, now)

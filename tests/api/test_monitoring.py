@@ -25,17 +25,17 @@ def test_metrics_count_a_preload_and_a_request_under_the_configured_name(gateway
 
 
 def test_every_file_of_the_page_is_used_and_comes_from_the_gateway(gateway):
-    found, waiting = set(), ["/"]
+    found, waiting = set(), ["/", "/docs"]
     while waiting:
         response = gateway.http.get(waiting.pop()).raise_for_status()
         assert "default-src 'none'" in response.headers["content-security-policy"]
         assert "//" not in "".join(re.findall(r'(?:src=|href=|from |url\()"(.*?)"', response.text))
-        named = set(re.findall(r'"(?:static|\.)/([\w.-]+)"', response.text))
+        named = set(re.findall(r'"(?:static|\.)/([\w-]+\.(?:js|css|svg))"', response.text))
         waiting += [f"/static/{name}" for name in named - found]
         found |= named
 
     shipped = {file.name for file in (ROOT / "gateway/telemetry/static").iterdir()}
-    assert found == shipped - {"index.html"}
+    assert found == shipped - {"index.html", "docs.html"}
 
 
 @pytest.mark.parametrize("name", ["nothing.js", "..%2Flogs.py", "%2e%2e", "main.js%00"])
