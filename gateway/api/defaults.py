@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -17,10 +17,12 @@ from gateway.api.rerank import RerankRequest
 from gateway.api.spellings import respell, synonym_of
 from gateway.api.validation import decode_leniently, with_no_limit
 from gateway.config.errors import ConfigError, KeyPath, Mistake
-from gateway.config.schema import Config, ModelConfig
+from gateway.config.schema import Config, ModelConfig, Preset
 from gateway.errors import GatewayError
 
 log = logging.getLogger(__name__)
+
+S = TypeVar("S", ModelConfig, Preset)
 
 # A model's task may not be known yet, so the fields of every task are allowed.
 _REQUESTS: tuple[type[Struct], ...] = (
@@ -38,26 +40,34 @@ _SIMILAR = 0.7
 
 def with_checked_defaults(config: Config) -> Config:
     """Gives every default its own name. One that could do nothing is a `ConfigError`."""
-    models, mistakes = {}, []
-    for name, model in config.models.items():
-        place = ("models", name, "defaults")
+    mistakes: list[Mistake] = []
+
+    def checked(model: ModelConfig, section: S, *place: str) -> S:
         try:
-            defaults, written = _respelt(model)
+            defaults, written = _respelt(model, section.defaults)
         except GatewayError as error:
-            mistakes.append(Mistake((*place, error.param or ""), _problem(error)))
-            continue
-        models[name] = model.model_copy(update={"defaults": defaults})
+            mistakes.append(Mistake((*place, "defaults", error.param or ""), _problem(error)))
+            return section
         for key, value in defaults.items():
-            for path, problem in _problems(model, key, value, written):
-                mistakes.append(Mistake((*place, written.get(key, key), *path), problem))
+            at: KeyPath = (*place, "defaults", written.get(key, key))
+            problems = _problems(model, key, value, written)
+            mistakes.extend(Mistake(at + path, problem) for path, problem in problems)
+        return section.model_copy(update={"defaults": defaults})
+
+    models = {}
+    for name, model in config.models.items():
+        presets = {
+            key: checked(model, preset, "models", name, "presets", key)
+            for key, preset in model.presets.items()
+        }
+        models[name] = checked(model, model, "models", name).model_copy(update={"presets": presets})
     if mistakes:
         raise ConfigError.listing(mistakes, config.origin.name, config.origin.lines)
     return config.model_copy(update={"models": models})
 
 
-def _respelt(model: ModelConfig) -> tuple[dict[str, Any], dict[str, str]]:
+def _respelt(model: ModelConfig, defaults: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The defaults, and how each of those that were respelt had been written."""
-    defaults = model.defaults
     written: dict[str, str] = {}
     for kind in _REQUESTS:
         if kind is not RerankRequest or model.task is Task.RERANK:  # There, `top_k` is `top_n`.

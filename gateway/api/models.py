@@ -42,7 +42,7 @@ class ModelCard(Struct, kw_only=True, tag_field="object", tag="model"):
     id: str
     created: int = _STARTED
     owned_by: str = "gearshift"
-    root: Annotated[str, Meta(description="The model behind an alias or an adapter.")]
+    root: Annotated[str, Meta(description="The model behind an alias, preset or adapter.")]
     task: Task
     context_length: Annotated[int | None, Meta(description="The longest of any variant.")]
     features: list[Feature]
@@ -65,7 +65,7 @@ def list_models(status: Status) -> ModelList:
         [
             _card(name, model)
             for model in status.models
-            for name in (model.name, *model.aliases, *model.adapters)
+            for name in (model.name, *model.aliases, *model.presets, *model.adapters)
         ]
     )
 

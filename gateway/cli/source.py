@@ -1,15 +1,14 @@
 """The two ways to say what to serve: a configuration file, or weights on the command line."""
 
-import itertools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from engines.headers import read_model_info
 from engines.headers.comparison import other_shape, trained_apart
-from engines.registry import ENGINES, engine_named
 from engines.weights import Weights, is_hub_reference, locate
+from gateway.config.engine_choice import unused
 from gateway.config.errors import ConfigError
 from gateway.config.load import load_config, parse_config, weights_source
 from gateway.config.schema import Config
@@ -30,9 +29,11 @@ def config_from(weights: Sequence[str], config: Path | None, name: str | None = 
         raise ConfigError(f"That looks like a configuration file: use --config {weights[0]}")
 
     sources = [weights_source(text, Path.cwd()) for text in weights]
+    for source in sources:
+        read_model_info(locate(source))  # A file may name weights that are missing; this may not.
     models: dict[str, object] = {}
     for forms in [_one_model(sources)] if name else _by_model(sources):
-        models[_unused(name or _default_name(forms[0]), models)] = {"variants": _variants(forms)}
+        models[unused(name or _default_name(forms[0]), models)] = forms
     return parse_config({"models": models}, "command line")
 
 
@@ -60,22 +61,6 @@ def _by_model(sources: Sequence[str]) -> list[list[str]]:
     return models
 
 
-def _unused(name: str, taken: Collection[str]) -> str:
-    names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
-    return next(each for each in names if each not in taken)
-
-
 def _default_name(source: str) -> str:
     last_part = Path(os.path.normpath(source)).name
     return source if is_hub_reference(source) else _FILE_ENDING.sub("", last_part)
-
-
-def _variants(sources: Sequence[str]) -> dict[str, dict[str, object]]:
-    """One for each engine that reads each form of the model, named after the engine."""
-    variants: dict[str, dict[str, object]] = {}
-    for source in sources:
-        form = read_model_info(locate(source)).format
-        for engine in ENGINES:
-            if form in engine_named(engine).traits.formats:
-                variants[_unused(engine, variants)] = {"engine": engine, "weights": source}
-    return variants

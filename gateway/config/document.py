@@ -57,7 +57,7 @@ class YamlDocument:
         if node.tag == _NULL:
             return None
         text = _VARIABLE.sub(lambda match: self._variable(match[1], path), node.value)
-        if folded(path[2:3]) == ("defaults",) and not getattr(node, "style", None):
+        if _is_default(path) and not getattr(node, "style", None):
             return _typed(text)
         return text
 
@@ -65,7 +65,7 @@ class YamlDocument:
         own = [key for key, _ in node.value if key.tag != _MERGE]
         if not all(isinstance(key, yaml.ScalarNode) for key in own):
             raise self._error(path, "a key should be plain text; put it in quotes")
-        if len(own) == 1 and folded(path[4:-1]) == ("command",):
+        if len(own) == 1 and _is_in_command(path):
             return f"{{{own[0].value}}}"  # an unquoted {port}
         seen = set()
         for key in own:
@@ -92,11 +92,22 @@ class YamlDocument:
         if not name.isidentifier():
             raise self._error(path, "write a variable as ${NAME}, with no default, or ${ as $${")
         if not os.environ.get(name):
-            raise self._error(path, f"the environment variable {name} is not set")
+            hint = "; write {port} for the port that Gearshift picks" if name == "PORT" else ""
+            raise self._error(path, f"the environment variable {name} is not set{hint}")
         return os.environ[name]
 
     def _error(self, path: KeyPath, message: str) -> ConfigError:
         return ConfigError.listing([Mistake(path, message)], str(self._file), self.lines)
+
+
+def _is_default(path: KeyPath) -> bool:
+    within = folded(path[2:5])
+    return within[:1] == ("defaults",) or within[::2] == ("presets", "defaults")
+
+
+def _is_in_command(path: KeyPath) -> bool:
+    within = folded(path[2:-1])
+    return within == ("command",) or (within[::2] == ("variants", "command") and len(within) == 3)
 
 
 def _typed(text: str) -> object:

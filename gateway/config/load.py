@@ -7,16 +7,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from engines.errors import BadSpec
-from engines.registry import engine_named
-from engines.spec import Spec
 from engines.weights import is_hub_reference
 from gateway.config.document import YamlDocument
+from gateway.config.engine_choice import with_engines
 from gateway.config.errors import ConfigError, KeyPath, Mistake, mistakes_in
-from gateway.config.schema import ENGINE_KEYS, Config, Origin, VariantConfig, specs_of
+from gateway.config.schema import Config, Origin, VariantConfig, specs_of
 from gateway.errors import suggest
 
-_FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
 _DEVICE = re.compile(r"(.*/)?(gpu(0|[1-9]\d*)|host)")
 
 
@@ -31,7 +28,10 @@ def parse_config(
     folder: Path | None = None,
     lines: Mapping[KeyPath, int] | None = None,
 ) -> Config:
-    """Relative paths start at `folder`, or else at the working directory."""
+    """Relative paths start at `folder`, or else at the working directory.
+
+    It blocks to read the headers of weights whose engine is not given.
+    """
     try:
         config = Config.model_validate(data)
     except ValidationError as error:
@@ -39,7 +39,9 @@ def parse_config(
     config = config.with_variants(
         lambda variant: _with_absolute_paths(variant, folder or Path.cwd())
     )
-    if mistakes := list(_broken_rules(config)):
+    mistakes = [*_clashing_names(config), *_misnamed_devices(config)]
+    config, of_engines = with_engines(config)
+    if mistakes := mistakes + of_engines:
         raise ConfigError.listing(mistakes, origin, lines or {})
     return config.written_at(Origin(origin, lines or {}))
 
@@ -76,18 +78,10 @@ def _path(text: str, folder: Path) -> str:
     return str(folder / os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
-def _broken_rules(config: Config) -> Iterator[Mistake]:
-    """What the schema cannot check: rules across keys, and each engine's own."""
-    yield from _clashing_names(config)
-    yield from _misnamed_devices(config)
-    for spec, variant in specs_of(config):
-        yield from _engine_mistakes(spec, variant, ("models", spec.model, "variants", spec.variant))
-
-
 def _clashing_names(config: Config) -> Iterator[Mistake]:
     owners = {name: name for name in config.models}
     for name, model in config.models.items():
-        for other in (*model.aliases, *model.adapters):
+        for other in model.other_names:
             if other in owners:
                 message = f"the name `{other}` already belongs to the model `{owners[other]}`"
                 yield Mistake(("models", name), message)
@@ -101,25 +95,3 @@ def _misnamed_devices(config: Config) -> Iterator[Mistake]:
         if not (_DEVICE.fullmatch(name) or name in used):
             hint = suggest(name.rpartition("/")[2], ("gpu0", "gpu1", "gpu2", "gpu3", "host"))
             yield Mistake(("devices", name), f"no device has such a name; {hint}")
-
-
-def _engine_mistakes(spec: Spec, variant: VariantConfig, path: KeyPath) -> Iterator[Mistake]:
-    engine = engine_named(spec.engine)
-    given = {
-        key
-        for key in ENGINE_KEYS - _FOR_EVERY_ENGINE
-        if getattr(variant, key)
-        and getattr(variant, key) != VariantConfig.model_fields[key].default
-    }
-    missing = engine.traits.required - given
-    for key in sorted(missing):
-        yield Mistake(path, f"the engine `{engine.name}` needs `{key}`")
-    for key in sorted(given - engine.traits.required - engine.traits.optional):
-        yield Mistake((*path, key), f"the engine `{engine.name}` does not take this key")
-    if variant.replicas.max > 1 and (variant.device or engine.traits.external):
-        yield Mistake((*path, "replicas"), "copies need a managed engine with no fixed `device`")
-    if not missing:
-        try:
-            engine.validate(spec)
-        except BadSpec as error:
-            yield Mistake(path, str(error))

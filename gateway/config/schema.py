@@ -20,6 +20,7 @@ from pydantic import (
 from engines.registry import ENGINES
 from engines.spec import Feature, Spec, Speculation, Task
 from gateway.config.units import Duration, RequestRate, Size, parse_duration
+from gateway.config.words import split_command, split_words
 from gateway.errors import suggest
 from gateway.scheduling.types import Role
 
@@ -45,6 +46,8 @@ OneOrMany = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 Strings = Annotated[tuple[str, ...], OneOrMany]
 DeviceName = Annotated[str, AnyCase]
 Text = Annotated[str, Field(min_length=1)]
+Words = Annotated[tuple[str, ...], BeforeValidator(split_words, str | list[str])]
+Command = Annotated[tuple[str, ...], BeforeValidator(split_command, str | list[str])]
 Timeout = Annotated[Duration, Field(gt=0)]
 
 
@@ -159,7 +162,10 @@ class Replicas(Section):
 
 
 class VariantConfig(Section):
-    engine: Annotated[str, AnyCase] = Field(json_schema_extra={"enum": list(ENGINES)})
+    engine: Annotated[str, AnyCase] = Field(
+        default_factory=str, json_schema_extra={"enum": list(ENGINES)}
+    )
+    """Default: each that reads the weights, or the one for a `command` or a `url`."""
     weights: str | None = None
     """A file, a folder, or owner/repo[@revision][:QUANT] on the Hugging Face hub."""
     role: Annotated[Role, AnyCase] | None = None
@@ -199,11 +205,11 @@ class VariantConfig(Section):
     """Overrides what the adapter states, such as {tools: false}."""
     executable: str | None = None
     """Your own install of the engine: its program, or its Python for ExLlama."""
-    args: tuple[str, ...] = ()
+    args: Words = ()
     """Extra flags for the engine."""
     env: dict[str, str] = Field(default={}, repr=False)
     """Extra environment for the engine."""
-    command: tuple[str, ...] = ()
+    command: Command = ()
     """For `command`: the program and its arguments, with {port} or {socket} filled in."""
     url: str | None = None
     """For `openai`: the server's base URL, such as http://127.0.0.1:11434/v1."""
@@ -211,6 +217,18 @@ class VariantConfig(Section):
     """For `command` and `openai`: the model's name on that server."""
     api_key: str | None = Field(default=None, repr=False)
     """For `command` and `openai`: the key that the server wants."""
+
+    _alternative: bool = False
+
+    @property
+    def is_alternative(self) -> bool:
+        """True if it is one of several that were made for the engines that read its weights."""
+        return self._alternative
+
+    def as_alternative(self) -> Self:
+        variant = self.model_copy()
+        variant._alternative = True
+        return variant
 
     @field_validator("engine")
     @classmethod
@@ -232,21 +250,78 @@ class VariantConfig(Section):
         return parse(value if _lower(value) == "never" else parse_duration(value))
 
 
-class ModelConfig(Section):
+class Preset(Section):
+    system: str | None = None
+    """In place of the model's. An empty one means none."""
+    defaults: dict[str, Any] = {}
+    """Over the model's."""
+
+    def defaults_over(self, inherited: Mapping[str, Any]) -> dict[str, Any]:
+        merged = {**inherited, **self.defaults}
+        if "max_tokens" in self.defaults and "max_completion_tokens" not in self.defaults:
+            merged.pop("max_completion_tokens", None)  # It would win.
+        if own := self.defaults.get("chat_template_kwargs"):
+            merged["chat_template_kwargs"] = (inherited.get("chat_template_kwargs") or {}) | own
+        return merged
+
+
+class ModelSettings(Section):
     task: Annotated[Task, AnyCase] | None = None
     """Detected from the weights when unset."""
     aliases: Strings = ()
+    system: str = ""
+    """The system prompt of a chat that does not begin with its own."""
     defaults: dict[str, Any] = {}
     """Request fields to use where a request has none, such as {temperature: 0.7}."""
+    presets: dict[Text, Preset] = {}
+    """Further names, each with its own system prompt and defaults, on the same engines."""
     engine_fields: Strings = ()
     """Request fields that its engines read, and that Gearshift does not know of."""
     accept_token_ids: bool = False
     """Embed token ids. Set it only if every client makes them with this model's own tokenizer."""
-    variants: dict[str, VariantConfig] = Field(min_length=1)
+
+
+class ShortModel(VariantConfig, ModelSettings):
+    """A model with the keys of its one variant directly under it."""
+
+
+def _as_variant(value: object) -> object:
+    return {"weights": value} if isinstance(value, str) else value
+
+
+VariantOrWeights = Annotated[VariantConfig, BeforeValidator(_as_variant, str | VariantConfig)]
+
+
+class ModelConfig(ModelSettings):
+    variants: dict[str, VariantOrWeights] = Field(min_length=1)
 
     @cached_property
     def adapters(self) -> list[str]:
         return sorted({name for variant in self.variants.values() for name in variant.lora})
+
+    @property
+    def other_names(self) -> list[str]:
+        return [*self.aliases, *self.presets, *self.adapters]
+
+
+UNNAMED = re.compile(r"\[(\d*)\]")
+"""A short form's variant is called `[]`, or `[0]` in a list, until its engine gives it a name."""
+
+
+def _as_model(value: object) -> object:
+    """Bring each short form to the long one."""
+    if isinstance(value, list):
+        return {"variants": {f"[{index}]": each for index, each in enumerate(value)}}
+    value = _as_variant({} if value is None else value)
+    if not isinstance(value, dict) or "variants" in map(_snake_case, value):
+        return value
+    own = {key: each for key, each in value.items() if _snake_case(key) in ModelConfig.model_fields}
+    return own | {"variants": {"[]": {key: value[key] for key in value if key not in own}}}
+
+
+ModelInAnyForm = Annotated[
+    ModelConfig, BeforeValidator(_as_model, str | list[str] | ShortModel | ModelConfig)
+]
 
 
 class Cluster(Section):
@@ -281,7 +356,7 @@ class Config(Section):
     devices: dict[DeviceName, DeviceConfig] = {}
     """Caps a detected device, or declares one that cannot be read."""
     cluster: Cluster | None = None
-    models: dict[str, ModelConfig] = Field(min_length=1)
+    models: dict[str, ModelInAnyForm] = Field(min_length=1)
 
     _origin: Origin = Origin()
 
@@ -320,7 +395,7 @@ class Config(Section):
         return {
             name: owner
             for owner, model in self.models.items()
-            for name in (owner, *model.aliases, *model.adapters)
+            for name in (owner, *model.other_names)
         }
 
 
@@ -328,14 +403,17 @@ class Config(Section):
 ENGINE_KEYS = frozenset(each.name for each in fields(Spec)) & VariantConfig.model_fields.keys()
 
 
+def spec_of(model_name: str, model: ModelConfig, name: str, variant: VariantConfig) -> Spec:
+    return Spec(
+        model=model_name,
+        variant=name,
+        task=model.task,
+        memory_bytes=variant.memory,
+        **{key: getattr(variant, key) for key in ENGINE_KEYS},
+    )
+
+
 def specs_of(config: Config) -> Iterator[tuple[Spec, VariantConfig]]:
     for model_name, model in config.models.items():
         for name, variant in model.variants.items():
-            spec = Spec(
-                model=model_name,
-                variant=name,
-                task=model.task,
-                memory_bytes=variant.memory,
-                **{key: getattr(variant, key) for key in ENGINE_KEYS},
-            )
-            yield spec, variant
+            yield spec_of(model_name, model, name, variant), variant

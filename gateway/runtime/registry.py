@@ -88,13 +88,15 @@ class ModelEntry:
         return max(self.usable or self.replicas, key=rank)
 
     def known_as(self, name: str) -> Model:
-        """The model under its own name, an alias, or the name of an adapter."""
+        """The model under its own name, an alias, or the name of a preset or an adapter."""
+        preset = self.config.presets.get(name)
         adapter = name if name in self.config.adapters else None
         return Model(
             name=self.name,
             adapter=adapter,
             task=self.task,
-            defaults=self.defaults,
+            defaults=preset.defaults_over(self.defaults) if preset else self.defaults,
+            system=preset.system if preset and preset.system is not None else self.config.system,
             features=self.features,
             fallback_features=self.fallback_features,
             vocabulary=self.vocabulary,

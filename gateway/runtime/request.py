@@ -17,11 +17,13 @@ class Model(Struct, frozen=True, kw_only=True):
     """What a model name in a request resolves to."""
 
     name: str
-    """The configured model, even if the request named an alias or an adapter."""
+    """The configured model, even if the request named an alias, a preset or an adapter."""
     adapter: str | None
     task: Task
     defaults: Mapping[str, Any]
-    """The model's `defaults`, over the weights' own generation settings."""
+    """The preset's `defaults`, over the model's, over the weights' own generation settings."""
+    system: str = ""
+    """The system prompt of a chat that has none."""
     features: frozenset[Feature]
     """What at least one variant can do."""
     fallback_features: frozenset[Feature] = frozenset()

@@ -73,6 +73,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     name: str
     aliases: list[str]
     adapters: list[str]
+    presets: list[str] = []
     task: Task
     context: int | None
     features: list[Feature]
@@ -142,6 +143,7 @@ def model_status(
         name=name,
         aliases=list(config.aliases),
         adapters=config.adapters,
+        presets=list(config.presets),
         task=entry.task if entry else config.task or Task.CHAT,
         context=max((each.context for each in variants if each.context), default=None),
         features=sorted(entry.features) if entry else [],

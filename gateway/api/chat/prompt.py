@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct
+from msgspec.structs import replace
 
 from engines.templates.history import MEDIA
 from gateway.api.chat.forms import TRANSLATED_FIELDS, ClientMessage, ClientPart, MessageReader
@@ -45,6 +46,8 @@ class ChatPrompt(Struct, frozen=True):
     """Up to the first user message, which every later turn repeats."""
     prefix: str
     """The text of a last assistant message that is to be continued, and is not in `json`."""
+    has_system: bool
+    """It begins with a system message."""
 
     @classmethod
     def read(cls, source: Raw, *, may_fetch: bool, continued: bool) -> Self:
@@ -106,7 +109,19 @@ class ChatPrompt(Struct, frozen=True):
         tokens += len(media) * _TOKENS_PER_MEDIUM
         outline = Outline(_IN_TURN.fullmatch(roles) is not None, frozenset(media), replaced)
         has_media = bool(media and _newest(messages))
-        return cls(json, tokens, has_media, outline, _opening(messages), prefix)
+        has_system = messages[0].role == "system"
+        return cls(json, tokens, has_media, outline, _opening(messages), prefix, has_system)
+
+    def after_system(self, text: str) -> Self:
+        """The same messages, with a system message before them."""
+        first = msgspec.json.encode(Message("system", text))
+        return replace(
+            self,
+            json=Raw(b"".join((b"[", first, b",", memoryview(self.json)[1:]))),
+            tokens=self.tokens + len(text) // CHARACTERS_PER_TOKEN + _TOKENS_PER_MESSAGE,
+            opening=hash((text, self.opening)),
+            has_system=True,
+        )
 
 
 def _with_results_as_text(source: Raw) -> Raw:

@@ -185,6 +185,8 @@ def translate_chat(
 ) -> tuple[ChatSettings, Translation]:
     """`fields` are those of a chat completion, less its messages."""
     settings, body = read_sampling(ChatSettings, raw, fields)
+    if raw.model.system and not prompt.has_system:
+        prompt = prompt.after_system(raw.model.system)
     body["messages"] = prompt.json
     body |= _reasoning(raw, settings, fields, thinking)
     needs, tokens = set(), prompt.tokens
