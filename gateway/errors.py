@@ -19,6 +19,7 @@ class Code(StrEnum):
     REQUEST_TOO_LARGE = "request_too_large"
     QUEUE_FULL = "queue_full"
     RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
+    INSUFFICIENT_QUOTA = "insufficient_quota"
     INTERNAL_ERROR = "internal_error"
     QUEUE_TIMEOUT = "queue_timeout"
     INSUFFICIENT_MEMORY = "insufficient_memory"
@@ -66,4 +67,4 @@ def suggest(name: str, known: Iterable[str]) -> str:
     choices = {choice.lower(): choice for choice in known}
     if close := get_close_matches(name[:_LONGEST_NAME].lower(), choices, n=1):
         return f"did you mean `{choices[close[0]]}`?"
-    return f"the choices are {', '.join(choices.values())}."
+    return f"the choices are {', '.join(choices.values())}." if choices else "there are none."

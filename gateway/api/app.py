@@ -17,7 +17,7 @@ from engines.spec import Task
 from gateway.api.admin import admin_router, monitoring_router
 from gateway.api.endpoint import InferenceEndpoint
 from gateway.api.errors import error_response, internal_error
-from gateway.api.guards import Guard
+from gateway.api.guards import Guard, names_for
 from gateway.api.headers import with_request_id
 from gateway.api.models import find_model, list_models
 from gateway.api.openapi import complete_document, with_examples
@@ -42,7 +42,7 @@ def create_app(runtime: Runtime) -> ASGIApp:
         direct = scope.get("method") == "POST" and endpoints.get(scope["path"])
         return (direct or app)(scope, receive, send)
 
-    guard = Guard(dispatch, lambda: runtime.config, runtime.events)
+    guard = Guard(dispatch, lambda: runtime.config, runtime.keys, runtime.events)
 
     def by_canonical_path(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """This comes before the guards, so that their rules hold for every spelling of a path."""
@@ -75,14 +75,14 @@ def _discovery(runtime: Runtime) -> APIRouter:
     routes = APIRouter(tags=["discovery"])
 
     @routes.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
         """Every name that a request may use, with its context length, features and state."""
-        return _json(list_models(runtime.status()))
+        return _json(list_models(runtime.status(), names_for(request.scope, runtime.config)))
 
     @routes.get("/v1/models/{id:path}")
-    async def model(id: str) -> Response:
+    async def model(request: Request, id: str) -> Response:
         """One model. Its name may contain `/`."""
-        return _json(find_model(runtime.status(), id))
+        return _json(find_model(runtime.status(), id, names_for(request.scope, runtime.config)))
 
     @routes.head("/health", include_in_schema=False)
     @routes.get("/health")

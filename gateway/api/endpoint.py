@@ -1,6 +1,6 @@
 """An inference route as plain ASGI. FastAPI's own handling would cost more than the whole relay."""
 
-from collections.abc import Awaitable, Callable, Collection, Hashable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, ClassVar, Self, TypeAlias
@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from engines.spec import Feature, Task
 from gateway.api import headers
 from gateway.api.errors import error_response, for_client, record_refusal
+from gateway.api.guards import client_of, names_for
 from gateway.api.headers import request_id
 from gateway.api.ignored import naming_ignored, refuse_constraints
 from gateway.api.models import meant_name
@@ -20,6 +21,7 @@ from gateway.api.spellings import respell
 from gateway.api.truncation import SWITCHES, TruncationFields, read_truncation
 from gateway.api.validation import NULL, decode, invalid, read_json
 from gateway.config.schema import ModelConfig
+from gateway.runtime.keys import ApiClient
 from gateway.runtime.request import Job, Model
 from gateway.runtime.runtime import Runtime
 from gateway.scheduling.types import Priority
@@ -46,6 +48,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
     """A request whose model and headers have been read, and whose fields are still raw JSON."""
 
     id: str
+    trace_id: str
     name: str
     """The model as the client named it, which is how the reply names it."""
     model: Model
@@ -55,7 +58,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
     respelt: Collection[str]
     """The other names that the client used."""
     size_bytes: int
-    client: str
+    client: ApiClient | None
     key: str
     """The API key, which owns what the request stores."""
     pin: str | None
@@ -76,11 +79,10 @@ class RawRequest(Struct, frozen=True, kw_only=True):
         task: Task,
     ) -> Self:
         name = decode(str, fields["model"], "model") if "model" in fields else ""
-        name = name or await _only_model(runtime, task)
-        config = runtime.config
-        model = await runtime.model(
-            name if name in config.names else meant_name(name, config.names)
-        )
+        name = name or await _only_model(runtime, task, names_for(scope, runtime.config))
+        config, client = runtime.config, client_of(scope)
+        names = names_for(scope, config)
+        model = await runtime.model(name if name in names else meant_name(name, names))
         if model.task is not task:
             raise invalid(
                 "model", f"The task of `{name}` is {model.task}. Use {_ROUTES[model.task]}."
@@ -89,18 +91,21 @@ class RawRequest(Struct, frozen=True, kw_only=True):
         side_task = bool(sent.get(headers.TASK))
         return cls(
             id=headers.request_id(scope),
+            trace_id=headers.trace_id(sent),
             name=name,
             model=model,
             config=config.models[model.name],
             fields=fields,
             respelt=respelt,
             size_bytes=size_bytes,
-            client=scope.get("gearshift.client") or "",
+            client=client,
             key=scope.get("gearshift.key", ""),
             pin=unquote(sent.get(headers.VARIANT, b"")) or None,
             conversation=sent.get(headers.CONVERSATION),
             side_task=side_task,
-            priority=_priority(sent.get(headers.PRIORITY), side_task),
+            priority=_priority(
+                sent.get(headers.PRIORITY), side_task, client.key.rank if client else None
+            ),
             may_fetch=config.server.fetch_images,
         )
 
@@ -121,6 +126,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             prompt_tokens = min(prompt_tokens, truncation.prompt_tokens)
         return Job(
             id=self.id,
+            trace_id=self.trace_id,
             model=self.model,
             size_bytes=self.size_bytes,
             prompt_tokens=prompt_tokens,
@@ -130,14 +136,16 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             conversation=None if conversation is None else hash(conversation),
             side_task=self.side_task,
             priority=self.priority,
-            client=self.client,
+            client=self.client.name if self.client else "",
+            quota=self.client.quota if self.client else None,
             truncation=truncation,
         )
 
 
-async def _only_model(runtime: Runtime, task: Task) -> str:
+async def _only_model(runtime: Runtime, task: Task, granted: Mapping[str, str]) -> str:
     """The clients of TEI and llama-server name no model, since those servers have only one."""
-    names = [name for name in runtime.config.models if (await runtime.model(name)).task is task]
+    own = [name for name, model in granted.items() if name == model or model not in granted]
+    names = [name for name in own if (await runtime.model(name)).task is task]
     if len(names) != 1:
         raise invalid("model", "This field is required. GET /v1/models lists the names.")
     return names[0]
@@ -147,13 +155,15 @@ def estimate_tokens(prompt: str | list[int]) -> int:
     return len(prompt) // CHARACTERS_PER_TOKEN + 1 if isinstance(prompt, str) else len(prompt)
 
 
-def _priority(sent: bytes | None, side_task: bool) -> Priority:
+def _priority(sent: bytes | None, side_task: bool, of_key: Priority | None) -> Priority:
+    """A key's priority is its default and its ceiling. The lower of two has the greater number."""
     if not sent:
-        return Priority.LOW if side_task else Priority.NORMAL
+        return Priority.LOW if side_task else Priority.NORMAL if of_key is None else of_key
     try:
-        return Priority[sent.decode("latin-1").upper()]
+        asked = Priority[sent.decode("latin-1").upper()]
     except KeyError:
         raise invalid(headers.PRIORITY.decode(), "Expected high, normal or low.") from None
+    return asked if of_key is None else max(asked, of_key)
 
 
 Handler: TypeAlias = Callable[[Runtime, RawRequest, Responder], Awaitable[None]]

@@ -8,7 +8,7 @@ from msgspec import Struct
 from starlette.responses import Response
 from starlette.types import Scope
 
-from gateway.api.headers import request_id
+from gateway.api.headers import request_id, trace_id
 from gateway.errors import Code, GatewayError, drop_tracebacks
 from gateway.runtime.events import EventBus, Served
 
@@ -26,6 +26,7 @@ STATUS = {
     Code.REQUEST_TOO_LARGE: 413,
     Code.QUEUE_FULL: 429,
     Code.RATE_LIMIT_EXCEEDED: 429,
+    Code.INSUFFICIENT_QUOTA: 429,
     Code.INTERNAL_ERROR: 500,
     Code.QUEUE_TIMEOUT: 503,
     Code.INSUFFICIENT_MEMORY: 503,
@@ -41,7 +42,10 @@ _OPENAI_TYPES = {
 }
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 500: "api_error", 503: "api_error"}
 
-_MAX_RETRY_SECONDS = 60  # The longest that both SDKs wait; told more, OpenAI's gives up.
+# Told to wait longer, some SDKs retry at once, some give up, and Anthropic's sleeps for hours.
+_MAX_RETRY_SECONDS = 60
+_EXACT_WAITS = (Code.RATE_LIMIT_EXCEEDED, Code.INSUFFICIENT_QUOTA)  # The others are guesses.
+_GIVE_UP = {"x-should-retry": "false"}
 
 
 class Problem(Struct):
@@ -109,12 +113,12 @@ def _advice(error: GatewayError) -> dict[str, str]:
     status = STATUS[error.code]
     if status == 401:
         return {"www-authenticate": "Bearer"}
-    if error.retry_seconds is None and status != 429:
-        return {"x-should-retry": "false"} if status >= 500 else {}
-    seconds = max(error.retry_seconds or 0, 1)
-    if error.code is not Code.RATE_LIMIT_EXCEEDED:  # That wait is exact; the others are guesses.
-        seconds = min(seconds, _MAX_RETRY_SECONDS)
-    return {"retry-after": str(math.ceil(seconds))}
+    if error.retry_seconds is None and (status != 429 or error.code is Code.INSUFFICIENT_QUOTA):
+        return _GIVE_UP if status == 429 or status >= 500 else {}
+    seconds = math.ceil(max(error.retry_seconds or 0, 1))
+    if seconds > _MAX_RETRY_SECONDS and error.code in _EXACT_WAITS:
+        return {"retry-after": str(seconds)} | _GIVE_UP
+    return {"retry-after": str(min(seconds, _MAX_RETRY_SECONDS))}
 
 
 def record_refusal(events: EventBus, scope: Scope, error: GatewayError, model: str = "") -> None:
@@ -122,5 +126,13 @@ def record_refusal(events: EventBus, scope: Scope, error: GatewayError, model: s
 
     `model` labels a metric, so it is a configured name, never the client's text.
     """
-    client = scope.get("gearshift.client") or ""
-    events.publish(Served(id=request_id(scope), model=model, outcome=error.code, client=client))
+    client = scope.get("gearshift.client")
+    events.publish(
+        Served(
+            id=request_id(scope),
+            trace_id=trace_id(dict(scope["headers"])),
+            model=model,
+            outcome=error.code,
+            client=client.name if client else "",
+        )
+    )

@@ -1,11 +1,7 @@
 """The access rules that a request must pass before any route sees it: keys, hosts and origins."""
 
-import hashlib
-import hmac
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -14,110 +10,42 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.api.errors import error_response, record_refusal
-from gateway.config.schema import ApiKey, Config, Server
+from gateway.config.schema import Config, Server
 from gateway.errors import Code, GatewayError
 from gateway.runtime.events import EventBus
+from gateway.runtime.keys import ApiClient, Keyring
 
 # Whatever is not named here needs a key, so a new route is closed until somebody opens it.
 _OPEN_PATHS = frozenset({"/health", "/ready", "/", "/docs", "/openapi.json", "/favicon.ico"})
 _OPEN_FOLDER = "/static/"
+_ADMIN_PATHS = ("/admin/", "/api/pull", "/api/delete")
+# Watching the server neither uses up a key's limits nor counts as a request.
+_UNMETERED = ("/admin/", "/metrics", _OPEN_FOLDER)
 
 # What Docker and Podman call the machine that runs a container.
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 _PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip")
 
 
-@dataclass
-class ApiClient:
-    """The holder of one API key. Its counts survive a reload."""
-
-    key: ApiKey
-    name: str
-    running: int = 0
-    recent: deque[float] = field(default_factory=deque)  # when each request in the period began
-
-    def enter(self, now: float) -> None:
-        """Counts a new request, or refuses it. A refused request uses up nothing."""
-        if self.key.concurrency is not None and self.running >= self.key.concurrency:
-            raise self._over("concurrency", f"{self.key.concurrency} at once", retry_seconds=1)
-        if rate := self.key.rate:
-            while self.recent and self.recent[0] <= now - rate.seconds:
-                self.recent.popleft()
-            if len(self.recent) >= rate.requests:
-                wait = self.recent[-rate.requests] + rate.seconds - now
-                raise self._over("rate", f"{rate.requests} in {rate.seconds:g} s", wait)
-            self.recent.append(now)
-        self.running += 1
-
-    def leave(self) -> None:
-        self.running -= 1
-
-    def _over(self, setting: str, limit: str, retry_seconds: float) -> GatewayError:
-        return GatewayError(
-            Code.RATE_LIMIT_EXCEEDED,
-            f"The key '{self.name}' is at its limit of requests: {limit}. "
-            f"Try again later, or raise its `{setting}` in server.api_keys.",
-            retry_seconds=retry_seconds,
-        )
-
-
-class Keyring:
-    def __init__(self) -> None:
-        self._clients: dict[bytes, ApiClient] = {}
-
-    def update(self, keys: Sequence[ApiKey]) -> None:
-        """Applies new settings. A key that stays keeps its counts."""
-        previous, self._clients = self._clients, {}
-        for number, key in enumerate(keys, start=1):
-            digest, name = _digest(key.key.encode()), key.name or f"key{number}"
-            client = self._clients[digest] = previous.get(digest) or ApiClient(key, name)
-            client.key, client.name = key, name
-
-    def identify(self, headers: Mapping[bytes, bytes]) -> ApiClient:
-        # Some Anthropic clients send both headers, one of them a placeholder: either may match.
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        bearer = token if scheme.lower() == b"bearer" else b""
-        offered = [text for text in (bearer, headers.get(b"x-api-key", b"")) if text.strip()]
-        for text in offered:
-            if client := self._holder(text):
-                return client
-        raise GatewayError(
-            Code.INVALID_API_KEY,
-            "The API key is not one of this server's. Check it against server.api_keys."
-            if offered
-            else "An API key is needed. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
-        )
-
-    def _holder(self, text: bytes) -> ApiClient | None:
-        # Digests are equally long and every one is compared, so timing tells nothing about a key.
-        offered, holder = _digest(text), None
-        for digest, client in self._clients.items():
-            if hmac.compare_digest(digest, offered):
-                holder = client
-        return holder
-
-
 class Guard:
     """ASGI middleware. It reads `settings` for each request, so a reload applies at once."""
 
-    def __init__(self, app: ASGIApp, settings: Callable[[], Config], events: EventBus) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Callable[[], Config], keyring: Keyring, events: EventBus
+    ) -> None:
         self._app = app
         self._settings = settings
         self._events = events
-        self._server: Server | None = None
-        self._keyring = Keyring()
+        self._keyring = keyring
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan":
             return self._app(scope, receive, send)
         server = self._settings().server
-        if server is not self._server:
-            self._server = server
-            self._keyring.update(server.api_keys)
+        self._keyring.update(server.api_keys)
 
         headers = dict(scope["headers"])
-        # Watching the status page neither uses up a key's limits nor counts as a request.
-        for_api = scope["path"].startswith("/v1/")
+        for_api = not (scope["path"] in _OPEN_PATHS or scope["path"].startswith(_UNMETERED))
         try:
             if not server.api_keys:
                 _check_host(headers, server)
@@ -130,11 +58,9 @@ class Guard:
                 if preflight:
                     return _preflight_response(headers)(scope, receive, send)
             client = self._authorise(scope, headers, server)
-            scope["gearshift.client"] = client.name if client else None
-            scope["gearshift.key"] = client.key.key if client else ""
             metered = client if for_api else None
             if metered:
-                metered.enter(time.monotonic())
+                metered.enter(time.time())
         except GatewayError as error:
             if for_api:
                 record_refusal(self._events, scope, error)
@@ -148,28 +74,25 @@ class Guard:
         self, scope: Scope, headers: Mapping[bytes, bytes], server: Server
     ) -> ApiClient | None:
         path: str = scope["path"]
-        for_admins = path.startswith("/admin/")
+        scope["gearshift.key"] = ""
         if not server.api_keys:
-            if for_admins and (
-                _foreign_origin(headers) is not None or not _is_local(scope, headers)
-            ):
+            if path.startswith(_ADMIN_PATHS) and not is_admin(scope):
                 raise GatewayError(
                     Code.FORBIDDEN,
-                    "Without API keys, /admin/* answers only this machine, and no proxy or other "
-                    "site. Add a key with `admin: true` to server.api_keys.",
+                    f"Without API keys, {_route(path)} answers only this machine, and no proxy or "
+                    "other site. Add a key with `admin: true` to server.api_keys.",
                 )
             return None
         if path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER):
             return None
         if path == "/metrics" and server.open_metrics:
             return None
-        client = self._keyring.identify(headers)
-        if for_admins and not client.key.admin:
-            raise GatewayError(
-                Code.FORBIDDEN,
-                f"The key '{client.name}' may not use /admin/*. "
-                "Use a key that has `admin: true` in server.api_keys.",
-            )
+        client = scope["gearshift.client"] = identify(self._keyring, headers)
+        scope["gearshift.key"] = client.key.key
+        if path.startswith(_ADMIN_PATHS) and not client.key.admin:
+            raise _not_for(client, path, "Use a key that has `admin: true`")
+        if path == "/metrics" and client.key.models is not None:
+            raise _not_for(client, path, "They name every model, so use a key that has no `models`")
         return client
 
     async def _serve_metered(
@@ -193,9 +116,48 @@ class Guard:
                 client.leave()
 
 
-def _digest(key: bytes) -> bytes:
-    # A key read from a file often ends in a newline, which no header could carry.
-    return hashlib.blake2s(key.strip()).digest()
+def identify(keyring: Keyring, headers: Mapping[bytes, bytes]) -> ApiClient:
+    # Some Anthropic clients send both headers, one of them a placeholder: either may match.
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    bearer = token if scheme.lower() == b"bearer" else b""
+    offered = [text for text in (bearer, headers.get(b"x-api-key", b"")) if text.strip()]
+    for text in offered:
+        if client := keyring.holder(text):
+            return client
+    raise GatewayError(
+        Code.INVALID_API_KEY,
+        "The API key is not one of this server's. Check it against server.api_keys."
+        if offered
+        else "An API key is needed. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
+    )
+
+
+def client_of(scope: Scope) -> ApiClient | None:
+    """Who sent a request that needs a key. `None` on a server without keys."""
+    return scope.get("gearshift.client")
+
+
+def names_for(scope: Scope, config: Config) -> Mapping[str, str]:
+    """The names that the caller may use, each with its model. To it, no others exist."""
+    client = client_of(scope)
+    return client.names(config) if client else config.names
+
+
+def is_admin(scope: Scope) -> bool:
+    """For a request that needs a key. On a server without keys, this machine is the admin."""
+    if client := client_of(scope):
+        return client.key.admin
+    headers = dict(scope["headers"])
+    return _foreign_origin(headers) is None and _is_local(scope, headers)
+
+
+def _not_for(client: ApiClient, path: str, advice: str) -> GatewayError:
+    message = f"The key '{client.name}' may not use {_route(path)}. {advice} in server.api_keys."
+    return GatewayError(Code.FORBIDDEN, message)
+
+
+def _route(path: str) -> str:
+    return "/admin/*" if path.startswith("/admin/") else path[:100]
 
 
 def check_bind(server: Server) -> None:

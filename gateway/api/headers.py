@@ -1,7 +1,7 @@
 """The HTTP headers that Gearshift reads and writes."""
 
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from functools import lru_cache
 from random import getrandbits
 from urllib.parse import quote
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gateway.runtime.request import Route
 
 REQUEST_ID = b"x-request-id"
+TRACEPARENT = b"traceparent"
 VARIANT = b"x-gearshift-variant"
 CONVERSATION = b"x-gearshift-conversation"
 TASK = b"x-gearshift-task"
@@ -26,6 +27,8 @@ Header = tuple[bytes, bytes]
 _MAX_VALUE_CHARACTERS = 256  # Escaped, still within the 4 kB that nginx gives a reply's headers.
 _PRINTABLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
 _USABLE_ID = re.compile(rb"[\w.:/=+@-]{1,128}")  # It goes into log lines unquoted.
+# W3C Trace Context: version, trace, parent and flags. A later version may add fields.
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}\b")
 
 
 @lru_cache(maxsize=256)
@@ -59,6 +62,12 @@ def request_id(scope: Scope) -> str:
         known = sent.decode() if _USABLE_ID.fullmatch(sent) else new_id("req_")
         scope["gearshift.request_id"] = known
     return known
+
+
+def trace_id(sent: Mapping[bytes, bytes]) -> str:
+    """Empty if there is no `traceparent`, or it is malformed, which the standard says to ignore."""
+    match = TRACEPARENT in sent and _TRACEPARENT.match(sent[TRACEPARENT].lower())
+    return match[1].decode() if match else ""
 
 
 def with_request_id(app: ASGIApp) -> ASGIApp:

@@ -60,18 +60,20 @@ class ModelList(Struct, tag_field="object", tag="list"):
     has_more: bool = False
 
 
-def list_models(status: Status) -> ModelList:
+def list_models(status: Status, names: Collection[str]) -> ModelList:
+    """`names` are those that the caller may use."""
     return ModelList(
         [
-            _card(name, model)
+            _card(name, model.name if model.name in names else name, model)
             for model in status.models
             for name in (model.name, *model.aliases, *model.presets, *model.adapters)
+            if name in names
         ]
     )
 
 
-def find_model(status: Status, name: str) -> ModelCard:
-    cards = {card.id: card for card in list_models(status).data}
+def find_model(status: Status, name: str, names: Collection[str]) -> ModelCard:
+    cards = {card.id: card for card in list_models(status, names).data}
     return cards[name if name in cards else meant_name(name, cards)]
 
 
@@ -97,11 +99,11 @@ def _parts(name: str) -> list[str]:
     return [part for part in name.strip().lower().removesuffix(":latest").split("/") if part]
 
 
-def _card(name: str, model: ModelStatus) -> ModelCard:
+def _card(name: str, root: str, model: ModelStatus) -> ModelCard:
     states = [variant.state for variant in model.variants]
     return ModelCard(
         id=name,
-        root=model.name,
+        root=root,
         task=model.task,
         context_length=model.context,
         features=model.features,

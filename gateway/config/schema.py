@@ -19,10 +19,10 @@ from pydantic import (
 
 from engines.registry import ENGINES
 from engines.spec import Feature, Spec, Speculation, Task
-from gateway.config.units import Duration, RequestRate, Size, parse_duration
+from gateway.config.units import Duration, RequestRate, Size, TokenBudget, parse_duration
 from gateway.config.words import split_command, split_words
 from gateway.errors import suggest
-from gateway.scheduling.types import Role
+from gateway.scheduling.types import Priority, Role
 
 
 def _lower(value: object) -> object:
@@ -79,13 +79,29 @@ class Section(BaseModel):
 class ApiKey(Section):
     key: str = Field(min_length=1, repr=False)
     name: str | None = None
-    """Stands for the key in logs."""
+    """Stands for the key in logs, metrics and the status."""
     admin: bool = False
     """May use /admin/*."""
     rate: RequestRate | None = None
     """Most requests in a period, such as 60/min."""
     concurrency: PositiveInt | None = None
     """Most requests at once."""
+    tokens: TokenBudget | None = None
+    """Most tokens in a period, of prompts and answers together, such as 2M/day."""
+    models: Annotated[Strings, Field(min_length=1)] | None = None
+    """The only models that it may see and use. `*` stands for any text."""
+    priority: Annotated[Literal["high", "normal", "low"], AnyCase] | None = None
+    """That of its requests, and the highest that they may ask for."""
+
+    @cached_property
+    def rank(self) -> Priority | None:
+        return Priority[self.priority.upper()] if self.priority else None
+
+    @model_validator(mode="after")
+    def _admins_see_everything(self) -> Self:
+        if self.admin and self.models:
+            raise ValueError("an admin sees and controls every model; give `models` to another key")
+        return self
 
     @field_validator("key")
     @classmethod

@@ -5,17 +5,22 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from gateway.errors import Code
 from gateway.scheduling.types import Reason
 
 Change: TypeAlias = Literal[
     "starting", "started", "waking", "woke", "slept", "stopped", "failed", "died"
 ]
 
+_TURNED_AWAY = (Code.INVALID_REQUEST, Code.CONTEXT_LENGTH_EXCEEDED, Code.INSUFFICIENT_QUOTA)
+
 
 class Served(Struct, frozen=True, kw_only=True, tag="request"):
     """A request has ended. The variant's fields are empty if it never reached one."""
 
     id: str
+    trace_id: str = ""
+    """From its `traceparent` header."""
     model: str
     variant: str = ""
     engine: str = ""
@@ -35,6 +40,11 @@ class Served(Struct, frozen=True, kw_only=True, tag="request"):
     predicted_seconds: float | None = None
     """From dispatch, so to be compared with `total_seconds - wait_seconds`."""
     tools_dropped: bool = False
+
+    @property
+    def ran(self) -> bool:
+        """True if an engine worked on it. A prompt that is turned away costs a key nothing."""
+        return bool(self.output_tokens or (self.variant and self.outcome not in _TURNED_AWAY))
 
 
 class Changed(Struct, frozen=True, kw_only=True, tag="variant"):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from engines.spec import Feature, Task
 from engines.truncation import Truncation
 from gateway.runtime.health import Watch
+from gateway.runtime.quota import Quota
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.scheduling.types import Dispatch, Priority, Reason
 
@@ -47,6 +48,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """Everything about a request except its content: who sent it, and how to route it."""
 
     id: str
+    trace_id: str = ""
     model: Model
     size_bytes: int
     prompt_tokens: int
@@ -63,6 +65,7 @@ class Job(Struct, frozen=True, kw_only=True):
     priority: Priority = Priority.NORMAL
     client: str = ""
     """The name of the API key."""
+    quota: Quota | None = None
 
     @property
     def wants(self) -> frozenset[Feature]:

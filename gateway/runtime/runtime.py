@@ -15,6 +15,7 @@ from gateway.runtime.controls import Controls
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus
 from gateway.runtime.health import HealthMonitor
+from gateway.runtime.keys import Keyring
 from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.relay import Relay
@@ -27,6 +28,7 @@ from gateway.scheduling.types import QueueLimits, State
 TICK_SECONDS = 0.25
 POLL_SECONDS = 1.0
 SAVE_SECONDS = 60.0
+SAVE_KEYS_SECONDS = 2.0  # what a crash can lose of their use
 
 
 class Runtime:
@@ -62,6 +64,8 @@ class Runtime:
         self._model_statuses = ModelStatuses(dispatcher.scheduler)
         self._reloading = asyncio.Lock()
         self.responses = ResponseStore(lambda: registry.config.limits)
+        self.keys = Keyring(events)
+        self.on_reload.append(self.keys.warn_of_unknown_models)
 
         relay = Relay(dispatcher, health, events, current)
         controls = Controls(registry, dispatcher, backend, self._tasks)
@@ -86,11 +90,14 @@ class Runtime:
         self._tasks.every(POLL_SECONDS, self._health.poll_metrics)
         self._tasks.every(POLL_SECONDS, self.responses.trim)
         self._tasks.every(SAVE_SECONDS, self._registry.save_profiles)
+        self._tasks.every(SAVE_KEYS_SECONDS, self.keys.save)
+        self.keys.warn_of_unknown_models(self.config)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.abort()
         await self._tasks.cancel()
+        await self.keys.save()
         await self._supervisor.close()
         await self._registry.save_profiles()
         await self._backend.close()
@@ -121,6 +128,7 @@ class Runtime:
             uptime_seconds=monotonic() - self._started,
             ready=self.ready,
             problems=self._backend.problems,
+            keys=self.keys.statuses(self.config),
             devices=device_statuses(self._backend.devices, self._memory.readings, scheduler),
             models=self._model_statuses.of(self.config.models, self._registry.entries),
         )

@@ -82,6 +82,29 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """Empty while its weights are first being read."""
 
 
+class QuotaStatus(Struct, frozen=True, kw_only=True):
+    tokens: int
+    period: str
+    """As configured, such as `day`."""
+    used_tokens: int
+    renews_at: float | None
+    """Unix seconds, or `None` until the key's next use begins a period."""
+
+
+class KeyStatus(Struct, frozen=True, kw_only=True):
+    """The API keys of one name. The counts are of all time, restarts included."""
+
+    name: str
+    running: int
+    requests: dict[str, int]
+    """By outcome."""
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    quotas: list[QuotaStatus]
+    """One for each key of this name that has a budget of `tokens`."""
+
+
 class Status(Struct, frozen=True, kw_only=True):
     version: str
     uptime_seconds: float
@@ -90,6 +113,7 @@ class Status(Struct, frozen=True, kw_only=True):
     """Faults of the machine, such as a driver that does not answer."""
     devices: list[DeviceStatus]
     models: list[ModelStatus]
+    keys: list[KeyStatus] = []
 
 
 def device_statuses(

@@ -266,6 +266,8 @@ def _request(served: Served) -> str:
         line += " | tools dropped"
     if served.client:
         line += f" | key {served.client}"
+    if served.trace_id:
+        line += f" | trace {served.trace_id}"
     if served.cause:
         line += f" | {served.cause}"
     return line

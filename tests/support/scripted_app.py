@@ -14,6 +14,7 @@ from gateway.api.app import create_app
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
 from gateway.runtime.events import EventBus
+from gateway.runtime.keys import Keyring
 from gateway.runtime.relay import Relay
 from gateway.runtime.request import Model, Route
 from gateway.runtime.response_store import ResponseStore
@@ -40,6 +41,7 @@ class ScriptedRuntime:
         self.entries = []
         self.events = EventBus()
         self.events.subscribe(self.entries.append)
+        self.keys = Keyring(self.events)
         self.responses = ResponseStore(lambda: self.config.limits)
         self.configure()
 

@@ -6,9 +6,10 @@ import httpx
 import pytest
 from starlette.responses import JSONResponse
 
-from gateway.api.guards import Guard
+from gateway.api.guards import Guard, client_of
 from gateway.config.schema import Config
 from gateway.runtime.events import EventBus
+from gateway.runtime.keys import Keyring
 from tests.support.gateway import sim_variant
 
 KEYS = ["plain-secret", {"key": "admin-secret", "name": "ops", "admin": True}]
@@ -27,7 +28,7 @@ class Site:
         self.reload(**server)
         self.entries, events = [], EventBus()
         events.subscribe(self.entries.append)
-        self.guarded = Guard(self.app, lambda: self.config, events)
+        self.guarded = Guard(self.app, lambda: self.config, Keyring(events), events)
         self.waiting, self.go = asyncio.Event(), asyncio.Event()
 
     def reload(self, **server):
@@ -38,7 +39,8 @@ class Site:
             raise ZeroDivisionError
         if scope["path"] == "/v1/slow":
             await self.pause()
-        await JSONResponse({"client": scope["gearshift.client"]})(scope, receive, send)
+        client = client_of(scope)
+        await JSONResponse({"client": client and client.name})(scope, receive, send)
         if scope["path"] == "/v1/slow-to-tidy-up":
             await self.pause()
 

@@ -1,14 +1,16 @@
 import pytest
 
-from gateway.api.guards import Keyring
+from gateway.api.guards import identify
 from gateway.config.schema import ApiKey
 from gateway.errors import Code, GatewayError
+from gateway.runtime.events import EventBus
+from gateway.runtime.keys import Keyring
 
 
 def holder(keyring=None, **settings):
-    keyring = keyring or Keyring()
+    keyring = keyring or Keyring(EventBus())
     keyring.update([ApiKey(key="secret", **settings)])
-    return keyring.identify({b"x-api-key": b"secret"})
+    return identify(keyring, {b"x-api-key": b"secret"})
 
 
 def seconds_to_wait(client, now):
@@ -38,21 +40,21 @@ def test_a_refused_request_uses_up_nothing():
 
 
 def test_a_lowered_rate_counts_the_requests_already_made():
-    keyring = Keyring()
+    keyring = Keyring(EventBus())
     for now in (0, 10, 20):
         holder(keyring, rate="3/min").enter(now)
     assert seconds_to_wait(holder(keyring, rate="1/min", name="renamed"), 30) == 50
 
 
 def test_a_key_with_a_trailing_newline_or_accents_still_matches():
-    keyring = Keyring()
+    keyring = Keyring(EventBus())
     keyring.update([ApiKey(key="clé\r\n")])
-    assert keyring.identify({b"x-api-key": "clé".encode()}).name == "key1"
+    assert identify(keyring, {b"x-api-key": "clé".encode()}).name == "key1"
 
 
 def test_a_blank_key_lets_nobody_in():
-    keyring = Keyring()
+    keyring = Keyring(EventBus())
     keyring.update([ApiKey(key=" ")])
     for headers in ({}, {b"x-api-key": b""}, {b"authorization": b"Bearer \x0b"}):
         with pytest.raises(GatewayError):
-            keyring.identify(headers)
+            identify(keyring, headers)
