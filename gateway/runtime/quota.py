@@ -4,7 +4,7 @@ A prompt is charged when it gets a slot, and an answer token by token. So reques
 see each other's use, and nothing has to be set aside for an answer of unknown length.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from math import ceil
@@ -22,9 +22,19 @@ E = TypeVar("E")
 # The length of a prompt is an estimate until an engine has read it, so a near miss is let in.
 _MARGIN_TOKENS = 64
 
+CUT_SHORT = "The answer was cut short, as the key has used its budget of `tokens`."
+
 
 class QuotaSpent(Exception):
     """Ends an answer in its middle."""
+
+    def __init__(self, usage: Usage) -> None:
+        self.usage = usage
+
+
+def batch_tokens(longest_tokens: int, lengths: Sequence[int]) -> int:
+    """An estimate for all of an encoder's inputs, from the one that routing has for the longest."""
+    return longest_tokens * sum(lengths) // max([1, *lengths])
 
 
 @dataclass
@@ -77,6 +87,7 @@ class Meter:
 
     def __init__(self, quota: Quota, estimated_prompt_tokens: int) -> None:
         quota.check(estimated_prompt_tokens)
+        self.cut_short = False
         self._quota = quota
         self._prompt_tokens, self._output_tokens = estimated_prompt_tokens, 0
         self._counted: Usage | None = None
@@ -100,7 +111,8 @@ class Meter:
         def counted(event: E) -> Awaitable[None]:
             if isinstance(event, Delta):
                 if self._output_tokens and self._quota.used_tokens >= self._quota.limit.tokens:
-                    raise QuotaSpent
+                    self.cut_short = True
+                    raise QuotaSpent(self.usage)
                 self._add(event)
             return emit(event)
 

@@ -8,6 +8,8 @@ from time import monotonic
 from typing import Self, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from engines.constraints.checked import checked
 from engines.errors import EngineError, Outage
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Usage
@@ -21,6 +23,7 @@ from gateway.runtime.events import EventBus, Served
 from gateway.runtime.failover import Failover, Quarantine
 from gateway.runtime.health import HealthMonitor
 from gateway.runtime.prompts import Prompter, PromptRules
+from gateway.runtime.quota import CUT_SHORT, Meter, QuotaSpent, batch_tokens
 from gateway.runtime.replica import EngineRun
 from gateway.runtime.request import Attempt, Job, Route
 from gateway.scheduling.types import Request, RequestId, Role, Sample
@@ -46,6 +49,8 @@ class RequestContext:
         events: EventBus,
     ) -> None:
         self.usage = Usage(0)
+        self.meter: Meter | None = None
+        """Set if it is charged to a quota."""
         self._job, self._max_tokens, self._failover = job, max_tokens, failover
         self._dispatcher, self._events = dispatcher, events
         self._arrived = monotonic()
@@ -76,6 +81,8 @@ class RequestContext:
         finally:
             self._wait_seconds += monotonic() - queued
         self._failover.check_refused(replica.id)
+        if self.meter:
+            self.meter.start()
         media = bool(self._job.outline.media) and Feature.VISION in replica.resolved.features
         watch = replica.run.stalls.begin(prompt_tokens, media=media)
         self._attempt = Attempt(replica, replica.run, dispatch, watch, monotonic())
@@ -179,27 +186,32 @@ class RequestContext:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._release()
-        job, attempt = self._job, self._attempt
-        self._events.publish(
-            Served(
-                id=job.id,
-                model=job.model.name,
-                variant=attempt.replica.spec.variant if attempt else "",
-                engine=attempt.replica.spec.engine if attempt else "",
-                reason=attempt.dispatch.reason if attempt else None,
-                outcome=_outcome(error),
-                cause=error.for_log if isinstance(error, GatewayError) else "",
-                client=job.client,
-                prompt_tokens=self.usage.prompt_tokens,
-                cached_tokens=self.usage.cached_tokens,
-                output_tokens=self.usage.completion_tokens,
-                wait_seconds=self._wait_seconds,
-                first_token_seconds=self._first_token_seconds,
-                total_seconds=monotonic() - self._arrived,
-                predicted_seconds=attempt.dispatch.predicted_seconds if attempt else None,
-                tools_dropped=self._prompter is not None and self._prompter.tools_dropped,
-            )
+        job, attempt, meter = self._job, self._attempt, self.meter
+        cause = error.for_log if isinstance(error, GatewayError) else ""
+        if meter and (error or meter.cut_short):
+            self.usage, cause = meter.usage, cause if error else CUT_SHORT
+        served = Served(
+            id=job.id,
+            trace_id=job.trace_id,
+            model=job.model.name,
+            variant=attempt.replica.spec.variant if attempt else "",
+            engine=attempt.replica.spec.engine if attempt else "",
+            reason=attempt.dispatch.reason if attempt else None,
+            outcome=_outcome(error),
+            cause=cause,
+            client=job.client,
+            prompt_tokens=self.usage.prompt_tokens,
+            cached_tokens=self.usage.cached_tokens,
+            output_tokens=self.usage.completion_tokens,
+            wait_seconds=self._wait_seconds,
+            first_token_seconds=self._first_token_seconds,
+            total_seconds=monotonic() - self._arrived,
+            predicted_seconds=attempt.dispatch.predicted_seconds if attempt else None,
+            tools_dropped=self._prompter is not None and self._prompter.tools_dropped,
         )
+        if meter:
+            meter.settle(served)
+        self._events.publish(served)
 
 
 class Relay:
@@ -222,6 +234,9 @@ class Relay:
         The next engine continues the answer or, if `restartable`, begins it again.
         """
         with self._context(job, request, request.body.get("max_tokens")) as context:
+            if job.quota:
+                context.meter = Meter(job.quota, job.prompt_tokens)
+                request, emit = replace(request, early_usage=True), context.meter.counting(emit)
             transcript = Transcript(request, job.prompt_tokens)
             try:
                 while True:
@@ -237,6 +252,8 @@ class Relay:
                     else:
                         context.succeeded(attempt, finish.usage)
                         return transcript.settle(finish)
+            except QuotaSpent as spent:
+                return Finish("length", spent.usage)
             finally:
                 context.usage = transcript.usage
 
@@ -254,10 +271,16 @@ class Relay:
 
     async def embed(self, job: Job, inputs: Sequence[str | list[int]]) -> tuple[Route, Embeddings]:
         with self._context(job, inputs, max_tokens=1) as context:
+            if job.quota:
+                lengths = [len(each) for each in inputs]
+                context.meter = Meter(job.quota, batch_tokens(job.prompt_tokens, lengths))
             return await _call(context, lambda engine: context.cutting(engine).embed(inputs))
 
     async def rerank(self, job: Job, query: str, documents: Sequence[str]) -> tuple[Route, Ranking]:
         with self._context(job, (query, documents), max_tokens=1) as context:
+            if job.quota:
+                lengths = [len(query) + len(each) for each in documents]
+                context.meter = Meter(job.quota, batch_tokens(job.prompt_tokens, lengths))
             return await _call(
                 context, lambda engine: context.cutting(engine).rerank(query, documents)
             )
