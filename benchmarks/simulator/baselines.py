@@ -105,6 +105,12 @@ def follow(
     trace: Trace,
     seed: int,
 ) -> Phases:
+    return play(planned(engines, plan, seed), trace, seed)
+
+
+def planned(
+    engines: Sequence[Engine], plan: Sequence[tuple[float, Mapping[int, int]]], seed: int
+) -> World:
     """`plan` says from when to use which engines. The first step is loaded beforehand."""
     rule = FixedRule()
     world = World({"gpu0": 24}, rule, seed=seed)
@@ -113,11 +119,15 @@ def follow(
     world.run(sum(engine.start_seconds for engine in engines) + 1)
     for at, most in plan[1:]:
         world.after(at, partial(lambda most: world.apply(rule.use(most)), most))
-    return play(world, trace, seed)
+    return world
+
+
+def only(engine: Engine, seed: int) -> World:
+    return planned([engine], [(0, {0: engine.slots})], seed)
 
 
 def alone(engine: Engine, trace: Trace, seed: int) -> Phases:
-    return follow([engine], [(0, {0: engine.slots})], trace, seed)
+    return play(only(engine, seed), trace, seed)
 
 
 def spill_over(engines: Sequence[Engine], at: int, trace: Trace, seed: int) -> Phases:

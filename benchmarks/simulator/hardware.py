@@ -24,6 +24,8 @@ class Engine:
     gib: float = 7.0
     start_seconds: float = 5.0
     context: int = 32_768
+    cache_tokens: int = 131_072
+    """What an 8B model's cache holds in 16 GiB."""
     device: str | None = None
     """`None` for the GPU with most room."""
     wake_seconds: float | None = None
@@ -55,6 +57,29 @@ class Engine:
             slots=self.slots,
             weights_bytes=size // 2,
         )
+
+
+class PromptCache:
+    """The tokens that an engine keeps of each conversation. The least recently used go first."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._tokens: dict[int, int] = {}
+
+    def get(self, conversation: int) -> int:
+        return self._tokens.get(conversation, 0)
+
+    def cut(self, conversation: int, shared_tokens: int) -> None:
+        """The conversation has gone on in another way from this point."""
+        if self.get(conversation) > shared_tokens:
+            self._tokens[conversation] = shared_tokens
+
+    def put(self, conversation: int, tokens: int) -> None:
+        self._tokens.pop(conversation, None)
+        self._tokens[conversation] = tokens
+        excess = sum(self._tokens.values()) - self._capacity
+        while excess > 0:
+            excess -= self._tokens.pop(next(iter(self._tokens)))
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
-from benchmarks.simulator.hardware import GIB, Batch, Card, Engine, Job
+from benchmarks.simulator.hardware import GIB, Batch, Card, Engine, Job, PromptCache
 from gateway.errors import GatewayError
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import (
@@ -47,6 +47,8 @@ class Answer:
     then: Callable[[], None] | None = None
     speedup: float = 1.0
     """How many times as fast as prose an engine that speculates would write it, alone."""
+    luck: float = 1.0
+    """How many times as long as usual it takes, on any engine."""
     engine: str | None = None
     replica: int | None = None
     reason: Reason | None = None
@@ -81,7 +83,7 @@ class World:
         self.start_failures: dict[str, str] = {}
         self._running: dict[int, tuple[Card, Batch]] = {}
         self._pausers: dict[int, Callable[[], None]] = {}
-        self._cached: dict[int, dict[int | None, int]] = {}
+        self._caches: dict[int, PromptCache] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order, self._ticks = count(), count(1)
         self._random = random.Random(seed)
@@ -117,12 +119,18 @@ class World:
         *,
         model: str = "m",
         prompt_tokens: int = 64,
+        shared_tokens: int | None = None,
         speedup: float = 1.0,
         **fields: Any,
     ) -> Answer:
+        """Without `shared_tokens`, the prompt begins with all of its conversation so far."""
         request = Request(id=len(self.answers), model=model, prompt_tokens=prompt_tokens, **fields)
-        answer = Answer(request, tokens, self.now, then, speedup)
+        luck = self._random.lognormvariate(0, NOISE)
+        answer = Answer(request, tokens, self.now, then, speedup, luck)
         self.answers.append(answer)
+        if request.conversation is not None and shared_tokens is not None:
+            for cache in self._caches.values():
+                cache.cut(request.conversation, shared_tokens)
         self.apply(self.scheduler.submit(request, self.now))
         return answer
 
@@ -180,7 +188,7 @@ class World:
             case Start(id, fit):
                 engine = self.engines[id]
                 self._running[id] = self.cards[fit.devices[0].name], Batch(engine)
-                self._cached[id] = {}
+                self._caches[id] = PromptCache(engine.cache_tokens)
                 if engine.wake_seconds is not None:
                     scheduler.can_sleep(id, self.now)
                 self._bring_up(id, engine.start_seconds)
@@ -221,9 +229,10 @@ class World:
         answer.dispatched_at = min(answer.dispatched_at, began)
         prompt_tokens = request.prompt_tokens + answer.written_tokens
         tokens, first_token_at = answer.tokens - answer.written_tokens, math.inf
-        cached = min(prompt_tokens, self._cached[id].get(request.conversation, 0))
-        if request.conversation is not None:
-            self._cached[id][request.conversation] = prompt_tokens + tokens
+        # A request of no conversation is still cached, which helps if it is paused.
+        cache = self._caches[id]
+        key = -1 - request.id if request.conversation is None else request.conversation
+        cached = min(prompt_tokens, cache.get(key))
 
         def sample(output_tokens: int) -> Sample:
             return Sample(
@@ -237,6 +246,7 @@ class World:
         def first_token() -> None:
             nonlocal first_token_at
             first_token_at = self.now
+            cache.put(key, prompt_tokens)
             answer.first_token_at = min(answer.first_token_at, self.now)
 
         def pause() -> None:
@@ -244,17 +254,19 @@ class World:
             answer.written_tokens += written
             answer.pauses += 1
             so_far = sample(written) if written else None
+            if written:
+                cache.put(key, prompt_tokens + written)
             self.apply(self.scheduler.paused(request.id, so_far, self.now))
 
         def finish() -> None:
             answer.finished_at = self.now
             del self._pausers[request.id]
+            cache.put(key, prompt_tokens + tokens)
             self.apply(self.scheduler.release(request.id, sample(tokens), self.now))
             if answer.then:
                 answer.then()
 
-        luck = self._random.lognormvariate(0, NOISE)
-        read, written = (prompt_tokens - cached) * luck, tokens * luck
+        read, written = (prompt_tokens - cached) * answer.luck, tokens * answer.luck
         job = Job(read, written, first_token, finish, answer.speedup)
         self._pausers[request.id] = pause
         card.add(batch, job, self.now)
