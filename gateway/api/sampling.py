@@ -68,6 +68,10 @@ class Sampling(ModelRequest, kw_only=True):
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
+    @property
+    def seeded(self) -> bool:
+        return self.seed is not None and self.seed != _RANDOM_SEED
+
     def seeds(self) -> list[dict[str, int]]:
         """What to add to the body for each of the `n` answers, so that no two are alike."""
         first = self.seed

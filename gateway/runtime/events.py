@@ -80,6 +80,30 @@ class FailedOver(Struct, frozen=True, kw_only=True, tag="failover"):
     cause: str
 
 
+class Paused(Struct, frozen=True, kw_only=True, tag="pause"):
+    """An answer was taken off its engine by choice, and waits for another slot."""
+
+    id: str
+    model: str
+    variant: str
+    engine: str
+    reason: Reason
+    output_tokens: int
+    """Those that it keeps. 0 if it had written none, or will begin again."""
+
+
+class Resumed(Struct, frozen=True, kw_only=True, tag="resume"):
+    """A paused answer goes on. It has moved if `variant` is not `source`."""
+
+    id: str
+    model: str
+    variant: str
+    engine: str
+    source: str
+    seconds: float
+    """Since the pause."""
+
+
 class Notice(Struct, frozen=True, kw_only=True, tag="notice"):
     """Something that the operator should know: a spill, a reload, a failing driver."""
 

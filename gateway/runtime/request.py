@@ -60,6 +60,8 @@ class Job(Struct, frozen=True, kw_only=True):
     truncation: Truncation | None = None
     """Set only if the client has asked for a long input to be cut."""
     pin: str | None = None
+    seeded: bool = False
+    """The client chose the seed, and so expects the same answer each time."""
     conversation: int | None = None
     side_task: bool = False
     priority: Priority = Priority.NORMAL

@@ -98,6 +98,12 @@ class Request(Struct, frozen=True, kw_only=True):
     """It was admitted before, so it goes to the front and no queue limit applies."""
     pausable: bool = False
     """As far as is known now, its answer could be stopped part way and continued."""
+    begins_again: bool = False
+    """After a pause, what it had written must be written again."""
+    seeded: bool = False
+    """After a pause, it waits for the variant that it had."""
+    resumed: bool = False
+    """It has been paused, so it waits for as long as it takes."""
     conversation: int | None = None
     side_task: bool = False
     priority: Priority = Priority.NORMAL
@@ -141,6 +147,9 @@ class Why(StrEnum):
     SIDE_TASK = "side_task"
     FALLBACK = "fallback"
     FAILOVER = "failover"
+    BACKFILL = "backfill"
+    # Why an answer is paused, besides the reasons for a shift or a stop.
+    PRIORITY = "priority"
     # Why a replica starts or stops.
     PRELOAD = "preload"
     DEMAND = "demand"

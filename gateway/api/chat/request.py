@@ -217,7 +217,7 @@ def translate_chat(
         tools_optional=bool(selection.tools) and not selection.required,
         opening=prompt.opening,
     )
-    job = replace(job, outline=prompt.outline)
+    job = replace(job, outline=prompt.outline, seeded=settings.seeded)
     answers = [
         (
             job,
