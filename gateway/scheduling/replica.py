@@ -74,6 +74,8 @@ class ReplicaState:
         resident = Trigger.RESIDENT if spec.resident else None
         self.keep_warm = Trigger.PRELOAD if spec.preload else resident
         """If set, it is started whenever there is memory to spare."""
+        self.idle_seconds = spec.idle_seconds
+        """How long it stays up unused. A request may change that, until it next goes down."""
 
         self.ideal: Fit | NoFit = NoFit("No device has been read yet.")
         """Its settings with the devices to itself."""
@@ -130,6 +132,10 @@ class ReplicaState:
         self.stay_down()
         if self.state not in DOWN and self.state is not State.STOPPING:
             self.request_stop(StopRequest(reason), now)
+
+    def keep_alive(self, seconds: float | None) -> None:
+        if self.state not in DOWN:
+            self.idle_seconds = seconds
 
     def retire(self) -> None:
         self.retired = True
@@ -243,7 +249,7 @@ class ReplicaState:
         self.state, self.since = transition.target, now
         self.detail = self.detail if detail is None else detail
         if self.state in DOWN:
-            self.held, self.can_sleep = {}, False
+            self.held, self.can_sleep, self.idle_seconds = {}, False, self.spec.idle_seconds
             self._use(None)
         self._on_change()
 
@@ -312,6 +318,13 @@ class ReplicaState:
     @property
     def leaving(self) -> bool:
         return self.pending_stop is not None or self.state in GOING_DOWN
+
+    @property
+    def expires_at(self) -> float:
+        """When it will be unloaded, unless it is used before then."""
+        if self.idle_seconds is None or self.spec.resident:
+            return math.inf
+        return self.occupancy.used_at + self.idle_seconds
 
     @property
     def unavailable(self) -> str | None:
