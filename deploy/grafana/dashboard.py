@@ -13,7 +13,7 @@ from grafana_foundation_sdk.models import dashboard as model
 OUTPUT = Path(__file__).with_name("dashboards") / "gearshift.json"
 SOURCE = model.DataSourceRef(type_val="prometheus", uid="${source}")
 
-MODEL, NODE = 'model=~"$model"', 'node=~"$node"'
+MODEL, NODE, KEY = 'model=~"$model"', 'node=~"$node"', 'key=~"$key"'
 VARIANT, BY_VARIANT = "{{model}} {{variant}}", "model, variant"
 STATES = {
     "stopped|unavailable": ("not loaded", "transparent"),
@@ -52,12 +52,12 @@ def ask(panel, title, queries):
     return panel.title(title).datasource(SOURCE)
 
 
-def figure(title, unit, query, *, good_below=None):
+def figure(title, unit, query, legend="", *, good_below=None):
     steps = [model.Threshold(color="text")]
     if good_below is not None:
         steps.append(model.Threshold(good_below, "orange"))
     return (
-        ask(stat.Panel(), title, {title: query})
+        ask(stat.Panel(), title, {legend or title: query})
         .span(4)
         .height(4)
         .unit(unit)
@@ -85,11 +85,11 @@ def chart(title, unit, queries, about="", *, stacked=False):
 
 def states():
     """Each state becomes a number in the query, and a word and a colour in the panel."""
-    query = " + ".join(
-        f"{code} * "
-        + now("variant_state", "model, variant, replica", f'{MODEL}, {NODE}, state=~"{names}"')
+    present = " or ".join(
+        f'{code} * (gearshift_variant_state{{{MODEL}, {NODE}, state=~"{names}"}} == 1)'
         for code, names in enumerate(STATES)
     )
+    query = f"max by (model, variant, replica) ({present})"
     words = {str(n): model.ValueMappingResult(*look) for n, look in enumerate(STATES.values())}
     return (
         ask(timeline.Panel(), "Variants", {VARIANT + " #{{replica}}": query})
@@ -168,6 +168,31 @@ def memory():
     yield chart("Load by node", "short", nodes, stacked=True)
 
 
+def keys():
+    """A key's use is of all models together."""
+
+    def tokens(over):
+        prompt, output = (over(f"key_{n}_tokens_total") for n in ("prompt", "output"))
+        return f"{prompt} + {output}"
+
+    def in_range(counter):
+        return f"sum by (key) (increase(gearshift_{counter}{{{KEY}}}[$__range]))"
+
+    per_second = tokens(lambda counter: rate(counter, "key", KEY))
+    about = "Prompts and answers, counted as each request ends."
+    yield chart("Tokens a second by key", "short", {"{{key}}": per_second}, about, stacked=True)
+    requests = {"{{key}} {{outcome}}": rate("key_requests_total", "key, outcome", KEY) + " > 0"}
+    yield chart("Requests by key", "reqps", requests, "Refused ones included.", stacked=True)
+    used, budget = (now(f"key_budget_{n}", "key", KEY) for n in ("used_tokens", "tokens"))
+    about = "Of the keys that have `tokens`, in the present period."
+    yield chart("Budget used", "percentunit", {"{{key}}": f"{used} / {budget}"}, about)
+    yield (
+        figure("Tokens in this time range", "short", tokens(in_range), "{{key}}")
+        .span(24)
+        .text_mode(style.BigValueTextMode.VALUE_AND_NAME)
+    )
+
+
 def selector(label, metric):
     return (
         dashboard.QueryVariable(label)
@@ -192,10 +217,11 @@ def render():
         .with_variable(dashboard.DatasourceVariable("source").label("Source").type("prometheus"))
         .with_variable(selector("model", "queue_depth"))
         .with_variable(selector("node", "device_memory_total_bytes"))
+        .with_variable(selector("key", "key_requests_total"))
     )
     for panel in at_a_glance():
         board.with_panel(panel)
-    for section in (traffic, decisions, memory):
+    for section in (traffic, decisions, memory, keys):
         board.with_row(dashboard.Row(section.__name__.capitalize()))
         for panel in section():
             board.with_panel(panel)

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from prometheus_client import Metric
-
 from gateway.runtime.status import DeviceStatus, Status, VariantStatus
 from gateway.scheduling.types import State
+from gateway.telemetry.series import Labels, family, sample
 
 LOCAL_NODE = "local"
 """Stands for the gateway's own machine, since Prometheus drops a label that is empty."""
+
+FEW_REPLICAS = 32  # Their zeros come to 400 kB.
+_UNLOADED = (State.STOPPED, State.UNAVAILABLE)
 
 _Labels: TypeAlias = dict[str, str]
 _Reading: TypeAlias = tuple[str, _Labels, float | None]
@@ -35,30 +37,30 @@ _HELP = {
     "engine_running_requests": "Running by the engine's own account, other clients included.",
     "engine_waiting_requests": "Waiting inside the engine.",
     "engine_kv_usage_ratio": "Share of the KV cache in use.",
+    "key_budget_tokens": "The key's budget for one period.",
+    "key_budget_used_tokens": "What it has used of that in the present period.",
 }
 # During a reload a variant and its successor have the same labels, which Prometheus refuses.
 # Their readings are added, except for these, of which the greater counts.
 _NOT_ADDED = {"variant_state", "variant_chosen", "variant_context_tokens", "engine_kv_usage_ratio"}
 
 
-class Gauges:
-    """A Prometheus collector."""
+def shown_in_full(status: Status) -> Callable[[VariantStatus], bool]:
+    """Whether a replica's zeros are worth their lines. In a library, most are never loaded."""
+    few = sum(len(model.variants) for model in status.models) <= FEW_REPLICAS
+    return lambda variant: few or variant.state not in _UNLOADED
 
-    def __init__(self, status: Callable[[], Status]) -> None:
-        self._status = status
 
-    def collect(self) -> Iterator[Metric]:
-        values: dict[str, dict[tuple[tuple[str, str], ...], float]] = {name: {} for name in _HELP}
-        for name, labels, value in _read(self._status()):
-            if value is not None:
-                series, key = values[name], tuple(labels.items())
-                earlier = series.get(key, 0)
-                series[key] = max(earlier, value) if name in _NOT_ADDED else earlier + value
-        for name, series in values.items():
-            metric = Metric(f"gearshift_{name}", _HELP[name], "gauge")
-            for key, value in series.items():
-                metric.add_sample(metric.name, dict(key), value)
-            yield metric
+def gauges(status: Status) -> Iterator[str]:
+    values: dict[str, dict[tuple[Labels, Labels], float]] = {name: {} for name in _HELP}
+    for name, labels, value in _read(status):
+        if value is not None:
+            series, key = values[name], (tuple(labels), tuple(labels.values()))
+            earlier = series.get(key, 0)
+            series[key] = max(earlier, value) if name in _NOT_ADDED else earlier + value
+    for name, series in values.items():
+        lines = (sample(name, *labels, value) for labels, value in series.items())
+        yield family(name, "gauge", _HELP[name], lines)
 
 
 def _read(status: Status) -> Iterator[_Reading]:
@@ -67,11 +69,16 @@ def _read(status: Status) -> Iterator[_Reading]:
     yield "problems", {}, len(status.problems)
     for device in status.devices:
         yield from _read_device(device)
+    for key in status.keys:
+        for quota in key.quotas:
+            yield "key_budget_tokens", {"key": key.name}, quota.tokens
+            yield "key_budget_used_tokens", {"key": key.name}, quota.used_tokens
+    in_full = shown_in_full(status)
     nodes = {device.name: device.node for device in status.devices if device.node}
     for model in status.models:
         yield "queue_depth", {"model": model.name}, model.queued
         for variant in model.variants:
-            yield from _read_variant(model.name, variant, nodes)
+            yield from _read_variant(model.name, variant, nodes, in_full(variant))
 
 
 def _read_device(device: DeviceStatus) -> Iterator[_Reading]:
@@ -83,7 +90,9 @@ def _read_device(device: DeviceStatus) -> Iterator[_Reading]:
     yield "device_memory_others_bytes", labels, device.others_bytes
 
 
-def _read_variant(model: str, variant: VariantStatus, nodes: dict[str, str]) -> Iterator[_Reading]:
+def _read_variant(
+    model: str, variant: VariantStatus, nodes: dict[str, str], in_full: bool
+) -> Iterator[_Reading]:
     labels = {
         "model": model,
         "variant": variant.name,
@@ -91,18 +100,20 @@ def _read_variant(model: str, variant: VariantStatus, nodes: dict[str, str]) -> 
         "replica": str(variant.replica),
         "node": nodes.get(variant.devices[0], LOCAL_NODE) if variant.devices else LOCAL_NODE,
     }
-    for state in State:
+    for state in State if in_full else _UNLOADED:
         yield "variant_state", labels | {"state": state}, variant.state is state
     for device, held_bytes in variant.memory_bytes.items():
         where = {"device": device, "node": nodes.get(device, LOCAL_NODE)}
         yield "variant_memory_bytes", labels | where, held_bytes
-    yield "variant_chosen", labels, variant.chosen
     yield "running_requests", labels, variant.running
     # A stopped variant shows the settings that it would get, which must set off no alert.
     serving = variant.state in (State.READY, State.DRAINING)
+    yield "variant_spilled_bytes", labels, variant.spilled_bytes if serving else 0
+    if not in_full:
+        return
+    yield "variant_chosen", labels, variant.chosen
     yield "variant_slots", labels, variant.slots if serving else 0
     yield "variant_context_tokens", labels, variant.context if serving else 0
-    yield "variant_spilled_bytes", labels, variant.spilled_bytes if serving else 0
     yield "variant_compromises", labels, len(variant.compromises) if serving else 0
     if variant.signals:
         yield "engine_running_requests", labels, variant.signals.running

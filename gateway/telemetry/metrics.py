@@ -1,30 +1,17 @@
-"""A gateway's Prometheus metrics: counters and histograms fed by events, beside the gauges.
+"""A gateway's Prometheus metrics: counters and histograms fed by events, beside the gauges."""
 
-Counts are kept as plain numbers until a scrape, because the client library's own types take a
-lock for every update. Only the event loop touches these.
-"""
-
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
-from math import inf
-from typing import TypeAlias
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from gateway.errors import Code
 from gateway.runtime.events import Changed, Event, FailedOver, Served, Shifted
-from gateway.runtime.status import Status
+from gateway.runtime.status import KeyStatus, Status
 from gateway.scheduling.types import Why
-from gateway.telemetry.gauges import Gauges
+from gateway.telemetry.gauges import gauges, shown_in_full
+from gateway.telemetry.series import Counter, Histogram, Labels, family, sample
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-Labels: TypeAlias = tuple[str, ...]
 
 # From a cached prompt on a fast card to the default `limits.max_wait`.
 _LATENCY_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
@@ -40,49 +27,18 @@ _VARIANT = ("model", "variant", "engine")
 _UNSERVED = (Code.QUEUE_FULL, Code.QUEUE_TIMEOUT, Code.INSUFFICIENT_MEMORY, Code.ENGINE_UNAVAILABLE)
 
 
-class Counter(Collector):
-    def __init__(self, name: str, text: str, labels: Labels) -> None:
-        self._name, self._text, self._labels = name, text, labels
-        self._totals: defaultdict[Labels, float] = defaultdict(float)
-
-    def add(self, labels: Labels, amount: float = 1) -> None:
-        self._totals[labels] += amount
-
-    def expect(self, *labels: str) -> None:
-        self.add(labels, 0)
-
-    def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily(self._name, self._text, labels=self._labels)
-        for labels, total in self._totals.items():
-            family.add_metric([*map(str, labels)], total)
-        yield family
-
-
-class Histogram(Collector):
-    def __init__(self, name: str, text: str, labels: Labels, bounds: Sequence[float]) -> None:
-        self._name, self._text, self._labels = name, text, labels
-        self._bounds = (*map(float, bounds), inf)
-        self._rows: defaultdict[Labels, list[float]] = defaultdict(self._new_row)
-        """The count in each bucket, and then the sum."""
-
-    def observe(self, labels: Labels, value: float) -> None:
-        row = self._rows[labels]
-        row[bisect_left(self._bounds, value)] += 1
-        row[-1] += value
-
-    def expect(self, *labels: str) -> None:
-        self._rows[labels][-1] += 0
-
-    def collect(self) -> Iterator[Metric]:
-        family = HistogramMetricFamily(self._name, self._text, labels=self._labels)
-        bounds = [floatToGoString(bound) for bound in self._bounds]  # type: ignore[no-untyped-call]
-        for labels, (*counts, total) in self._rows.items():
-            buckets = list(zip(bounds, accumulate(counts), strict=True))
-            family.add_metric([*map(str, labels)], buckets, total)
-        yield family
-
-    def _new_row(self) -> list[float]:
-        return [0] * (len(self._bounds) + 1)
+# The values of a further label that are there, at zero, before any has been counted.
+_USUAL = {
+    "requests": ("ok", "cancelled", Code.ENGINE_UNAVAILABLE),
+    "failovers": ("retried", "continued"),
+    "start_duration_seconds": ("start",),
+}
+_USUAL_FOR_KEYS = ("ok", "cancelled", Code.RATE_LIMIT_EXCEEDED, Code.INSUFFICIENT_QUOTA)
+_KEY_TOKENS = {
+    "prompt_tokens": "Prompt tokens that the key has used, cached ones included.",
+    "cached_tokens": "Those of them that were found in an engine's cache.",
+    "output_tokens": "Tokens generated for the key.",
+}
 
 
 class Metrics:
@@ -90,23 +46,20 @@ class Metrics:
 
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status
-        self._registry = registry = CollectorRegistry()
-        registry.register(Gauges(status))
-        ProcessCollector(namespace="gearshift", registry=registry)
-        self._of_variants: list[Counter | Histogram] = []
-        """The series whose only labels are the variant's."""
+        self._process = CollectorRegistry()
+        ProcessCollector(namespace="gearshift", registry=self._process)
+        self._series: dict[Counter | Histogram, list[Labels]] = {}
+        """Each with the further labels of the rows that a variant has from the start."""
 
-        def register(series: Counter | Histogram, more: tuple[str, ...]) -> None:
-            registry.register(series)
-            if not more:
-                self._of_variants.append(series)
+        def register(series: Counter | Histogram, name: str, more: Labels) -> None:
+            self._series[series] = [(each,) for each in _USUAL.get(name, ())] if more else [()]
 
         def counter(name: str, text: str, *more: str) -> Counter:
-            register(series := Counter(f"gearshift_{name}", text, _VARIANT + more), more)
+            register(series := Counter(name, text, _VARIANT + more), name, more)
             return series
 
         def histogram(name: str, text: str, *more: str, buckets: tuple[float, ...]) -> Histogram:
-            register(series := Histogram(f"gearshift_{name}", text, _VARIANT + more, buckets), more)
+            register(series := Histogram(name, text, _VARIANT + more, buckets), name, more)
             return series
 
         self._requests = counter("requests", "Requests that have ended.", "outcome")
@@ -139,28 +92,29 @@ class Metrics:
         self._failures = counter("engine_failures", "Failed starts, deaths and stalls.")
         self._failovers = counter("failovers", "Requests it failed that were resent.", "kind")
         text = "Times that a model's requests moved to the variant."
-        self._switches = Counter("gearshift_switches", text, ("model", "variant"))
-        registry.register(self._switches)
+        self._switches = Counter("switches", text, ("model", "variant"))
 
-    def scrape(self) -> bytes:
-        self._start_at_zero(self._status())
-        return generate_latest(self._registry)
-
-    def _start_at_zero(self, status: Status) -> None:
-        """Prometheus's `increase()` misses the first count of a series that had no zero."""
-        for model in status.models:
-            for code in _UNSERVED:
-                self._requests.expect(model.name, "", "", code)
-            for variant in model.variants:
-                labels = (model.name, variant.name, variant.engine)
-                for series in self._of_variants:
-                    series.expect(*labels)
-                for outcome in ("ok", "cancelled", Code.ENGINE_UNAVAILABLE):
-                    self._requests.expect(*labels, outcome)
-                for kind in ("retried", "continued"):
-                    self._failovers.expect(*labels, kind)
-                self._start_duration.expect(*labels, "start")
-                self._switches.expect(model.name, variant.name)
+    def scrape(self, *, for_prometheus: bool = False) -> bytes:
+        status = self._status()
+        in_full = shown_in_full(status)
+        variants = [
+            (model.name, variant.name, variant.engine)
+            for model in status.models
+            for variant in model.variants
+            if in_full(variant)
+        ]
+        expected = {
+            series: [labels + more for labels in variants for more in usual]
+            for series, usual in self._series.items()
+        }
+        expected[self._requests] += [(m, "", "", code) for m, *_ in variants for code in _UNSERVED]
+        expected[self._switches] = [labels[:2] for labels in variants]
+        families = [
+            *gauges(status),
+            *(each.render(rows, for_prometheus=for_prometheus) for each, rows in expected.items()),
+            *_key_counters(status.keys),
+        ]
+        return "".join(families).encode(errors="replace") + generate_latest(self._process)
 
     def count(self, event: Event) -> None:
         match event:
@@ -217,3 +171,18 @@ class Metrics:
                     self._evictions.add(labels)
             case "failed" | "died":
                 self._failures.add(labels)
+
+
+def _key_counters(keys: Sequence[KeyStatus]) -> Iterator[str]:
+    """The runtime keeps these, since they outlast it."""
+    name, text = "key_requests_total", "Requests with the key that have ended, or been refused."
+    lines = (
+        sample(name, ("key", "outcome"), (key.name, outcome), count)
+        for key in keys
+        for outcome, count in (dict.fromkeys(_USUAL_FOR_KEYS, 0) | key.requests).items()
+    )
+    yield family(name, "counter", text, lines)
+    for kind, text in _KEY_TOKENS.items():
+        name = f"key_{kind}_total"
+        lines = (sample(name, ("key",), (key.name,), getattr(key, kind)) for key in keys)
+        yield family(name, "counter", text, lines)
