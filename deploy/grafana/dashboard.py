@@ -136,7 +136,8 @@ def decisions():
     yield chart("Actual over predicted time", "none", {VARIANT: f"{actual} / {predicted}"}, about)
     cached, prompt = (rate(f"{n}_tokens_total", BY_VARIANT) for n in ("cached", "prompt"))
     yield chart("Prompt tokens found in cache", "percentunit", {VARIANT: f"{cached} / {prompt}"})
-    changes = {n: lately(f"{n}_total", "") for n in ("switches", "starts", "evictions")}
+    kinds = ("switches", "starts", "evictions", "pauses", "moves")
+    changes = {n: lately(f"{n}_total", "") for n in kinds}
     yield chart("Changes in 5 minutes", "short", changes)
     faults = {VARIANT + f" {n}": lately(f"{n}_total") for n in ("engine_failures", "failovers")}
     yield chart("Faults in 5 minutes", "short", faults)

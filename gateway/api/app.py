@@ -14,11 +14,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engines.spec import Task
-from gateway.api.admin import admin_router, monitoring_router
+from gateway.api.admin import admin_router
 from gateway.api.endpoint import InferenceEndpoint
 from gateway.api.errors import error_response, internal_error
 from gateway.api.guards import Guard, names_for
 from gateway.api.headers import with_request_id
+from gateway.api.metrics import metrics_router
 from gateway.api.models import find_model, list_models
 from gateway.api.openapi import complete_document, with_examples
 from gateway.api.operations import OPERATIONS
@@ -56,7 +57,7 @@ def create_app(runtime: Runtime) -> ASGIApp:
 def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> FastAPI:
     app = FastAPI(title="Gearshift", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.router.routes += [Route(*route, methods=["POST"]) for route in endpoints.items()]
-    for router in (_discovery, stored_router, monitoring_router, admin_router):
+    for router in (_discovery, stored_router, metrics_router, admin_router):
         app.include_router(router(runtime))
     app.include_router(pages_router())
     for kind in (GatewayError, HTTPException, RequestValidationError, Exception):

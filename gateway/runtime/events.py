@@ -111,7 +111,7 @@ class Notice(Struct, frozen=True, kw_only=True, tag="notice"):
     message: str
 
 
-Event: TypeAlias = Served | Changed | Shifted | FailedOver | Notice
+Event: TypeAlias = Served | Changed | Shifted | FailedOver | Paused | Resumed | Notice
 Subscriber: TypeAlias = Callable[[Event], None]
 
 

@@ -17,7 +17,16 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from engines import redaction
-from gateway.runtime.events import Changed, Event, FailedOver, Notice, Served, Shifted
+from gateway.runtime.events import (
+    Changed,
+    Event,
+    FailedOver,
+    Notice,
+    Paused,
+    Resumed,
+    Served,
+    Shifted,
+)
 
 _event_log = logging.getLogger("gateway.journal")  # JSON logs show this name
 
@@ -188,7 +197,8 @@ class History:
 
     def record(self, event: Event) -> None:
         self.cursor += 1
-        kept = self._requests if isinstance(event, (Served, FailedOver)) else self._decisions
+        of_request = isinstance(event, (Served, FailedOver, Paused, Resumed))
+        kept = self._requests if of_request else self._decisions
         kept.append((self.cursor, time.time(), event))
 
     def since(self, cursor: int) -> list[dict[str, Any]]:
@@ -224,6 +234,13 @@ def describe(event: Event) -> tuple[Level, str]:
             remedy = "continuing its answer" if event.continued else "sending it again"
             text = f"{_variant(event)} failed request {event.id}"
             return "warning", f"{text}, {remedy}: {event.cause}"
+        case Paused():
+            text = f"{_variant(event)} paused request {event.id} after {event.output_tokens} tokens"
+            return "info", f"{text}: {event.reason.text}"
+        case Resumed():
+            text = f"{_variant(event)} resumed request {event.id} after {duration(event.seconds)}"
+            moved = "" if event.source == event.variant else f", moved from {event.source}"
+            return "info", text + moved
         case Notice():
             return event.level, event.message
 
@@ -243,7 +260,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _variant(event: Changed | FailedOver) -> str:
+def _variant(event: Changed | FailedOver | Paused | Resumed) -> str:
     return f"{event.model}: {event.variant} ({event.engine})"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from gateway.errors import Code
-from gateway.runtime.events import Changed, Event, FailedOver, Served, Shifted
+from gateway.runtime.events import Changed, Event, FailedOver, Paused, Resumed, Served, Shifted
 from gateway.runtime.status import KeyStatus, Status
 from gateway.scheduling.types import Why
 from gateway.telemetry.gauges import gauges, shown_in_full
@@ -31,6 +31,7 @@ _UNSERVED = (Code.QUEUE_FULL, Code.QUEUE_TIMEOUT, Code.INSUFFICIENT_MEMORY, Code
 _USUAL = {
     "requests": ("ok", "cancelled", Code.ENGINE_UNAVAILABLE),
     "failovers": ("retried", "continued"),
+    "pauses": (Why.PRIORITY,),
     "start_duration_seconds": ("start",),
 }
 _USUAL_FOR_KEYS = ("ok", "cancelled", Code.RATE_LIMIT_EXCEEDED, Code.INSUFFICIENT_QUOTA)
@@ -91,6 +92,8 @@ class Metrics:
         self._evictions = counter("evictions", "Stops and sleeps that were to free memory.")
         self._failures = counter("engine_failures", "Failed starts, deaths and stalls.")
         self._failovers = counter("failovers", "Requests it failed that were resent.", "kind")
+        self._pauses = counter("pauses", "Answers that gave up their slot, by why.", "reason")
+        self._moves = counter("moves", "Paused answers that it took over from another variant.")
         text = "Times that a model's requests moved to the variant."
         self._switches = Counter("switches", text, ("model", "variant"))
 
@@ -127,6 +130,10 @@ class Metrics:
             case FailedOver():
                 kind = "continued" if event.continued else "retried"
                 self._failovers.add((event.model, event.variant, event.engine, kind))
+            case Paused():
+                self._pauses.add((event.model, event.variant, event.engine, event.reason.why))
+            case Resumed() if event.source != event.variant:
+                self._moves.add((event.model, event.variant, event.engine))
 
     def _served(self, served: Served) -> None:
         labels = (served.model, served.variant, served.engine)
