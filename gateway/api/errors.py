@@ -1,7 +1,8 @@
-"""A `GatewayError` as HTTP, in OpenAI's shape or Anthropic's."""
+"""A `GatewayError` as HTTP, in OpenAI's shape, Anthropic's or Ollama's."""
 
 import logging
 import math
+import re
 
 import msgspec
 from msgspec import Struct
@@ -63,6 +64,10 @@ class AnthropicError(Struct, tag="error"):
     error: Problem
 
 
+class OllamaError(Struct):
+    error: str
+
+
 def in_openai_shape(error: GatewayError) -> OpenAIError:
     return OpenAIError(_problem(error, _OPENAI_TYPES))
 
@@ -75,12 +80,23 @@ def in_anthropic_shape(error: GatewayError) -> AnthropicError:
     return AnthropicError(problem)
 
 
+def in_ollama_shape(error: GatewayError) -> OllamaError:
+    message = _problem(error, {}).message
+    if error.code is Code.MODEL_NOT_FOUND:  # Its clients, too, know this error by its words.
+        message = re.sub(r"^There is no model `(.*?)`", r"model '\1' not found", message)
+    if error.code is Code.CONTEXT_LENGTH_EXCEEDED:  # Its users are used to prompts being cut.
+        message += " To have it cut, set `truncate: true` in the request or the model's `defaults`."
+    return OllamaError(message)
+
+
 def error_response(error: GatewayError, scope: Scope) -> Response:
     """The whole reply for an error, in the dialect of the request."""
     anthropic = scope["path"].startswith("/v1/messages") or any(
         name == b"anthropic-version" for name, _ in scope["headers"]
     )
-    body = in_anthropic_shape(error) if anthropic else in_openai_shape(error)
+    body: Struct = in_anthropic_shape(error) if anthropic else in_openai_shape(error)
+    if scope["path"].startswith("/api/"):
+        body = in_ollama_shape(error)
     return Response(
         msgspec.json.encode(body), STATUS[error.code], _advice(error), "application/json"
     )

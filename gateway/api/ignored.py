@@ -33,8 +33,9 @@ def refuse_constraints(
             raise invalid(
                 name[:100],
                 "This route cannot enforce it. Give a schema as `response_format` to chat and "
-                "completions, `text.format` to Responses and `output_config.format` to Messages. "
-                "For a regex, a grammar or choices, the first three take `structured_outputs`.",
+                "completions, `text.format` to Responses, `output_config.format` to Messages and "
+                "`format` to Ollama's routes. For a regex, a grammar or choices, the first three "
+                "take `structured_outputs`.",
             )
 
 
@@ -54,10 +55,13 @@ def naming_ignored(send: Send, unknown: Collection[str], model: ModelConfig | No
 
     def send_with_names(message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
-            variant = unquote(dict(message["headers"]).get(headers.VARIANT, b""))
+            sent = dict(message["headers"])
+            variant = unquote(sent.get(headers.VARIANT, b""))
             if names := [name for name in unknown if not (model and _reads(model, variant, name))]:
-                header = (headers.IGNORED, headers.as_value(", ".join(sorted(names))))
-                message["headers"] = [*message["headers"], header]
+                if named := sent.get(headers.IGNORED):
+                    names += unquote(named).split(", ")
+                sent[headers.IGNORED] = headers.as_value(", ".join(sorted(names)))
+                message["headers"] = [*sent.items()]
         return send(message)
 
     return send_with_names

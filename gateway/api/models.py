@@ -83,6 +83,8 @@ def meant_name(name: str, known: Collection[str]) -> str:
     It may differ in case and `:latest`, and have a provider before it or lack the owner. Two
     different owners, or two tags, are two models.
     """
+    if (untagged := name.removesuffix(":latest")) in known:  # Every request of Ollama's clients.
+        return untagged
     parts = _parts(name[:_LONGEST_NAME])
     names = {each: _parts(each) for each in known}
     readings = [[each for each in known if names[each] == parts[i:]] for i in range(len(parts))]

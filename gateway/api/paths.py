@@ -6,10 +6,13 @@ _API_PATH = re.compile(
     r"/+(?:v1/+)*(?:v2/+(?=rerank))?"
     r"(chat|completions|embeddings|rerank|reranking|responses|messages|models)(?:/(.*))?"
 )
+_OLLAMA_PATH = re.compile(r"/+(?:v1/+)?(?:api/+)+(\w+)/*")
 
 
 def canonical_path(path: str) -> str:
-    """The `/v1` route that a path means. Any other path, `/admin/*` above all, stays as it is."""
+    """The route that a path means. Any other path, `/admin/*` above all, stays as it is."""
+    if match := _OLLAMA_PATH.fullmatch(path):
+        return f"/api/{match[1]}"
     match = _API_PATH.fullmatch(path)
     if not match:
         return path

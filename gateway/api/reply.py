@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -23,7 +23,6 @@ KEEP_ALIVE_SECONDS = 10.0  # Well under the 60 s after which nginx and most prox
 
 _JSON_HEADER = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would hold the tokens back.
 ]
@@ -70,20 +69,20 @@ class Responder:
 
 
 class EventStream:
-    """Sends events in order, whichever task writes them. Inside `with`, comments fill a silence."""
+    """Sends events in order, whichever task writes them. Inside `with`, silences are filled."""
 
     _keep_alive: asyncio.TimerHandle | asyncio.Task[None]
 
-    def __init__(self, responder: Responder) -> None:
+    def __init__(self, responder: Responder, reply: "Reply") -> None:
         self.headers: list[Header] = []
         """Changing these does nothing once the response has started."""
-        self._responder = responder
+        self._responder, self._reply = responder, reply
         self._unsent = b""
         self._sending = asyncio.Lock()
         self._silent = True
 
     def __enter__(self) -> Self:
-        # Most streams end before the first comment is due, and a timer is cheaper than a task.
+        # Most streams end before the first filler is due, and a timer is cheaper than a task.
         self._keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._wake)
         return self
 
@@ -112,7 +111,8 @@ class EventStream:
                 return
             responder, body, self._silent = self._responder, self._unsent, False
             if not responder.started:
-                await responder.start(_STREAM_HEADERS + self.headers)
+                kind = (b"content-type", self._reply.media_type)
+                await responder.start([kind, *_STREAM_HEADERS, *self.headers])
             message = {"type": "http.response.body", "body": body, "more_body": not last}
             await responder.send(message)
             self._unsent = self._unsent[len(body) :]
@@ -123,7 +123,7 @@ class EventStream:
     async def _fill_silences(self) -> None:
         while True:
             if self._silent:
-                await self.flush(b": keep-alive\n\n")
+                await self.flush(self._reply.filler(started=self._responder.started))
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
 
@@ -134,6 +134,10 @@ class Reply(ABC):
     `index` says which answer an event belongs to. A method may return no bytes.
     """
 
+    media_type: ClassVar[bytes] = b"text/event-stream; charset=utf-8"
+    """That of its stream."""
+    route: Route | None = None
+    """That of the first event, once the reply has begun."""
     variant: str = ""
     """The variant that gave the event being written. Empty until the reply has begun."""
     next_round: "Translation | None" = None
@@ -157,6 +161,10 @@ class Reply(ABC):
     @abstractmethod
     def fail(self, error: GatewayError) -> bytes: ...
 
+    def filler(self, *, started: bool) -> bytes:
+        """What keeps a silent stream open. If not `started`, sending it fixes the status at 200."""
+        return b": keep-alive\n\n"
+
 
 def data(payload: Struct) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
@@ -176,11 +184,11 @@ def _joined(deltas: Sequence[Delta]) -> Delta:
         thoughts.append(delta.reasoning)
         pieces += delta.tool_calls
         logprobs += delta.logprobs
-    calls = _joined_calls(pieces) if pieces else ()
+    calls = joined_calls(pieces) if pieces else ()
     return Delta("".join(texts), "".join(thoughts), calls, tuple(logprobs))
 
 
-def _joined_calls(pieces: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:
+def joined_calls(pieces: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:
     calls: dict[int, list[ToolCallDelta]] = {}
     for piece in pieces:
         calls.setdefault(piece.index, []).append(piece)
@@ -211,7 +219,7 @@ async def _send_whole(
 ) -> None:
     results = await _each_answer(translation, lambda _, job, each: runtime.complete(job, each))
     route = results[0][0]
-    reply.variant = route.variant
+    reply.route, reply.variant = route, route.variant
     whole = reply.whole([(_joined(deltas), finish) for _, deltas, finish in results])
     if reply.next_round:
         await _send_whole(runtime, reply.next_round, reply, responder)
@@ -242,11 +250,12 @@ async def _send_stream(
 
     async def begin(route: Route) -> None:
         if not reply.variant:
-            reply.variant, stream.headers = route.variant, _headers(translation, route)
+            reply.route, reply.variant = route, route.variant
+            stream.headers = _headers(translation, route)
             stream.buffer(reply.begin())
 
     several = len(translation.answers) > 1
-    with EventStream(responder) as stream:
+    with EventStream(responder, reply) as stream:
         stream.headers = _headers(translation, None)
         send = stream.flush if several else stream.send
         try:

@@ -33,6 +33,7 @@ Temperature = Annotated[float, Meta(ge=0, le=2)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1, description="0 and -1 turn it off.")]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Stops = Annotated[list[str], Meta(max_length=64)]
 TokenId = Annotated[str, Meta(pattern="^[0-9]{1,9}$")]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -59,7 +60,7 @@ class Sampling(ModelRequest, kw_only=True):
     top_k: TopK | None = None
     min_p: Fraction | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    seed: Seed | None = None
     stop: str | Stops | None = None
     logit_bias: dict[TokenId, Bias] | list[tuple[Token, Bias]] | None = None
     user: str | None = None

@@ -20,9 +20,11 @@ _OTHER_LENGTHS = ("max_new_tokens", "n_predict", "num_predict")
 _SYNONYMS = {
     "max_tokens": ("max_output_tokens", "max_completion_tokens", *_OTHER_LENGTHS),
     "max_output_tokens": ("max_tokens", "max_completion_tokens", *_OTHER_LENGTHS),
+    "num_predict": ("max_tokens", "max_completion_tokens", "max_output_tokens", *_OTHER_LENGTHS),
     "stop": ("stop_sequences", "stop_sequence"),
     "stop_sequences": ("stop", "stop_sequence"),
     "repetition_penalty": ("repeat_penalty",),
+    "repeat_penalty": ("repetition_penalty",),
     "temperature": ("temp",),
     "n": ("n_cmpl",),
     "truncation_side": ("truncation_direction",),

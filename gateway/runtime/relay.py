@@ -56,6 +56,7 @@ class RequestContext:
         self._arrived = monotonic()
         self._wait_seconds = 0.0
         self._first_token_seconds: float | None = None
+        self._prompt_seconds = 0.0
         self._request: RequestId | None = None
         self._attempt: Attempt | None = None
         self._prompter: Prompter | None = None
@@ -112,10 +113,17 @@ class RequestContext:
         attempt.run.stalls.prompt_read(attempt.watch)
         if self._first_token_seconds is None:
             self._first_token_seconds = attempt.first_event - self._arrived
+            self._prompt_seconds = attempt.first_event - attempt.began
         self._failover.leave_quarantine()
-        prompter, variant = self._prompter, attempt.replica.spec.variant
-        assert prompter is not None
-        return Route(variant, attempt.dispatch.reason, prompter.tools_dropped, prompter.replaced)
+        assert self._prompter is not None
+        return Route(
+            attempt.replica.spec.variant,
+            attempt.dispatch.reason,
+            self._prompter.tools_dropped,
+            self._prompter.replaced,
+            self._arrived + self._first_token_seconds,
+            self._prompt_seconds,
+        )
 
     def succeeded(self, attempt: Attempt, usage: Usage | None) -> None:
         """`usage` is the engine's own count. Without it, the scheduler learns no speed."""

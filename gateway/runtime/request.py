@@ -92,6 +92,10 @@ class Route(Struct, frozen=True):
     reason: Reason
     tools_dropped: bool = False
     replaced: frozenset[str] = frozenset()
+    first_token_at: float = 0.0
+    """When the request was first answered, by this variant or an earlier one. Monotonic."""
+    prompt_seconds: float = 0.0
+    """How long that engine had been at work on it by then."""
 
 
 @dataclass(slots=True)

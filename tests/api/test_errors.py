@@ -77,7 +77,7 @@ async def test_json_that_no_engine_could_read_is_a_400(api, route):
 
 
 async def test_the_frameworks_errors_have_the_same_shape(api):
-    missing = await api.http.post("/api/chat")
+    missing = await api.http.post("/engine/tags")
     assert missing.json()["error"]["code"] == "not_found"
     assert "/v1" in missing.json()["error"]["message"]
     wrong = await api.http.get("/v1/messages")

@@ -25,9 +25,10 @@ def url(path):
         ("/v1/v1/messages/count_tokens", "/v1/messages/count_tokens"),
         ("/responses/resp_1/input_items", "/v1/responses/resp_1/input_items"),
         *((path, "/v1/rerank") for path in ("/rerank", "/v2/rerank", "/reranking")),
+        *((path, "/api/chat") for path in ("//api/chat/", "/api/api/chat", "/v1/api/chat")),
     ],
 )
-def test_another_spelling_means_the_v1_route(path, meant):
+def test_another_spelling_means_the_same_route(path, meant):
     assert canonical_path(path) == meant
 
 

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from engines.messages import Delta
 from engines.spec import Feature
 from gateway.api import reply
+from gateway.api.chat.reply import ChatReply
+from gateway.api.chat.request import ChatSettings
 from gateway.api.reply import EventStream, Responder
 from gateway.errors import Code, GatewayError
 from tests.support.scripted_app import HELLO, ROUTE, STOP, events
@@ -182,8 +184,12 @@ def socket():
     return Socket()
 
 
+def event_stream(socket):
+    return EventStream(Responder(None, socket.send), ChatReply("id", "m", ChatSettings()))
+
+
 async def test_nothing_overtakes_a_write_that_waits_for_room(socket):
-    with EventStream(Responder(None, socket.send)) as stream:
+    with event_stream(socket) as stream:
         socket.room.clear()
         waiting = asyncio.create_task(stream.flush(b"1"))
         await socket.blocked.wait()
@@ -195,7 +201,7 @@ async def test_nothing_overtakes_a_write_that_waits_for_room(socket):
 
 
 async def test_a_write_that_is_cancelled_goes_with_the_last(socket):
-    with EventStream(Responder(None, socket.send)) as stream:
+    with event_stream(socket) as stream:
         await stream.flush(b"1")
         socket.room.clear()
         waiting = asyncio.create_task(stream.flush(b"2"))
@@ -208,7 +214,7 @@ async def test_a_write_that_is_cancelled_goes_with_the_last(socket):
 
 async def test_tokens_that_a_dialect_leaves_out_do_not_stop_the_comments(socket, monkeypatch):
     monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.01)
-    with EventStream(Responder(None, socket.send)) as stream:
+    with event_stream(socket) as stream:
         async with asyncio.timeout(30):
             while not socket.written:
                 await stream.send(b"")
@@ -217,7 +223,7 @@ async def test_tokens_that_a_dialect_leaves_out_do_not_stop_the_comments(socket,
 
 
 async def test_a_lone_writers_events_follow_those_that_were_buffered(socket):
-    with EventStream(Responder(None, socket.send)) as stream:
+    with event_stream(socket) as stream:
         await stream.send(b"1")
         stream.buffer(b"2")
         await stream.send(b"3")

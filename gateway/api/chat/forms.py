@@ -4,7 +4,7 @@ A history is often written by another provider's client, or has been stored by a
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -147,12 +147,16 @@ class MessageReader:
         ]
         if sent.refusal:
             said.append(TextPart(sent.refusal))
-        for at, image in enumerate(sent.images or ()):
+        return said + self.images(sent.images or (), f"{param}.images")
+
+    def images(self, sent: Sequence[str | ClientPart], param: str) -> list[Part]:
+        images = []
+        for at, image in enumerate(sent):
             if isinstance(image, str):  # Ollama's form is bare base64.
                 url = image if ":" in image[:8] else f"data:image/png;base64,{image}"
                 image = ClientPart("image_url", image_url=url)
-            said.append(self._part(image, f"{param}.images[{at}]"))
-        return said
+            images.append(self._part(image, f"{param}[{at}]"))
+        return images
 
     def _content(self, content: Any, param: str) -> list[Part]:
         """A tool's result, which a client may have left as the value that the tool returned."""
