@@ -67,6 +67,8 @@ class ModelInfo:
     trained_context: int
     weights_bytes: int
     """The model's own tensors: not those of a draft, a projector or an adapter."""
+    parameters: int = 0
+    """For display. An estimate if they are packed in quantised safetensors."""
     vision: bool = False
     vision_bytes: int = 0
     """The part of `weights_bytes` in encoders of images and sound, and in their connectors."""

@@ -87,6 +87,7 @@ def info_of(
     floats = Counter(t.dtype for t in tensors.values() if t.dtype in _FLOATS).most_common(1)
     float_name, float_bits = _FLOATS[floats[0][0] if floats else "F16"]
     weights_format, precision, bits = _quantisation(files, tensors)
+    layer_bits = max(1, bits or float_bits)
     experts, used = config.count(*EXPERTS), config.count(*_USED_EXPERTS)
     width = config.count(*WIDTH)
     dense = config.count("intermediate_size", "n_inner", "hidden_dim", "ffn_dim") or 4 * width
@@ -105,6 +106,10 @@ def info_of(
         task=task,
         trained_context=context or DEFAULT_CONTEXT,
         weights_bytes=sum(sizes.values()),
+        parameters=sum(
+            int(size * 8 / (layer_bits if LAYER.match(name) else float_bits))
+            for name, size in sizes.items()
+        ),
         vision=_thinker(outer).get("vision_config") is not None,
         vision_bytes=sum(
             size for n, size in sizes.items() if _VISION.search(n) and not LAYER.match(n)
@@ -129,7 +134,7 @@ def info_of(
         vocabulary=config.count("vocab_size") or outer.count("vocab_size"),
         expert_width=(config.count(*_EXPERT_WIDTH) or dense) if experts else 0,
         active_experts=used / experts if 0 < used < experts else 1.0,
-        layer_bits=max(1, bits or float_bits),
+        layer_bits=layer_bits,
         float_bits=float_bits,
     )
 

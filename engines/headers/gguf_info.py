@@ -1,5 +1,6 @@
 """`ModelInfo` from GGUF headers, as llama.cpp understands them."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -72,6 +73,7 @@ def info_of(identity: str, shards: Sequence[Header]) -> ModelInfo:
         task=task,
         trained_context=model.count("context_length") or DEFAULT_CONTEXT,
         weights_bytes=sum(sizes.values()),
+        parameters=sum(math.prod(tensor.shape) for tensor in tensors),
         chat_template=by_tools(
             general.text("tokenizer.chat_template"),
             general.text("tokenizer.chat_template.tool_use"),

@@ -67,6 +67,8 @@ class RawRequest(Struct, frozen=True, kw_only=True):
     priority: Priority
     may_fetch: bool
     """Engines may be given http(s) URLs."""
+    admin: bool = False
+    """The client may use /admin/*. Only the routes that need to know set it."""
 
     @classmethod
     async def of(
@@ -77,13 +79,15 @@ class RawRequest(Struct, frozen=True, kw_only=True):
         size_bytes: int,
         runtime: Runtime,
         task: Task,
+        *,
+        any_task: bool = False,
     ) -> Self:
         name = decode(str, fields["model"], "model") if "model" in fields else ""
         name = name or await _only_model(runtime, task, names_for(scope, runtime.config))
         config, client = runtime.config, client_of(scope)
         names = names_for(scope, config)
         model = await runtime.model(name if name in names else meant_name(name, names))
-        if model.task is not task:
+        if model.task is not task and not any_task:
             raise invalid(
                 "model", f"The task of `{name}` is {model.task}. Use {_ROUTES[model.task]}."
             )

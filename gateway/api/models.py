@@ -26,7 +26,7 @@ _SOONEST_FIRST = (
     State.UNAVAILABLE,
 )
 _LONGEST_NAME = 500
-_STARTED = int(time.time())
+STARTED = int(time.time())
 
 
 class VariantCard(Struct):
@@ -40,7 +40,7 @@ class ModelCard(Struct, kw_only=True, tag_field="object", tag="model"):
     """OpenAI's fields, Gearshift's own, and then those that Anthropic's SDK requires."""
 
     id: str
-    created: int = _STARTED
+    created: int = STARTED
     owned_by: str = "gearshift"
     root: Annotated[str, Meta(description="The model behind an alias, preset or adapter.")]
     task: Task
@@ -50,7 +50,7 @@ class ModelCard(Struct, kw_only=True, tag_field="object", tag="model"):
     variants: list[VariantCard]
     type: Literal["model"] = "model"
     display_name: str
-    created_at: datetime = datetime.fromtimestamp(_STARTED, UTC)
+    created_at: datetime = datetime.fromtimestamp(STARTED, UTC)
     lifecycle: Literal["active"] = "active"
     max_input_tokens: int | None
 

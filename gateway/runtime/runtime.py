@@ -6,6 +6,7 @@ from importlib.metadata import version
 from time import monotonic
 from typing import Self
 
+from engines.model_info import ModelInfo
 from engines.progress import Progress
 from gateway.config.errors import ConfigError
 from gateway.config.schema import Config
@@ -132,6 +133,23 @@ class Runtime:
             devices=device_statuses(self._backend.devices, self._memory.readings, scheduler),
             models=self._model_statuses.of(self.config.models, self._registry.entries),
         )
+
+    def model_info(self, model: str) -> ModelInfo | None:
+        """What the headers say, of the first of its variants whose weights have been read."""
+        entry = self._registry.entries.get(model)
+        replicas = (entry.usable or entry.replicas) if entry else ()
+        return next((r.resolved.info for r in replicas if r.resolved.info), None)
+
+    def keep_alive(self, model: str, seconds: float) -> None:
+        """Change the idle timeout of its loaded replicas, until they are next unloaded."""
+        for replica in self._dispatcher.replicas_of(model):
+            self._dispatcher.scheduler.keep_alive(replica.id, seconds)
+
+    def expires_in(self, model: str) -> float:
+        """The seconds until the last of its replicas is unloaded, if no request comes."""
+        scheduler, now = self._dispatcher.scheduler, monotonic()
+        running = (replica for replica in self._dispatcher.replicas_of(model) if replica.run)
+        return max((scheduler.expires_at(r.id, now) - now for r in running), default=0.0)
 
     async def reload(self) -> None:
         """Put the file's contents and any changed weights in force, or raise and change nothing."""

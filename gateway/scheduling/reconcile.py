@@ -233,19 +233,16 @@ def expire_timers(state: SchedulerState, now: float) -> bool:
             replica.end_backoff(now, restart=quiet_seconds <= RETRY_WHILE_USED_SECONDS)
             changed = True
         elif _has_timed_out(replica, now):
-            replica.unload(Reason(Why.IDLE, f"unused for {replica.spec.idle_seconds:g} s"), now)
+            replica.unload(Reason(Why.IDLE, f"unused for {replica.idle_seconds:g} s"), now)
             changed = True
     return changed
 
 
 def _has_timed_out(replica: ReplicaState, now: float) -> bool:
-    timeout = replica.spec.idle_seconds
     return (
-        timeout is not None
-        and now - replica.occupancy.used_at >= timeout
+        now >= replica.expires_at
         and replica.state in (State.READY, State.ASLEEP)
         and not (replica.occupancy.running or replica.pending_stop or replica.pending_start)
-        and not replica.spec.resident
     )
 
 

@@ -88,6 +88,10 @@ class Scheduler:
         self._replicas[id].unload(UNLOAD, now)
         return self._reconcile(now)
 
+    def keep_alive(self, id: ReplicaId, seconds: float) -> None:
+        """Change its idle timeout, until it next goes down."""
+        self._replicas[id].keep_alive(seconds)
+
     # Requests. These two run for every request, and seldom need to reconcile.
 
     def submit(self, request: Request, now: float) -> list[Effect]:
@@ -250,6 +254,14 @@ class Scheduler:
     def view(self, id: ReplicaId) -> ReplicaView:
         replica = self._replicas[id]
         return replica.view(chosen=replica in self._models[replica.model].gearbox.engaged())
+
+    def expires_at(self, id: ReplicaId, now: float) -> float:
+        """When it will be unloaded, if no other request comes and those that it has end now."""
+        replica = self._replicas[id]
+        if replica.leaving:
+            return now
+        busy_seconds = now - replica.occupancy.used_at if replica.occupancy.running else 0.0
+        return replica.expires_at + busy_seconds
 
     def device_view(self, name: str) -> DeviceView:
         return self._state.ledger.view(name)
