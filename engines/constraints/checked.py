@@ -8,8 +8,17 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from engines.constraints.check import Check, check_for
+from engines.constraints.cut_grammar import problem_of_cut
 from engines.errors import Fault, Refused
-from engines.messages import Delta, Finish, Generation, SchemaConstraint, ToolCallDelta, Usage
+from engines.messages import (
+    Delta,
+    Finish,
+    Generation,
+    GrammarConstraint,
+    SchemaConstraint,
+    ToolCallDelta,
+    Usage,
+)
 
 Events: TypeAlias = AsyncGenerator[Delta | Finish, None]
 
@@ -54,6 +63,8 @@ class _CheckedAnswer:
                     problem = await asyncio.to_thread(check, "".join(pieces))
                     if problem:
                         raise _misfit(f"The answer {problem}", event)
+                elif event.reason == "stop" and not called:
+                    await _check_if_cut(request, "".join(pieces), event)
                 yield event
 
     async def _call_or_answer(self, request: Generation) -> Events:
@@ -153,6 +164,15 @@ class _CheckedAnswer:
                     return await self._fitting(call, request, event, redo=False)
                 pieces += [piece.arguments for piece in event.tool_calls if piece.index == 0]
         raise Fault("The engine's stream ended before its answer did.")
+
+
+async def _check_if_cut(request: Generation, text: str, finish: Finish) -> None:
+    grammar, cut = request.constraint, finish.stop is not None
+    may_be_cut = request.body.get("stop") or request.body.get("stop_token_ids")
+    if not (may_be_cut and isinstance(grammar, GrammarConstraint)):
+        return
+    if problem := await asyncio.to_thread(problem_of_cut, grammar, text, surely_cut=cut):
+        raise Refused(f"The answer {problem}.")
 
 
 def _check_of_tool(request: Generation, name: str) -> Check | None:

@@ -168,6 +168,7 @@ def test_every_form_of_constraint_is_enforced(gateway, ask, route, fields, expec
             "`uniqueItems`",
         ),
         ({"json_schema": {"const": "a;b"}, "stop": ";"}, "`stop`"),
+        ({"grammar": 'root ::= "a;b"', "stop": ";"}, "`stop`"),
     ],
 )
 def test_what_is_not_enforced_is_a_400_that_names_it(ask, fields, named):

@@ -2,7 +2,15 @@ import pytest
 
 from engines.constraints.checked import checked
 from engines.errors import Refused
-from engines.messages import Delta, Finish, Generation, SchemaConstraint, ToolCallDelta, Usage
+from engines.messages import (
+    Delta,
+    Finish,
+    Generation,
+    GrammarConstraint,
+    SchemaConstraint,
+    ToolCallDelta,
+    Usage,
+)
 from tests.support.asking import Reply
 
 NUMBER = SchemaConstraint({"type": "number"})
@@ -47,6 +55,33 @@ async def test_only_a_finished_answer_must_fit():
     assert (await Script([".5", Finish("stop")]).ask("1", NUMBER)).text == ".5"
     with pytest.raises(Refused, match="is not JSON"):
         await Script(["1.", Finish("stop")]).ask(constraint=NUMBER)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        GrammarConstraint('root ::= pair (";" pair)*\npair ::= [a-zé] "=" [0-9]'),
+        GrammarConstraint('start: pair (";" pair)*\npair: /[a-zé]/ "=" /[0-9]/', "lark"),
+    ],
+    ids=["gbnf", "lark"],
+)
+@pytest.mark.parametrize("named", [True, False], ids=["engine names the stop", "it does not"])
+async def test_an_answer_that_a_stop_has_cut_must_still_complete_its_grammar(grammar, named):
+    def cut(text, stop):
+        script = Script([text, Finish("stop", stop=stop if named else None)])
+        return script.ask(constraint=grammar, stop=[stop])
+
+    assert (await cut("é=1", ";")).text == "é=1"
+    for text in ("a", "a=1;b", ""):
+        with pytest.raises(Refused, match="`stop` cut it short"):
+            await cut(text, "=")
+
+
+async def test_a_grammar_that_cannot_be_checked_is_refused_only_if_its_answer_was_cut():
+    asked = {"constraint": GrammarConstraint('root ::= "a" <[9000]> "b"'), "stop": ["b"]}
+    assert (await Script(["a?", Finish("stop")]).ask(**asked)).text == "a?"
+    with pytest.raises(Refused, match="cannot be shown to fit"):
+        await Script(["a?", Finish("stop", stop="b")]).ask(**asked)
 
 
 async def test_a_model_that_makes_no_call_answers_again_under_its_constraint():
