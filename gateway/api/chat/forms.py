@@ -68,6 +68,12 @@ class ClientPart(Struct):
     content: "str | list[ClientPart] | dict[str, Any] | None" = None
 
 
+class MalformedPart(ClientPart, kw_only=True):
+    """Stands where a part could not be decoded."""
+
+    note: parts.Note
+
+
 class ClientFunction(Struct):
     name: str | None = None
     arguments: Arguments = None
@@ -166,9 +172,11 @@ class MessageReader:
 
     def _part(self, block: ClientPart, param: str) -> Part:
         """A part is rebuilt from its known fields, so that no unchecked URL hides in another."""
+        if isinstance(block, MalformedPart):
+            return block.note
         if block.type in (*_TEXTS, "refusal"):
             if (text := block.refusal if block.type == "refusal" else block.text) is None:
-                raise invalid(f"{param}.text", "This field is required.")
+                return parts.unreadable("item", f"{param}.text", "This field is required.")
             return TextPart(text)
         field = "image_url" if block.type == "input_image" else block.type
         if field in _MEDIA:

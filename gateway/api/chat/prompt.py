@@ -14,8 +14,14 @@ from msgspec import UNSET, Meta, Raw, Struct
 from msgspec.structs import replace
 
 from engines.templates.history import MEDIA
-from gateway.api.chat.forms import TRANSLATED_FIELDS, ClientMessage, ClientPart, MessageReader
-from gateway.api.chat.parts import Message, Note, Part, TextPart
+from gateway.api.chat.forms import (
+    TRANSLATED_FIELDS,
+    ClientMessage,
+    ClientPart,
+    MalformedPart,
+    MessageReader,
+)
+from gateway.api.chat.parts import Message, Note, Part, TextPart, malformed
 from gateway.api.endpoint import CHARACTERS_PER_TOKEN
 from gateway.api.validation import decode, invalid, is_too_deep
 from gateway.errors import GatewayError
@@ -55,8 +61,7 @@ class ChatPrompt(Struct, frozen=True):
         try:
             sent: list[ClientMessage] = decode(Messages, source, "messages")
         except GatewayError:
-            source = _with_results_as_text(source)
-            sent = decode(Messages, source, "messages")
+            source, sent = _read_part_by_part(source)
         messages = [message for each in sent if (message := _if_in_form(each))]
         if len(messages) == len(sent) and not continued:
             return cls._measure(messages, source, "", _NOTHING)
@@ -124,17 +129,45 @@ class ChatPrompt(Struct, frozen=True):
         )
 
 
-def _with_results_as_text(source: Raw) -> Raw:
-    """A client may leave a result as the list that its tool returned, which is not one of parts."""
+def _read_part_by_part(source: Raw) -> tuple[Raw, list[ClientMessage]]:
+    """For messages that cannot be decoded at once. One bad part does not spoil the others."""
     messages = decode(list[dict[str, Any]], source, "messages")
-    for message in messages:
-        content = message.get("content")
-        if message.get("role") in ("tool", "function") and isinstance(content, list):
-            try:
-                msgspec.convert(content, list[ClientPart | str])
-            except msgspec.ValidationError:
-                message["content"] = msgspec.json.encode(content).decode()
-    return Raw(msgspec.json.encode(messages))
+    bad: list[tuple[int, str, int, Note]] = []
+    for index, message in enumerate(messages):
+        if message.get("role") in ("tool", "function"):
+            _result_as_text(message)
+        for field in ("content", "images"):
+            if not isinstance(listed := message.get(field), list):
+                continue
+            for at, part in enumerate(listed):
+                if note := _note_if_malformed(part, f"messages[{index}].{field}[{at}]"):
+                    bad.append((index, field, at, note))
+                    listed[at] = ""
+    source = Raw(msgspec.json.encode(messages))
+    sent: list[ClientMessage] = decode(Messages, source, "messages")
+    for index, field, at, note in bad:
+        getattr(sent[index], field)[at] = MalformedPart("", note=note)
+    return source, sent
+
+
+def _note_if_malformed(part: object, param: str) -> Note | None:
+    if isinstance(part, dict) and part.get("type") == "tool_result":
+        _result_as_text(part)
+    try:
+        if not isinstance(part, str):
+            decode(ClientPart, msgspec.json.encode(part), param)
+    except GatewayError as error:
+        return malformed(error)
+    return None
+
+
+def _result_as_text(result: dict[str, Any]) -> None:
+    """A client may leave a result as the list that its tool returned, which is not one of parts."""
+    if isinstance(content := result.get("content"), list):
+        try:
+            msgspec.convert(content, list[ClientPart | str])
+        except msgspec.ValidationError:
+            result["content"] = msgspec.json.encode(content).decode()
 
 
 def _if_in_form(sent: ClientMessage) -> Message | None:

@@ -203,7 +203,11 @@ class ContentReader:
 def _each_block(blocks: Sequence[Raw], param: str) -> Iterator[tuple[str | None, Raw, str]]:
     for index, block in enumerate(blocks):
         place = f"{param}[{index}]"
-        yield decode(Typed, block, place).type, block, place
+        try:
+            kind = decode(Typed, block, place).type
+        except GatewayError:
+            kind = None  # Like a block that has no type, it becomes a note.
+        yield kind, block, place
 
 
 def _texts(*texts: str | None) -> list[Part]:

@@ -131,10 +131,11 @@ class ItemReader:
         return [self._part(part, f"{param}[{index}]") for index, part in enumerate(content)]
 
     def _part(self, source: Raw, param: str) -> Part:
-        kind, may_fetch = decode(Typed, source, param).type, self._conversation.raw.may_fetch
-        if kind not in (*_TEXTS, "input_image", "input_video", "input_audio", "input_file"):
-            return parts.unreadable("item", f"{param}.type", "This type is not supported.")
+        may_fetch = self._conversation.raw.may_fetch
         try:
+            kind = decode(Typed, source, param).type
+            if kind not in (*_TEXTS, "input_image", "input_video", "input_audio", "input_file"):
+                return parts.unreadable("item", f"{param}.type", "This type is not supported.")
             part = decode(_Part, source, param)
         except GatewayError as error:
             return parts.malformed(error)

@@ -137,6 +137,7 @@ async def test_an_attached_text_is_read(api):
         ({"type": "image_url", "image_url": {"url": "http://127.0.0.1/cat.png"}}, "image"),
         ({"type": "input_audio", "input_audio": {"data": "?", "format": "wav"}}, "audio"),
         ({"type": "hologram"}, "item"),
+        ({"type": "text", "text": None}, "item"),
     ],
 )
 async def test_what_cannot_be_read_is_refused_only_while_it_is_the_newest(api, part, kind):
@@ -152,6 +153,24 @@ async def test_what_cannot_be_read_is_refused_only_while_it_is_the_newest(api, p
         await api.chat(messages=history)
         assert noted in [each["content"] for each in api.runtime.body["messages"]]
         assert api.runtime.job.outline.replaced == {kind}
+
+
+@pytest.mark.parametrize(
+    "part", [{"type": "text", "text": 7}, {"type": "image_url", "image_url": {}}, {"a": 1}, None]
+)
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
+async def test_a_malformed_part_does_not_end_a_conversation_in_any_dialect(api, path, part):
+    field = "input" if path == "responses" else "messages"
+    message, limit = {"role": "user", "content": [SAID, part]}, {"max_tokens": 9}
+    refused = await api.post(path, **{field: [message]}, **limit)
+    assert refused_field(refused).startswith(f"{field}[0].content[1]")
+
+    history = [message, {"role": "assistant", "content": [part, SAID]}, *HELLO]
+    assert (await api.post(path, **{field: history}, **limit)).status_code == 200
+    note = "[Item left out: it cannot be read here.]"
+    said = [each["content"].split("\n") for each in api.runtime.body["messages"]]
+    assert [list(filter(None, lines)) for lines in said[:2]] == [["So.", note], [note, "So."]]
+    assert api.runtime.job.outline.replaced == {"item"}
 
 
 async def test_a_result_may_be_the_list_that_its_tool_returned(api):
