@@ -130,6 +130,10 @@ class Instance(ABC):
         """The engine's own load figures, if it has any. Asking never wakes it, and never raises."""
         return None
 
+    async def answers(self) -> bool:
+        """False if it is deaf to a question that takes no work. Raises only `Shortage`."""
+        return True
+
     async def sleep(self) -> None:
         """Give back most device memory and stay alive. Only when idle, and if `can_sleep`."""
         raise NotImplementedError

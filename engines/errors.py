@@ -74,3 +74,7 @@ class Outage(Fault):
     @property
     def for_log(self) -> str:
         return str(self)
+
+
+class Shortage(Outage):
+    """The gateway lacks the files or the memory to reach an engine, which is not to blame."""

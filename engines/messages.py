@@ -4,6 +4,7 @@ These are msgspec structs, not dataclasses, because one is made for every token.
 """
 
 import secrets
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -84,7 +85,7 @@ def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-class Logprob(Struct, frozen=True):
+class Logprob(Struct, frozen=True, gc=False):
     token: str
     logprob: float
     bytes: list[int] | None = None
@@ -123,7 +124,7 @@ class Finish(Struct, frozen=True, tag=True):
 
 
 class Embeddings(Struct, frozen=True):
-    vectors: list[list[float]]
+    vectors: Sequence[Sequence[float]]
     """In the order of the inputs."""
     usage: Usage
 
@@ -143,3 +144,5 @@ class EngineMetrics(Struct, frozen=True):
     """From 0 to 1."""
     withheld: int = 0
     """Tokens written while some request was held back, which shows that it has not stalled."""
+    steps: float | None = None
+    """A figure that changes with each batch that it computes, even in the middle of a prompt."""

@@ -49,6 +49,9 @@ class GatewayError(Exception):
         self.retry_seconds = retry_seconds
         self.for_log = for_log
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.code, self.message), vars(self)
+
 
 def drop_tracebacks(error: BaseException | None) -> None:
     """Their frames hold the request's body, and the error too: a loop that outlasts the request.

@@ -1,24 +1,27 @@
 """HTTP to one server, with every failure turned into an `EngineError`."""
 
-import asyncio
 from base64 import b64encode
 from dataclasses import dataclass, field
 from functools import cache, partial
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from yarl import URL
 
-from engines.errors import EngineError, Fault, Outage, Refused
+from engines.errors import EngineError, Fault, Outage, Refused, Shortage
 from engines.http.failures import failure_of_reply
 from engines.http.transport import CannotConnect, HttpResponse, LocalTransport, NetworkTransport
+from engines.offload import decode, is_large, offload
+from engines.own_trouble import as_shortage, despite_shortage, fair_timeout
 
 T = TypeVar("T")
 
 CONTROL_SECONDS = 10.0  # For a question that costs the server nothing, however busy it is.
 _ERROR_BYTES = 2**16
+_QUICK_REPLY_BYTES = 2**20  # Decoded in a few milliseconds.
+_LONG_REPLY_BYTES = 2**23  # More than a part of a batch of embeddings has.
 _HEADERS = {
     "User-Agent": "gearshift",
     "Accept": "*/*",
@@ -59,15 +62,22 @@ class HttpClient:
         if not self._key.isprintable():
             raise Fault("The variant's `api_key` has a line break or a control character in it.")
         try:
-            data = b"" if body is None else _encode(body)
+            if body is None:
+                data = b""
+            else:
+                data = await offload(_encode, body) if is_large.get() else _encode(body)
         except (UnicodeEncodeError, RecursionError, OverflowError) as error:
             raise Refused(f"The request cannot be written as JSON: {error}") from None
         try:
             try:
                 return await self._transport.request(method, self._url(path), data)
-            except ConnectionError:
+            except OSError as error:
                 # The server may have closed an idle connection just as we took it from the pool.
-                return await self._transport.request(method, self._url(path), data)
+                if not (isinstance(error, ConnectionError) or as_shortage(error)):
+                    raise
+            return await despite_shortage(
+                partial(self._transport.request, method, self._url(path), data)
+            )
         except OSError as error:
             raise self.lost(error) from None
 
@@ -80,15 +90,28 @@ class HttpClient:
 
     async def call(self, path: str, body: Any, reply: type[T]) -> T:
         """POST, and wait for the whole reply for as long as it takes."""
-        return self._decoded(path, await self._whole(await self.post(path, body)), reply)
+        whole = await self._whole(await self.post(path, body))
+        if len(whole) > _QUICK_REPLY_BYTES:
+            return await offload(self._decoded, path, whole, reply)
+        return self._decoded(path, whole, reply)
 
     async def get(self, path: str) -> tuple[int, bytes]:
         try:
-            async with asyncio.timeout(CONTROL_SECONDS):
+            async with fair_timeout(CONTROL_SECONDS):
                 response = await self.open("GET", path)
                 return response.status, await self._whole(response)
         except TimeoutError as error:
             raise self.lost(error) from None
+
+    async def answers(self, path: str) -> bool:
+        """True if a GET has any answer at all."""
+        try:
+            await self.get(path)
+        except Shortage:
+            raise
+        except Fault:
+            return False
+        return True
 
     async def look_up(self, path: str) -> dict[str, Any]:
         """GET an object that not every server has. Empty if this one does not."""
@@ -103,6 +126,8 @@ class HttpClient:
         await self._transport.close()
 
     def lost(self, error: BaseException) -> Outage:
+        if shortage := as_shortage(error):
+            return shortage
         if isinstance(error, CannotConnect):
             return Outage(f"The engine is out of reach. Cannot connect to {self.address}: {error}")
         if isinstance(error, TimeoutError):
@@ -133,7 +158,9 @@ class HttpClient:
     @staticmethod
     def _decoded(path: str, body: bytes, reply: type[T]) -> T:
         try:
-            return msgspec.json.decode(body, type=reply)
+            # An engine's reply is mostly numbers, which are quick to decode.
+            many = len(body) > _LONG_REPLY_BYTES
+            return cast(T, decode(body, reply)) if many else msgspec.json.decode(body, type=reply)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise Fault(f"The engine's reply to {path} cannot be read: {error}") from None
 

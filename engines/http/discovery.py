@@ -14,6 +14,9 @@ _MEANINGS = {
     b"vllm:num_requests_waiting": "waiting",
     b"vllm:kv_cache_usage_perc": "kv",  # From 0 to 1, despite the name.
     b"vllm:gpu_cache_usage_perc": "kv",  # Before 0.10.
+    b"vllm:prompt_tokens_total": "steps",
+    b"vllm:generation_tokens_total": "steps",
+    b"llamacpp:n_decode_total": "steps",
     b"llamacpp:requests_processing": "running",
     b"llamacpp:requests_deferred": "waiting",
     b"llamacpp:kv_cache_usage_ratio": "kv",  # Until mid-2025.
@@ -69,4 +72,6 @@ def read_metrics(page: bytes) -> EngineMetrics | None:
         running=sum(map(round, found["running"])),
         waiting=sum(map(round, found["waiting"])),
         kv_usage=min(max(found["kv"]), 1.0) if found["kv"] else None,
+        # vLLM counts a prompt only once it is read, but each piece of one takes more of its cache.
+        steps=sum(found["steps"]) + sum(found["kv"]) if found["steps"] else None,
     )

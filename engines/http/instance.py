@@ -29,6 +29,7 @@ from engines.messages import (
     SchemaConstraint,
     Usage,
 )
+from engines.offload import decode, is_large, offload
 
 _PATHS = {"chat": "chat/completions", "completion": "completions"}
 _UNRELATED = ("What is the capital of France?", ["Beat the eggs, then fold in the flour."])
@@ -102,7 +103,8 @@ class ServerInstance(Instance):
 
     async def send(self, request: Generation) -> HttpResponse:
         """Ask for the answer, and return at its headers."""
-        path, body = _PATHS[request.kind], self.payload(request)
+        path = _PATHS[request.kind]
+        body = await offload(self.payload, request) if is_large.get() else self.payload(request)
         if "tools" in body:
             body["tools"] = await self.offered(body["tools"])
         if request.constraint:
@@ -209,6 +211,9 @@ class ServerInstance(Instance):
                 return found
         return None
 
+    async def answers(self) -> bool:
+        return await self.client.answers("models")
+
     async def wait(self) -> str:
         return await self.server.wait()
 
@@ -246,7 +251,7 @@ def _body_of(request: Generation, model: str) -> dict[str, Any]:
 
 def plain(value: Any) -> Any:
     """A value from a request's body, decoded if it is still raw JSON."""
-    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+    return decode(value) if isinstance(value, msgspec.Raw) else value
 
 
 def alternatives_wanted(request: Generation) -> int | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from engines.base import Launch
 from engines.errors import Fault, OutOfMemory, Refused, StartFailed, Unexplained
 from engines.http.client import Endpoint, HttpClient
+from engines.own_trouble import fair_timeout
 from engines.process import Process, device_variables, inherited_variables
 
 _POLL_SECONDS = 0.05
@@ -89,7 +90,7 @@ async def _spawn(
 async def _until_ready(server: ManagedServer, launch: Launch, path: str) -> None:
     process, last = server.process, "no answer"
     try:
-        async with asyncio.timeout(launch.timeout_seconds):
+        async with fair_timeout(launch.timeout_seconds):
             while not process.ended:
                 with suppress(Fault):
                     status, _ = await server.client.get(path)

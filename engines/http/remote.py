@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from engines.errors import Fault, Refused, StartFailed
+from engines.errors import Fault, Refused, Shortage, StartFailed
 from engines.http.client import Endpoint, HttpClient
 
 CHECK_SECONDS = 2.0
@@ -38,6 +38,8 @@ class RemoteServer:
             try:
                 await self.check()
                 misses = 0
+            except Shortage:
+                continue
             except Fault as fault:
                 if (misses := misses + 1) == _MISSES:
                     return str(fault)

@@ -5,6 +5,7 @@ HTTP/1.1 on a socket of this machine, where aiohttp would be a large share of a 
 """
 
 import asyncio
+import errno
 import io
 import ssl
 from abc import ABC, abstractmethod
@@ -26,6 +27,7 @@ IDLE_SECONDS = 4.0  # uvicorn and llama-server hang up after 5.
 MAX_UNREAD_BYTES = 2**16  # Beyond this the socket is left unread, which slows the server down.
 MAX_HEAD_BYTES = 2**16  # Far above any real head; bounds memory if a server misbehaves.
 
+_COPIED_BYTES = 2**20  # Joining a smaller body to its head costs less than a second write.
 _STOPPED = "It has been stopped."
 
 
@@ -88,7 +90,8 @@ class NetworkTransport:
             proxy = error.request_info.url.origin()
             raise CannotConnect(f"The proxy {proxy} answers {error.status}.") from None
         except (aiohttp.ClientConnectorError, aiohttp.InvalidURL, UnicodeError) as error:
-            raise CannotConnect(str(getattr(error, "os_error", error))) from None
+            cause = getattr(error, "os_error", error)
+            raise CannotConnect(str(cause)) from cause
         except aiohttp.ClientResponseError:
             raise BadReply from None
         except aiohttp.ClientError:
@@ -172,7 +175,7 @@ class LocalTransport:
         )
         # The newest idle connection is used first, so that spare ones expire.
         connection = self._idle_until.popitem()[0] if self._idle_until else await self._connect(url)
-        response = connection.send(head.encode() + body)
+        response = connection.send(head.encode(), body)
         try:
             await response.head
             if not response.status:
@@ -212,7 +215,7 @@ class LocalTransport:
                 else:
                     await loop.create_connection(lambda: connection, url.host or "", url.port or 80)
             except OSError as error:
-                raise CannotConnect(str(error)) from None
+                raise CannotConnect(str(error)) from error
         if self._closed:
             connection.abort()
         elif not connection.closed.done():
@@ -237,7 +240,7 @@ class _LocalResponse(HttpResponse):
         self.head: asyncio.Future[None] = loop.create_future()
         self._socket, self._loop = socket, loop
         self._unread = b""
-        self._error: type[OSError] | None = None
+        self._error: type[OSError] | OSError | None = None
         self._reader: asyncio.Future[bytes] | None = None
 
     def readany(self) -> Awaitable[bytes]:
@@ -266,7 +269,7 @@ class _LocalResponse(HttpResponse):
             reader.set_result(self._unread)
             self._unread = b""
 
-    def end(self, error: type[OSError] | None = None) -> None:
+    def end(self, error: type[OSError] | OSError | None = None) -> None:
         """From here on the socket may carry another request, so this object leaves it alone."""
         if not self.ended:
             self.ended, self._error = True, error
@@ -296,13 +299,16 @@ class _Connection(asyncio.Protocol):
         self._delimited = False  # If not, the body ends when the connection does.
         self._head_bytes = 0  # Counted since the last piece of a body, so trailers count too.
 
-    def send(self, request: bytes) -> _LocalResponse:
+    def send(self, head: bytes, body: bytes) -> _LocalResponse:
         self._response = response = _LocalResponse(self._socket, self._loop)
         self._busy, self._head_bytes = True, 0
         if self._socket.is_closing():
             response.end(ConnectionResetError)
+        elif len(body) < _COPIED_BYTES:
+            self._socket.write(head + body)
         else:
-            self._socket.write(request)
+            self._socket.write(head)
+            self._socket.write(body)
         return response
 
     def abort(self, error: type[OSError] = ConnectionAbortedError) -> None:
@@ -323,7 +329,9 @@ class _Connection(asyncio.Protocol):
             self.abort(BadReply)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._busy:
+        if self._busy and isinstance(exc, MemoryError):
+            self._response.end(OSError(errno.ENOMEM, "Cannot allocate memory"))
+        elif self._busy:
             whole = self._response.status and not self._delimited and exc is None
             self._response.end(None if whole else ConnectionResetError)
         self._pool.forget(self)

@@ -15,8 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from engines.errors import StartFailed
+from engines.errors import Shortage, StartFailed
 from engines.fit import Device, DeviceKind
+from engines.own_trouble import despite_shortage
 from engines.process.output import Output
 
 _WARDEN = Path(__file__).with_name("warden.py")
@@ -80,12 +81,17 @@ class Process:
         folder: Path | None = None,
     ) -> Self:
         """Run `argv` in exactly `env`, or raise `StartFailed`. `folder` is deleted when it ends."""
+
+        async def begin() -> Self:
+            return cls(argv, log_file, folder)
+
         try:
-            process = cls(argv, log_file, folder)
-        except OSError as error:
+            process: Self = await despite_shortage(begin)
+        except (OSError, Shortage) as error:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
-            raise StartFailed(f"Cannot run {argv[0]}: {error.strerror}.") from error
+            cause = f"{error.strerror}." if isinstance(error, OSError) else error
+            raise StartFailed(f"Cannot run {argv[0]}: {cause}") from error
         command = {"argv": list(argv), "env": dict(env), "folder": folder and str(folder)}
         try:
             with suppress(OSError):  # A warden that is dead already is reported below.

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from engines.base import Instance, Loaded
-from engines.errors import EngineError, Outage
+from engines.errors import EngineError, Outage, Shortage
 from engines.http import CONTROL_SECONDS, HttpClient
 from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
 from engines.rpc.wire import Event, Failure, RerankInputs, Result
@@ -67,6 +67,14 @@ class RpcInstance(Instance):
                 return await self._call("metrics", None, Result[EngineMetrics | None])
         except (EngineError, TimeoutError):
             return None
+
+    async def answers(self) -> bool:
+        try:
+            return await self._call("answers", None, Result[bool])
+        except Shortage:
+            raise
+        except EngineError:
+            return False
 
     async def read_loaded(self) -> Loaded:
         return await self._call("loaded", None, Result[Loaded])

@@ -27,7 +27,7 @@ class RpcServer:
         app = web.Application(middlewares=middlewares, client_max_size=0)
         app.router.add_post("/{key}/generate", self._generate)
         app.router.add_post(
-            "/{key}/{method:embed|rerank|count|render|control|metrics|loaded}", self._call
+            "/{key}/{method:embed|rerank|count|render|control|metrics|answers|loaded}", self._call
         )
         app.router.add_get("/health", _health)
         # A closed connection cancels its handler, and so its job, even during the prompt.
@@ -85,6 +85,8 @@ async def _invoke(instance: Instance, request: web.Request) -> object:
             return await instance.control_tokens()
         case "metrics":
             return await instance.metrics()
+        case "answers":
+            return await instance.answers()
         case _:
             return instance.loaded
 

@@ -4,7 +4,15 @@ from typing import Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 from msgspec import Struct
 
-from engines.errors import ContextOverflow, EngineError, Fault, Outage, Refused, Unenforceable
+from engines.errors import (
+    ContextOverflow,
+    EngineError,
+    Fault,
+    Outage,
+    Refused,
+    Shortage,
+    Unenforceable,
+)
 from engines.messages import Delta, Finish
 
 T = TypeVar("T")
@@ -18,7 +26,7 @@ class RerankInputs(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True, tag=True):
-    kind: Literal["overflow", "unenforceable", "refused", "outage", "fault"]
+    kind: Literal["overflow", "unenforceable", "refused", "shortage", "outage", "fault"]
     message: str
     prompt_tokens: int | None = None
     context: int | None = None
@@ -33,6 +41,8 @@ class Failure(Struct, frozen=True, tag=True):
                 return cls("unenforceable", str(error))
             case Refused():
                 return cls("refused", str(error))
+            case Shortage():
+                return cls("shortage", str(error))
             case Outage():
                 return cls("outage", str(error))
         return cls("fault", str(error), status=error.status if isinstance(error, Fault) else None)
@@ -45,6 +55,8 @@ class Failure(Struct, frozen=True, tag=True):
                 return Unenforceable(self.message)
             case "refused":
                 return Refused(self.message)
+            case "shortage":
+                return Shortage(self.message)
             case "outage":
                 return Outage(self.message)
         return Fault(self.message, self.status)

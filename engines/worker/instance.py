@@ -145,7 +145,7 @@ class BatchLoop:
         self._changed = threading.Condition()
         self._waiting: deque[Submission] = deque()
         self._running: dict[GenerationJob, Submission] = {}
-        self._withheld_tokens = 0
+        self._withheld_tokens = self._steps = 0
         self.stopping = threading.Event()
 
     def submit(self, submission: Submission) -> None:
@@ -166,7 +166,7 @@ class BatchLoop:
             waiting = sum(not submission.abandoned.is_set() for submission in self._waiting)
         held = sum(len(output.job.prompt) + output.tokens for output in outputs)
         return EngineMetrics(
-            len(outputs), waiting, min(held / cache_tokens, 1.0), self._withheld_tokens
+            len(outputs), waiting, min(held / cache_tokens, 1.0), self._withheld_tokens, self._steps
         )
 
     def run(self, driver: Driver) -> None:
@@ -220,6 +220,7 @@ class BatchLoop:
                 self._release(job).emit(Fault(f"The engine failed: {error!r}"))
             driver.reset()
             return
+        self._steps += 1
         for step in steps:
             if step.job in self._running:
                 self._report(driver, step)

@@ -3,7 +3,7 @@
 import base64
 import math
 import struct
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -78,15 +78,15 @@ def as_input(sent: Input) -> Input:
     return sent or " "
 
 
-def _as_asked(vector: list[float], request: EmbeddingRequest) -> list[float] | str:
+def _as_asked(vector: Sequence[float], request: EmbeddingRequest) -> list[float] | str:
     if request.dimensions and request.dimensions > 0:
-        vector = _shortened(vector, request.dimensions)
+        vector = shortened(vector, request.dimensions)
     if request.encoding_format == "float":
-        return vector
+        return list(vector)
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
-def _shortened(vector: list[float], dimensions: int) -> list[float]:
+def shortened(vector: Sequence[float], dimensions: int) -> list[float]:
     """As OpenAI does it: the first values, scaled back to unit length."""
     if dimensions > len(vector):
         raise invalid("dimensions", f"This model's vectors have only {len(vector)}.")

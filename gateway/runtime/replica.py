@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 from engines.base import Instance
@@ -15,10 +15,8 @@ from engines.spec import Feature, Spec
 from gateway.config.schema import VariantConfig
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.events import Change, Changed
+from gateway.runtime.stalls import StallDetector
 from gateway.scheduling.types import Prior, Reason, ReplicaId, ReplicaSpec, Role
-
-if TYPE_CHECKING:
-    from gateway.runtime.health import StallDetector
 
 DEFAULT_IDLE_SECONDS = 15 * 60.0
 
@@ -29,7 +27,7 @@ class EngineRun:
 
     instance: Instance
     fit: Fit
-    stalls: "StallDetector"
+    stalls: StallDetector
     measured: Mapping[str, int] = field(default_factory=dict)
     """The bytes that it holds, on the devices where that can be measured."""
     metrics: EngineMetrics | None = None

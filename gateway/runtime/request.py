@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from engines.spec import Feature, Task
 from engines.truncation import Truncation
-from gateway.runtime.health import Watch
 from gateway.runtime.quota import Quota
 from gateway.runtime.replica import EngineRun, Replica
+from gateway.runtime.stalls import Watch
 from gateway.scheduling.types import Dispatch, Priority, Reason
 
 

@@ -1,6 +1,6 @@
 from time import monotonic
 
-from gateway.runtime.health import MEDIA_SECONDS, StallDetector
+from gateway.runtime.stalls import MEDIA_SECONDS, StallDetector
 
 
 def test_an_image_is_given_time_to_be_read_but_not_for_ever():
