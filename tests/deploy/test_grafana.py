@@ -3,6 +3,7 @@ import math
 import re
 import runpy
 import time
+from string import Template
 
 import pytest
 
@@ -22,7 +23,7 @@ def test_the_committed_dashboard_is_what_its_script_writes():
 
 @pytest.mark.full
 def test_every_query_finds_data_in_a_prometheus_that_scraped_a_real_run(serve, tmp_path):
-    keys = [{"key": ADMIN, "admin": True}, SCRAPER]
+    keys = [{"key": ADMIN, "name": "ops", "admin": True, "tokens": "1M/day"}, SCRAPER]
     gateway = serve(two_gears(tmp_path, server={"api_keys": keys}), key=ADMIN)
     gateway.wait_until_ready()
     dashboard = json.loads(DASHBOARD.read_text())
@@ -32,9 +33,9 @@ def test_every_query_finds_data_in_a_prometheus_that_scraped_a_real_run(serve, t
     with scraping(tmp_path, gateway, SCRAPER) as ask:
         began = time.time()
 
-        def numbers(query, model="m", node="local"):
-            for name, value in [("$model", model), ("$node", node), ("$__rate_interval", "1m")]:
-                query = query.replace(name, value)
+        def numbers(query, model="m", node="local", key="ops"):
+            chosen = {"model": model, "node": node, "key": key}
+            query = Template(query).substitute(chosen, __rate_interval="1m", __range="5m")
             data = ask("query_range", query=query, start=began, end=time.time(), step=1)
             values = [float(value) for series in data["result"] for _, value in series["values"]]
             return [value for value in values if math.isfinite(value)]
@@ -46,15 +47,20 @@ def test_every_query_finds_data_in_a_prometheus_that_scraped_a_real_run(serve, t
 
         eventually(lambda: any(numbers("increase(gearshift_failovers_total[1m])")))
         assert [query for query in queries if not numbers(query)] == []
-        assert [query for query in queries if not numbers(query, ".*", ".*")] == []
-        assert [query for query in queries if numbers(query, "other", "other")] == []
+        assert [query for query in queries if not numbers(query, ".*", ".*", ".*")] == []
+        assert [query for query in queries if numbers(query, "other", "other", "other")] == []
         assert any(numbers("increase(gearshift_switches_total[1m])"))
+
+        # This series does not exist until it has counted its one request.
+        assert gateway.chat(temperature=9).status_code == 400
+        late = 'increase(gearshift_requests_total{outcome="invalid_request"}[1m])'
+        eventually(lambda: any(numbers(late)))
 
         offered = {}
         for variable in dashboard["templating"]["list"]:
             if match := re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]):
                 offered[variable["name"]] = ask(f"label/{match[2]}/values", **{"match[]": match[1]})
-        assert offered == {"model": ["m"], "node": ["local"]}
+        assert offered == {"model": ["m"], "node": ["local"], "key": ["key2", "ops"]}
 
         [group] = ask("rules")["groups"]
         assert {rule["health"] for rule in group["rules"]} == {"ok"}

@@ -5,6 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engines.messages import EngineMetrics
 from gateway.runtime.events import Changed, FailedOver, Served, Shifted
+from gateway.runtime.status import KeyStatus, QuotaStatus
 from gateway.scheduling.types import Reason, State, Why
 from gateway.telemetry.metrics import Metrics
 from tests.support.statuses import GIB, device, model, status, two_nodes, variant
@@ -151,3 +152,43 @@ def test_the_manual_lists_every_metric():
     manual = (ROOT / "docs/monitoring.md").read_text()
     assert len(names) > 30
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_use_by_key_has_one_series_for_each_name():
+    quota = QuotaStatus(tokens=100, period="day", used_tokens=30, renews_at=None)
+    counts = {"prompt_tokens": 7, "cached_tokens": 2, "output_tokens": 5}
+    name = 'the "ci" keys'
+    key = KeyStatus(name=name, running=0, requests={"ok": 3}, quotas=[quota, quota], **counts)
+    values = scrape(status(keys=[key]))
+
+    assert [values(f"key_{kind}_total", key=name) for kind in counts] == [[7], [2], [5]]
+    assert values("key_requests_total", outcome="ok") == [3]
+    assert values("key_requests_total", outcome="insufficient_quota") == [0]
+    assert (values("key_budget_tokens"), values("key_budget_used_tokens")) == ([200], [60])
+
+
+def test_a_library_at_rest_costs_a_few_lines_a_model():
+    idle = [model(variant(state=State.STOPPED, memory_bytes={}), name=f"m{n}") for n in range(298)]
+    broken = model(variant(state=State.UNAVAILABLE, memory_bytes={}), name="broken")
+    library = status(model(variant()), broken, *idle)
+    assert len(Metrics(lambda: library).scrape()) < 200_000
+
+    values = scrape(library, Served(id="r", **SOLO | {"model": "m7"}, outcome="ok"))
+    assert values("requests_total", model="m7") == [1]
+    assert values("engine_failures_total") == values("engine_failures_total", model="m") == [0]
+    # GearshiftModelDown needs a zero to add up.
+    assert values("variant_state", model="broken", state="stopped") == [0]
+
+
+def test_prometheus_sees_a_new_series_at_zero_before_it_sees_the_count():
+    metrics = Metrics(status)
+
+    def counts(**options):
+        pattern = r"^gearshift_(?:requests_total|queue_wait_seconds_count)\S+ (\S+)"
+        return list(map(float, re.findall(pattern, metrics.scrape(**options).decode(), re.M)))
+
+    assert counts(for_prometheus=True) == []
+    metrics.count(Served(id="r", **SOLO, outcome="ok"))
+    assert counts() == [1, 1]
+    assert counts(for_prometheus=True) == [0, 0]
+    assert counts(for_prometheus=True) == [1, 1]
