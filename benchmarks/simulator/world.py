@@ -251,6 +251,7 @@ class World:
 
         def pause() -> None:
             written = min(tokens - 1, int(tokens * card.remove(batch, job, self.now)))
+            written *= not request.begins_again
             answer.written_tokens += written
             answer.pauses += 1
             so_far = sample(written) if written else None

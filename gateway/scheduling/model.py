@@ -108,16 +108,19 @@ class ModelState:
 
     def dispatch(self, ticket: Ticket, options: RouteOptions, now: float) -> bool:
         """Bind it to a slot, unless it should wait."""
-        request = ticket.request
-        if not options.gears or (choice := self._choose(request, options)) is None:
+        if not options.gears or (choice := self._choose(ticket.request, options)) is None:
             return False
-        (replica, reason), work = choice, self._work(request)
+        self.bind(ticket, *choice, now)
+        return True
+
+    def bind(self, ticket: Ticket, replica: ReplicaState, reason: Reason, now: float) -> None:
+        request = ticket.request
+        work = self._work(request)
         replica.occupancy.prefill.tokens_per_second = replica.forecast.prefill_speed
         ticket.slot = replica, replica.occupancy.enter(request.prompt_tokens, now)
         ticket.pausable, self.running[request.id] = request.pausable, ticket
         seconds = replica.forecast.seconds(work, replica.occupancy.in_flight)
         self._effects.append(Dispatch(request.id, replica.id, reason, seconds))
-        return True
 
     def serve(self, now: float) -> None:
         """Dispatch every waiting request that can go."""
@@ -140,6 +143,11 @@ class ModelState:
         if sample and not request.side_task:
             self.demand.learn(sample)
             self.gearbox.answered()
+
+    def yield_turns(self, request: Request) -> int:
+        """How many later requests may go before it, because less of them must be read."""
+        cached = self._affinity.get(request.conversation)
+        return min(64, max(0, request.prompt_tokens - (cached.tokens if cached else 0)) // 256)
 
     def pause(self, ticket: Ticket, reason: Reason) -> None:
         ticket.pausable = False

@@ -105,6 +105,8 @@ class Request(Struct, frozen=True, kw_only=True):
     resumed: bool = False
     """It has been paused, so it waits for as long as it takes."""
     conversation: int | None = None
+    prefixes: tuple[tuple[int, int], ...] = ()
+    """Hashes of its prompt's long prefixes, each with its length in tokens."""
     side_task: bool = False
     priority: Priority = Priority.NORMAL
     client: str = ""
