@@ -1,5 +1,6 @@
 """The route that Prometheus scrapes."""
 
+import asyncio
 import gzip
 
 from fastapi import APIRouter, Request, Response
@@ -21,7 +22,11 @@ def metrics_router(runtime: Runtime) -> APIRouter:
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
         """Metrics, in Prometheus's text format."""
-        body = figures.scrape(for_prometheus=_SCRAPER_HEADER in request.headers)
+        parts = []
+        for text in figures.scrape(for_prometheus=_SCRAPER_HEADER in request.headers):
+            parts.append(text.encode(errors="replace"))
+            await asyncio.sleep(0)
+        body = b"".join(parts)
         # After a crash, a key's counter must not be lower than what was scraped. Prometheus would
         # take that for a restart from zero, and count the whole of it again.
         await runtime.keys.save()

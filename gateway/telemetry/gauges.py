@@ -11,7 +11,7 @@ LOCAL_NODE = "local"
 """Stands for the gateway's own machine, since Prometheus drops a label that is empty."""
 
 FEW_REPLICAS = 32  # Their zeros come to 400 kB.
-_UNLOADED = (State.STOPPED, State.UNAVAILABLE)
+_UNLOADED = (State.STOPPED, State.FAILED, State.UNAVAILABLE)
 
 _Labels: TypeAlias = dict[str, str]
 _Reading: TypeAlias = tuple[str, _Labels, float | None]

@@ -97,8 +97,10 @@ class Metrics:
         text = "Times that a model's requests moved to the variant."
         self._switches = Counter("switches", text, ("model", "variant"))
 
-    def scrape(self, *, for_prometheus: bool = False) -> bytes:
+    def scrape(self, *, for_prometheus: bool = False) -> Iterator[str]:
+        """One metric at a time, so that the caller can let streams run between them."""
         status = self._status()
+        yield from gauges(status)
         in_full = shown_in_full(status)
         variants = [
             (model.name, variant.name, variant.engine)
@@ -106,18 +108,14 @@ class Metrics:
             for variant in model.variants
             if in_full(variant)
         ]
-        expected = {
-            series: [labels + more for labels in variants for more in usual]
-            for series, usual in self._series.items()
-        }
-        expected[self._requests] += [(m, "", "", code) for m, *_ in variants for code in _UNSERVED]
-        expected[self._switches] = [labels[:2] for labels in variants]
-        families = [
-            *gauges(status),
-            *(each.render(rows, for_prometheus=for_prometheus) for each, rows in expected.items()),
-            *_key_counters(status.keys),
-        ]
-        return "".join(families).encode(errors="replace") + generate_latest(self._process)
+        for series, usual in self._series.items():
+            expected = [labels + more for labels in variants for more in usual]
+            if series is self._requests:
+                expected += [(model, "", "", code) for model, *_ in variants for code in _UNSERVED]
+            yield series.render(expected, for_prometheus=for_prometheus)
+        yield self._switches.render((each[:2] for each in variants), for_prometheus=for_prometheus)
+        yield from _key_counters(status.keys)
+        yield generate_latest(self._process).decode()
 
     def count(self, event: Event) -> None:
         match event:
