@@ -31,6 +31,11 @@ def is_whole(folder: Path) -> bool:
     return (folder / _SEAL).is_file()
 
 
+def unseal(folder: Path) -> None:
+    """Comes before deleting a folder, so that what an interruption leaves counts for nothing."""
+    (folder / _SEAL).unlink(missing_ok=True)
+
+
 def make_once(folder: Path, make: Callable[[], None], progress: Progress) -> Path:
     """Have `make` fill the empty `folder`, unless some thread or process has done so already.
 

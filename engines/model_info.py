@@ -75,7 +75,7 @@ class ModelInfo:
     vision_problem: str | None = None
     """Why this variant cannot see, although the model or its folder suggests that it could."""
     chat_template: str | None = None
-    sampling: Mapping[str, float] = field(default_factory=dict)
+    sampling: Mapping[str, int | float] = field(default_factory=dict)
     """The publisher's sampling defaults, under the API's names: `temperature`, `top_k`, ..."""
     pooling: str | None = None
     """How token vectors become one result: "mean", "cls", "last" or "rank"."""

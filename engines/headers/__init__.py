@@ -9,11 +9,10 @@ from engines.headers.fields import Damaged, Fields
 from engines.model_info import Format, ModelInfo
 from engines.spec import Spec
 from engines.weights import Weights, locate
-
-_Q8_0_BITS = 8.5
+from engines.weights.quantisations import USUAL, bits_of
 
 # Variants share weights, and each is inspected more than once. An entry is a few kilobytes.
-_known: dict[str, ModelInfo] = {}
+known: dict[str, ModelInfo] = {}
 
 
 def inspect(spec: Spec, *, as_gguf: bool = False) -> ModelInfo:
@@ -48,9 +47,12 @@ def inspect(spec: Spec, *, as_gguf: bool = False) -> ModelInfo:
 
 
 def read_model_info(weights: Weights) -> ModelInfo:
-    if weights.identity not in _known:
-        _known[weights.identity] = _read_model_info(weights)
-    return _known[weights.identity]
+    """Safetensors that are to be quantised are described as the GGUF that they will be."""
+    if (info := known.get(weights.identity)) is None:
+        info = known[weights.identity] = _read_model_info(weights)
+    if quantisation := weights.quantise:
+        return replace(converted(info, quantisation), identity=f"{info.identity}:{quantisation}")
+    return info
 
 
 def _read_model_info(weights: Weights) -> ModelInfo:
@@ -65,7 +67,7 @@ def _read_model_info(weights: Weights) -> ModelInfo:
         raise BadWeights(f"{weights.source} cannot be used: {error}.") from None
 
 
-def converted(info: ModelInfo) -> ModelInfo:
+def converted(info: ModelInfo, quantisation: str = USUAL) -> ModelInfo:
     """The GGUF that conversion will make of these weights, without their projector."""
     if info.format is Format.GGUF:
         return info
@@ -76,8 +78,9 @@ def converted(info: ModelInfo) -> ModelInfo:
         )
     # These are small, and at q8_0 their scores are off by up to 0.02, enough to swap two documents.
     is_reranker = info.pooling == "rank" and info.architecture in ("bert", "distilbert")
-    precision, bits = ("F16", 16) if is_reranker else ("Q8_0", _Q8_0_BITS)
-    in_layers, elsewhere = bits / info.layer_bits, bits / info.float_bits
+    precision = "F16" if is_reranker and quantisation == USUAL else quantisation
+    layer_bits, other_bits = bits_of(precision, info.width)
+    in_layers, elsewhere = layer_bits / info.layer_bits, other_bits / info.float_bits
     layers = tuple(
         replace(
             layer,

@@ -4,26 +4,30 @@ import json
 import logging
 import os
 import re
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeAlias
 
-from engines.atomic import is_whole, make_once
 from engines.errors import BadWeights
-from engines.folders import cache_dir
 from engines.headers import converted, read_model_info
 from engines.installs import conda, environment
 from engines.installs.commands import CommandFailed, run
-from engines.llamacpp import source
+from engines.llamacpp.conversions import (
+    ENCODER_FORMAT,
+    PROJECTOR,
+    convert_once,
+    folder_for,
+    model_folder,
+)
 from engines.llamacpp.encoder_limits import dense_folders
+from engines.llamacpp.quantise import quantise, quantiser
 from engines.llamacpp.source import llamacpp_source
 from engines.progress import Progress
 from engines.sizing import format_bytes
 from engines.spec import Task
 from engines.weights import locate
-from engines.weights.base import Weights, fingerprint, require_space
+from engines.weights.base import Weights, require_space
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +42,8 @@ _PACKAGES = (
     "requests",
 )
 _CHILD = Path(__file__).with_name("convert_child.py")
-# The version of what `convert_child.py` adds for an encoder. Other models' keys do without it.
-_ENCODER_FORMAT = "encoder-1"
+# What the converter can write. The other precisions are made from a 16-bit file.
+_DIRECT = ("f16", "bf16", "q8_0")
 
 Check: TypeAlias = Callable[[str], None]
 """Called with llama.cpp's name for the architecture before anything is written. It may raise."""
@@ -67,7 +71,7 @@ def as_gguf(weights: Weights, progress: Progress, check: Check = lambda _: None)
                 weights.source,
             )
 
-    return _once(_folder(weights.identity, *_format(weights)), weights, convert, progress)
+    return convert_once(model_folder(weights, *_format(weights)), weights, convert, progress)
 
 
 def projector_as_gguf(weights: Weights, progress: Progress) -> Path:
@@ -84,12 +88,12 @@ def projector_as_gguf(weights: Weights, progress: Progress) -> Path:
         size_bytes = projector_bytes(weights)
         _convert(weights, command, "f16", size_bytes, folder, progress, projector=True)
 
-    return _once(_folder(weights.identity, "mmproj"), weights, convert, progress)
+    return convert_once(folder_for(weights.identity, PROJECTOR), weights, convert, progress)
 
 
 def projector_bytes(weights: Weights) -> int:
     """The size of what `projector_as_gguf` will make of these safetensors."""
-    info = read_model_info(weights)
+    info = read_model_info(weights.original)
     return info.vision_bytes * 16 // info.float_bits
 
 
@@ -105,12 +109,12 @@ def require_same_vectors(weights: Weights) -> None:
 
 def _format(weights: Weights) -> list[str]:
     is_bert = read_model_info(weights).architecture in ("bert", "distilbert")
-    return [_ENCODER_FORMAT] if is_bert or dense_folders(weights) else []
+    return [ENCODER_FORMAT] if is_bert or dense_folders(weights) else []
 
 
 def _outdated_conversion(weights: Weights) -> Path | None:
-    """An encoder's GGUF from before `_ENCODER_FORMAT`."""
-    return next(_folder(weights.identity).glob("*.gguf"), None) if _format(weights) else None
+    """An encoder's GGUF from before `ENCODER_FORMAT`."""
+    return next(folder_for(weights.identity).glob("*.gguf"), None) if _format(weights) else None
 
 
 def lora_as_gguf(adapter: Weights, base: Weights, progress: Progress) -> Path:
@@ -132,26 +136,7 @@ def lora_as_gguf(adapter: Weights, base: Weights, progress: Progress) -> Path:
         size_bytes = adapter.files["adapter_model.safetensors"]
         _convert(adapter, command, "f16", size_bytes, folder, progress)
 
-    return _once(_folder(adapter.identity, base.identity), adapter, convert, progress)
-
-
-def _folder(*identities: str) -> Path:
-    """Keyed by content alone, so that every spelling of a source finds the same file."""
-    return cache_dir() / "converted" / fingerprint(source.PINNED.version, *identities)
-
-
-def _once(
-    folder: Path, weights: Weights, convert: Callable[[Path], None], progress: Progress
-) -> Path:
-    try:
-        if is_whole(folder) and not any(folder.glob("*.gguf")):
-            shutil.rmtree(folder)  # the file was deleted by hand, to make room
-        return next(make_once(folder, lambda: convert(folder), progress).glob("*.gguf"))
-    except OSError as error:
-        raise BadWeights(
-            f"Could not convert {weights.source}: {error}. GEARSHIFT_CACHE_DIR can name another "
-            "folder for converted weights."
-        ) from error
+    return convert_once(folder_for(adapter.identity, base.identity), adapter, convert, progress)
 
 
 def _convert(
@@ -168,19 +153,36 @@ def _convert(
     """Say the cost first. `prepare` then downloads what is needed, and gives the command."""
     what = f"the vision projector of {weights.source}" if projector else weights.source
     target = folder / f"{'mmproj-' if projector else ''}{_name(weights)}-{precision}.gguf"
+    is_direct = precision in _DIRECT
+    whole_bytes = (
+        0 if is_direct else converted(read_model_info(weights.original), "F16").weights_bytes
+    )
 
     def check_space() -> None:
-        require_space(folder, size_bytes, f"Converting {what}", "GEARSHIFT_CACHE_DIR")
+        require_space(folder, size_bytes + whole_bytes, f"Converting {what}", "GEARSHIFT_CACHE_DIR")
 
+    meanwhile = f", and {format_bytes(whole_bytes)} more until it is done" if whole_bytes else ""
     progress.say(
         f"llama.cpp reads GGUF, so {what} will be converted once, to {precision}: "
-        f"about {format_bytes(size_bytes)} in {folder.parent}."
+        f"about {format_bytes(size_bytes)} in {folder.parent}{meanwhile}."
     )
     check_space()
-    command = [*prepare(), "--outtype", precision]
+    command = [*prepare(), "--outtype", precision if is_direct else "auto"]
     check_space()  # the downloads may have gone to the same disk
     try:
-        write(command, target, size_bytes, progress, check)
+        if is_direct:
+            write(command, target, size_bytes, progress, check)
+        else:
+            whole = folder / f"{_name(weights)}-16-bit.gguf"
+            programs = []
+
+            def check_both(architecture: str) -> None:
+                check(architecture)
+                programs.append(quantiser(architecture, progress))
+
+            write(command, whole, whole_bytes, progress, check_both)
+            quantise(programs[0], whole, target, precision.upper(), size_bytes, progress)
+            whole.unlink()
     except CommandFailed as error:
         raise BadWeights(
             f"llama.cpp could not convert {what}. Use a GGUF of it that is ready made, "
@@ -214,7 +216,8 @@ def _trained_on(adapter: Weights) -> Weights:
 
 
 def _name(weights: Weights) -> str:
-    return re.sub(r"[^\w.]+", "-", Path(weights.source).name).strip("-.")[:60] or "model"
+    plain = re.sub(r"[@:].*", "", Path(weights.source).name)
+    return re.sub(r"[^\w.]+", "-", plain).strip("-.")[:60] or "model"
 
 
 def converter(script: str, progress: Progress) -> list[str | Path]:

@@ -55,14 +55,14 @@ def ensure(executable: str | None, progress: Progress) -> Path:
     needed = machine.backends - (set() if machine.ready_made_cuda else {GgmlBackend.CUDA})
     if best is None:
         progress.say("There is no llama-server on PATH, so conda-forge's will be installed, once.")
-        _ready_made(machine, progress)
+        ready_made(machine, progress)
     elif (not needed <= best.backends or (machine.nvidia and not best.backends)) and (
         machine not in _given_up
     ):
         _given_up.add(machine)
         progress.say("The llama.cpp that is installed was not made for this machine's GPU.")
         try:
-            _ready_made(machine, progress)
+            ready_made(machine, progress)
         except Unavailable as error:
             progress.say(f"It stays in use. {error}")
     return program_in(folders()[0])
@@ -130,7 +130,7 @@ def install(progress: Progress, *, compiled: bool = False, upgrade: bool = False
     elif compiled:
         folder = native.build(progress, own_compilers=toolchain.user_has_chosen())
     else:
-        folder = _ready_made(machine, progress)
+        folder = ready_made(machine, progress)
     state = "is already the newest" if upgrade and folder in before else "is installed"
     lines = [f"llama.cpp, {builds.Build.read(folder)}, {state}: {program_in(folder)}"]
     if (preferred := find(None)) != program_in(folder):
@@ -143,7 +143,7 @@ def install(progress: Progress, *, compiled: bool = False, upgrade: bool = False
 def _upgrade(machine: Machine, progress: Progress, *, compiled: bool) -> Path:
     for name in (READY_MADE, NATIVE):
         environment.remove_superseded(name)
-    folder = _ready_made(machine, progress)
+    folder = ready_made(machine, progress)
     try:
         folder = _from_conda_forge(machine, f">{builds.Build.read(folder).release}", progress)
     except conda.Unsolvable:
@@ -154,7 +154,7 @@ def _upgrade(machine: Machine, progress: Progress, *, compiled: bool) -> Path:
     return folder
 
 
-def _ready_made(machine: Machine, progress: Progress) -> Path:
+def ready_made(machine: Machine, progress: Progress) -> Path:
     """Install conda-forge's build. A suitable one that is here stays, as it may be newer."""
     present = {f: b for f, b in builds.installed(machine).items() if not b.native}
     for folder, build in present.items():

@@ -101,7 +101,7 @@ def _find(spec: Spec) -> Weights | None:
     assert spec.weights is not None
     if spec.mmproj or Flags(spec.args).has(*PROJECTOR_FLAGS, "--no-mmproj"):
         return None
-    info = read_model_info(weights := locate(spec.weights))
+    info = read_model_info(weights := locate(spec.weights).original)
     if (spec.task or info.task) is not Task.CHAT:
         return None
     if _failures and (cause := _failures.get(_key(spec, weights))):

@@ -4,10 +4,10 @@ import hashlib
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, Self, cast
 
 from engines.errors import BadWeights
 from engines.progress import Progress
@@ -23,6 +23,18 @@ class Weights(ABC):
     files: Mapping[str, int]
     """Bytes by relative name. For GGUF, just the chosen file's shards, in order."""
     is_gguf: bool
+    quantise: str | None = None
+    """The GGUF quantisation to make of these safetensors, as `:Q4_K_M` asks."""
+
+    @property
+    def original(self) -> Self:
+        """The same files, as they are."""
+        return replace(self, quantise=None)
+
+    @property
+    @abstractmethod
+    def paths(self) -> list[Path]:
+        """Where each of `files` is, or will be once it is downloaded."""
 
     @abstractmethod
     def open(self, name: str) -> BinaryIO:

@@ -1,10 +1,11 @@
 """Which of the files in a repository or folder are the model, judged by their names."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
 from engines.errors import BadWeights
+from engines.weights.quantisations import QUANTISATIONS
 
 # Beside the tensors: configuration, tokenizer, chat templates, and the code that vLLM runs if it
 # is trusted. Sentence-transformers keeps its pooling in numbered folders.
@@ -36,14 +37,25 @@ class NoWeights(BadWeights):
 def choose(
     where: str, sizes: Mapping[str, int], quant: str | None = None, projector: bool = False
 ) -> dict[str, int]:
-    """The files to load, in order. Safetensors come before GGUF, since more engines read them."""
+    """The files to load, in order. Safetensors come before GGUF, since more engines read them.
+
+    They are also the choice for a `quant` that is not there but can be made of them.
+    """
     ggufs = [name for name in sizes if is_gguf_name(name)]
     tensors = _safetensors(sizes)
     configured = any(name in sizes for name in _CONFIGS)
+    if quant and quant.upper() in QUANTISATIONS and tensors and configured and not projector:
+        published = _quantised_as(quant, list(map(stem_of, model_files(ggufs))))
+        quant = quant if published else None
     if ggufs and (quant or projector or not (tensors and configured)):
         names = choose_gguf(where, ggufs, quant, projector)
     elif projector:
         raise BadWeights(f"{where} holds no vision projector, which is a file mmproj*.gguf.")
+    elif quant and tensors and configured:
+        raise BadWeights(
+            f"{where} holds no GGUF files, and `{quant}` cannot be made of its safetensors. These "
+            f"can: {', '.join(QUANTISATIONS)}. Or write `@{quant}` if it is a branch."
+        )
     elif quant:
         raise BadWeights(
             f"{where} holds no GGUF files, so `:{quant}` selects nothing. Leave it out, or write "
@@ -104,7 +116,7 @@ def require_shards(where: str, shards: list[str], present: Collection[str]) -> N
 def choose_gguf(where: str, names: list[str], quant: str | None, projector: bool) -> list[str]:
     """The shards of the file that `quant` means: a quantisation, or a file's name."""
     # Where a file is published both whole and split, the whole one sorts last and so is kept.
-    by_stem = {_stem(name): name for name in sorted(names)}
+    by_stem = {stem_of(name): name for name in sorted(names)}
     stems = [stem for stem, name in by_stem.items() if _is_wanted(name, projector)]
     named = [stem for stem in by_stem if quant and _is_called(stem, quant)]
     if not named and not stems:
@@ -135,8 +147,16 @@ def require_one_model(where: str, names: list[str]) -> None:
 
 def model_name(name: str) -> str:
     """A file's or model's name, less what differs between one model's files and spellings."""
-    plain = _QUANT.sub("", PurePosixPath(_stem(name) if is_gguf_name(name) else name).name.upper())
+    plain = _QUANT.sub(
+        "", PurePosixPath(stem_of(name) if is_gguf_name(name) else name).name.upper()
+    )
     return re.sub(r"MMPROJ|MODEL|GGUF|GGML|[\W_]", "", plain)
+
+
+def model_files(names: Iterable[str]) -> list[str]:
+    """One file of each model among these GGUFs, whole or not: its first part that is there."""
+    models = sorted((name for name in names if _is_wanted(name, projector=False)), reverse=True)
+    return sorted({shards_of(name)[0]: name for name in models}.values())
 
 
 def models_among(names: Collection[str]) -> list[list[str]]:
@@ -149,13 +169,14 @@ def projectors_among(names: Collection[str]) -> list[str]:
     """In order of preference."""
 
     def rank(name: str) -> tuple[list[bool], str]:
-        quant = quant_of(_stem(name))
+        quant = quant_of(stem_of(name))
         return [not quant.startswith(prefix) for prefix in _PROJECTOR_ORDER], name
 
     return sorted((name for name in names if _is_wanted(name, projector=True)), key=rank)
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
+    """A GGUF's name without its ending, or the number of its part."""
     match = _SHARD.fullmatch(name)
     return match[1] if match else name[: -len(".gguf")]
 
@@ -171,7 +192,7 @@ def _is_wanted(name: str, projector: bool) -> bool:
 
 
 def _is_called(stem: str, text: str) -> bool:
-    wanted = (_stem(text) if is_gguf_name(text) else text).lower()
+    wanted = (stem_of(text) if is_gguf_name(text) else text).lower()
     return wanted in (stem.lower(), PurePosixPath(stem).name.lower())
 
 

@@ -37,6 +37,16 @@ class HubWeights(Weights):
     reference: Reference
     listing: RepoListing
 
+    @property
+    def paths(self) -> list[Path]:
+        return [self._snapshot / name for name in self.files]
+
+    @property
+    def cache_paths(self) -> list[Path]:
+        """Everything that downloading `files` makes, even if it is interrupted."""
+        stores = list(map(self._store, self.files))
+        return [*self.paths, *stores, *map(partial_of, stores)]
+
     def open(self, name: str) -> BinaryIO:
         if name not in self.files:
             raise BadWeights(f"{self.source} has no file {name}.")
@@ -59,7 +69,7 @@ class HubWeights(Weights):
     def ggufs_nearby(self) -> Collection[str]:
         return self._ggufs.keys()
 
-    def nearby(self, shards: list[str]) -> Weights:
+    def nearby(self, shards: list[str]) -> "HubWeights":
         listing = structs.replace(self.listing, files={name: self._ggufs[name] for name in shards})
         return _weights(replace(self.reference, quant=shards[0]), listing)
 
@@ -68,6 +78,17 @@ class HubWeights(Weights):
 
     def has(self, name: str) -> bool:
         return _size(self._snapshot / name) == self.files[name]
+
+    def pin(self) -> str:
+        """A reference that means these very files, whatever is published later."""
+        pinned = replace(self.reference, revision=self.listing.commit)
+        cache_listing(pinned, False, self.listing)
+        return str(pinned)
+
+    def remember(self) -> None:
+        """From now on, the reference means these files, to Gearshift and to other clients."""
+        cache_listing(self.reference, False, self.listing)
+        self._write_ref()
 
     @property
     def _ggufs(self) -> Mapping[str, HubFile]:
@@ -102,6 +123,9 @@ class HubWeights(Weights):
         with progress.step(f"Downloading {title}", total_bytes) as advance:
             for name in names:
                 self._download_file(name, advance, progress)
+        self._write_ref()
+
+    def _write_ref(self) -> None:
         revision = self.reference.revision or "main"
         if revision != self.listing.commit:
             write_atomically(self._folder / "refs" / revision, self.listing.commit.encode())
@@ -123,10 +147,11 @@ class HubWeights(Weights):
 
 def locate_on_hub(reference: Reference, projector: bool) -> Weights:
     """A reference that is fully downloaded is resolved offline, and never updated unasked."""
-    if listing := cached_listing(reference, projector):
-        weights = _weights(reference, listing)
-        if all(map(weights.has, weights.files)):
-            return weights
+    # A commit's files never change, so the hub has nothing to add about those.
+    if (weights := remembered(reference, projector)) and (
+        reference.revision == weights.listing.commit or all(map(weights.has, weights.files))
+    ):
+        return weights
     ask = partial(fetch_listing, reference, projector)
     try:
         listing = ask()
@@ -139,6 +164,23 @@ def locate_on_hub(reference: Reference, projector: bool) -> Weights:
         listing = patience.call(ask)
     cache_listing(reference, projector, listing)
     return _weights(reference, listing)
+
+
+def latest_on_hub(reference: Reference, *, or_downloaded: bool) -> HubWeights:
+    """What the reference means today. This changes nothing, so `locate` still gives the old."""
+    try:
+        return _weights(reference, Patience().call(partial(fetch_listing, reference, False)))
+    except BadWeights:
+        weights = remembered(reference, projector=False)
+        if or_downloaded and weights and all(map(weights.has, weights.files)):
+            return weights
+        raise
+
+
+def remembered(reference: Reference, projector: bool) -> HubWeights | None:
+    """What the reference meant when the hub was last asked, downloaded or not."""
+    listing = cached_listing(reference, projector)
+    return _weights(reference, listing) if listing else None
 
 
 @cache
@@ -154,11 +196,14 @@ def _complete_record(reference: Reference, commit: str) -> Mapping[str, HubFile]
 
 
 def _weights(reference: Reference, listing: RepoListing) -> HubWeights:
+    is_gguf = is_gguf_name(next(iter(listing.files)))
+    is_pinned = reference.revision == listing.commit
     return HubWeights(
-        source=str(reference),
+        source=str(replace(reference, revision=listing.commit[:8]) if is_pinned else reference),
         identity=fingerprint(listing.files),
         files={name: file.size for name, file in listing.files.items()},
-        is_gguf=is_gguf_name(next(iter(listing.files))),
+        is_gguf=is_gguf,
+        quantise=reference.quant.upper() if reference.quant and not is_gguf else None,
         reference=reference,
         listing=listing,
     )

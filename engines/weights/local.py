@@ -24,6 +24,10 @@ from engines.weights.choice import (
 class LocalWeights(Weights):
     folder: Path
 
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / name for name in self.files]
+
     def open(self, name: str) -> BinaryIO:
         try:
             return (self.folder / name).open("rb")
@@ -68,6 +72,7 @@ def locate_on_disk(source: str, path: Path, projector: bool, quant: str | None =
         identity=fingerprint(str(folder.resolve()), files, stamps),
         files=files,
         is_gguf=is_gguf,
+        quantise=quant.upper() if quant and not is_gguf else None,
         folder=folder,
     )
 

@@ -8,7 +8,6 @@ from typing import TypeAlias
 from engines.errors import BadWeights
 from engines.spec import Spec
 from engines.weights import locate
-from engines.weights.local import LocalWeights
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,6 @@ def _stamp(path: Path) -> Stamp | None:
 def _paths(source: str | None, *, projector: bool = False) -> Iterator[Path]:
     if source and Path(source).is_absolute():
         try:
-            weights = locate(source, projector=projector)
+            yield from locate(source, projector=projector).paths
         except BadWeights:
             yield Path(source)
-        else:
-            assert isinstance(weights, LocalWeights)
-            yield from (weights.folder / name for name in weights.files)

@@ -19,6 +19,7 @@ from gateway.api.endpoint import InferenceEndpoint
 from gateway.api.errors import error_response, internal_error
 from gateway.api.guards import Guard, names_for
 from gateway.api.headers import with_request_id
+from gateway.api.library import library_router
 from gateway.api.metrics import metrics_router
 from gateway.api.models import find_model, list_models
 from gateway.api.openapi import complete_document, with_examples
@@ -57,7 +58,7 @@ def create_app(runtime: Runtime) -> ASGIApp:
 def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> FastAPI:
     app = FastAPI(title="Gearshift", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.router.routes += [Route(*route, methods=["POST"]) for route in endpoints.items()]
-    for router in (_discovery, stored_router, metrics_router, admin_router):
+    for router in (_discovery, stored_router, metrics_router, admin_router, library_router):
         app.include_router(router(runtime))
     app.include_router(pages_router())
     for kind in (GatewayError, HTTPException, RequestValidationError, Exception):
@@ -83,6 +84,8 @@ def _discovery(runtime: Runtime) -> APIRouter:
     @routes.get("/v1/models/{id:path}")
     async def model(request: Request, id: str) -> Response:
         """One model. Its name may contain `/`."""
+        if id not in runtime.config.names:
+            await runtime.refresh_models()
         return _json(find_model(runtime.status(), id, names_for(request.scope, runtime.config)))
 
     @routes.head("/health", include_in_schema=False)

@@ -21,6 +21,7 @@ from gateway.api.spellings import respell
 from gateway.api.truncation import SWITCHES, TruncationFields, read_truncation
 from gateway.api.validation import NULL, decode, invalid, read_json
 from gateway.config.schema import ModelConfig
+from gateway.errors import GatewayError
 from gateway.runtime.keys import ApiClient
 from gateway.runtime.request import Job, Model
 from gateway.runtime.runtime import Runtime
@@ -84,6 +85,8 @@ class RawRequest(Struct, frozen=True, kw_only=True):
     ) -> Self:
         name = decode(str, fields["model"], "model") if "model" in fields else ""
         name = name or await _only_model(runtime, task, names_for(scope, runtime.config))
+        if name not in runtime.config.names:
+            await _await_if_new(runtime, name)
         config, client = runtime.config, client_of(scope)
         names = names_for(scope, config)
         model = await runtime.model(name if name in names else meant_name(name, names))
@@ -144,6 +147,14 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             quota=self.client.quota if self.client else None,
             truncation=truncation,
         )
+
+
+async def _await_if_new(runtime: Runtime, name: str) -> None:
+    """A name that means no model yet may be of one that was pulled a moment ago."""
+    try:
+        meant_name(name, runtime.config.names)
+    except GatewayError:
+        await runtime.refresh_models()
 
 
 async def _only_model(runtime: Runtime, task: Task, granted: Mapping[str, str]) -> str:

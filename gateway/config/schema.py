@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -372,7 +373,11 @@ class Config(Section):
     devices: dict[DeviceName, DeviceConfig] = {}
     """Caps a detected device, or declares one that cannot be read."""
     cluster: Cluster | None = None
-    models: dict[str, ModelInAnyForm] = Field(min_length=1)
+    model_dirs: Annotated[tuple[Text, ...], OneOrMany] = ()
+    """Folders whose models are all served: GGUFs, LM Studio's, the hub's cache, Ollama's store."""
+    library: bool | None = None
+    """Serve every pulled model too. Default: if there are `model_dirs`."""
+    models: dict[str, ModelInAnyForm] = Field(default={}, validate_default=True)
 
     _origin: Origin = Origin()
 
@@ -383,6 +388,14 @@ class Config(Section):
             raise ValueError("this file is for a later Gearshift; this one reads version 1")
         return version
 
+    @field_validator("models")
+    @classmethod
+    def _serves_something(cls, models: dict[str, Any], others: ValidationInfo) -> dict[str, Any]:
+        """A file that is read while it is half written must not take every model away."""
+        if not (models or others.data.get("model_dirs") or others.data.get("library")):
+            raise ValueError("this is required, unless there is `model_dirs` or `library: true`")
+        return models
+
     def with_variants(self, change: Callable[[VariantConfig], VariantConfig]) -> Self:
         models = {
             name: model.model_copy(
@@ -391,6 +404,15 @@ class Config(Section):
             for name, model in self.models.items()
         }
         return self.model_copy(update={"models": models})
+
+    def with_models(self, models: Mapping[str, ModelConfig]) -> Self:
+        config = self.model_copy(update={"models": dict(models)})
+        vars(config).pop("names", None)  # A copy has what the original had cached.
+        return config
+
+    @property
+    def serves_library(self) -> bool:
+        return bool(self.model_dirs) if self.library is None else self.library
 
     def written_at(self, origin: Origin) -> Self:
         config = self.model_copy()

@@ -6,6 +6,7 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Collection,
     Iterable,
     Iterator,
     Mapping,
@@ -20,7 +21,7 @@ from typing import Any
 from engines.fit import Fit, NoFit
 from engines.installs.environment import revision
 from engines.spec import Feature, Spec, Task
-from gateway.config.schema import Config, ModelConfig, VariantConfig, specs_of
+from gateway.config.schema import Config, ModelConfig, VariantConfig, spec_of, specs_of
 from gateway.errors import Code, GatewayError, suggest
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.backend import Backend
@@ -37,6 +38,8 @@ from gateway.scheduling.types import Role
 FIRST_RECHECK_SECONDS = 10.0
 LONGEST_RECHECK_SECONDS = 300.0
 WATCH_SECONDS = 2.0
+# Each commit has the scheduler review every model, so a library's models share them.
+MODELS_PER_COMMIT = 25
 
 
 @dataclass(frozen=True)
@@ -146,13 +149,24 @@ class ModelRegistry:
         self._ids = itertools.count()
         self._opening: dict[str, asyncio.Task[None]] = {}
         self._lock = asyncio.Lock()
+        self._started: set[str] = set()
+        """The identities of the variants that have been started, and so have something to save."""
+        self._missing_engines: set[str] = set()
 
-    def open(self, *, preload_best: bool) -> None:
-        """Each model is inspected in its own task, so that a slow hub holds up no other."""
+    def open(self, on_disk: Collection[str], *, preload_best: bool) -> None:
+        """Each model is inspected in its own task, so that a slow hub holds up no other.
+
+        Those `on_disk` may be hundreds, and take turns, so that the server answers meanwhile.
+        """
         previous = None
-        for model in self.config.models:
+        for model in (name for name in self.config.models if name not in on_disk):
             opening = self._open(model, preload_best, previous)
             self._opening[model] = previous = self._tasks.spawn(opening)
+        previous, names = None, list(on_disk)
+        for first in range(0, len(names), MODELS_PER_COMMIT):
+            batch = names[first : first + MODELS_PER_COMMIT]
+            previous = self._tasks.spawn(self._open_batch(batch, previous))
+            self._opening |= dict.fromkeys(batch, previous)
         self._tasks.every(WATCH_SECONDS, self._watch_files)
         self._tasks.spawn(self._recheck_unavailable())
         self._tasks.spawn(self._watch_installs(revision()))
@@ -175,13 +189,21 @@ class ModelRegistry:
             await accepted()
             for replica in (replica for entry in entries for replica in entry.usable):
                 await self._resolver.accept(replica, replacing=True)
-            await self._commit(config, entries)
+            await self._commit(entries, config)
             # Every vector made after this reload must come from the weights that it has accepted.
             everyone = self._dispatcher.replicas.values()
             self._stop_retired([r for r in everyone if r.resolved.task is Task.EMBEDDING])
 
+    async def change_models(self, models: Mapping[str, ModelConfig], gone: Collection[str]) -> None:
+        """Add or replace some models and drop others, and leave the rest as they are."""
+        async with self._changing():
+            staying = {name: each for name, each in self.config.models.items() if name not in gone}
+            config = self.config.with_models({**staying, **models})
+            await self._commit([await self._inspect(config, name) for name in models], config)
+
     async def confirm(self, replica: Replica) -> bool:
         """False if its files are not those that it was planned for. It then has a successor."""
+        self._started.add(replica.resolved.identity)
         if not await self._resolver.is_outdated(replica.resolved):
             await self._resolver.accept(replica, replacing=False)
             return True
@@ -191,7 +213,8 @@ class ModelRegistry:
     async def save_profiles(self) -> bool:
         """Returns whether all are stored."""
         scheduler = self._dispatcher.scheduler
-        usable = [replica for entry in self.entries.values() for replica in entry.usable]
+        everyone = (replica for entry in self.entries.values() for replica in entry.usable)
+        usable = [replica for replica in everyone if replica.resolved.identity in self._started]
         # A variant's replicas share one profile, which comes from the one with most samples.
         usable.sort(key=lambda replica: scheduler.view(replica.id).samples)
         learnt = {r.resolved.identity: (r.spec, scheduler.profile(r.id)) for r in usable}
@@ -206,7 +229,12 @@ class ModelRegistry:
                 await asyncio.wait([previous])
             if not any(variant.preload for _, variant in specs_of(self.config)):
                 self._preload_best(entry, await self._capacity())
-        await self._commit(self.config, [entry])
+        await self._commit([entry])
+
+    async def _open_batch(self, models: list[str], previous: asyncio.Task[None] | None) -> None:
+        if previous:
+            await asyncio.wait([previous])
+        await self._commit([await self._inspect(self.config, model) for model in models])
 
     def _preload_best(self, entry: ModelEntry, capacity: Mapping[str, int]) -> None:
         """Set `preload` on one variant. The scheduler has not seen them yet, so priors decide."""
@@ -223,7 +251,8 @@ class ModelRegistry:
     @asynccontextmanager
     async def _changing(self) -> AsyncIterator[None]:
         """Changes are made one at a time, and only after every model has an entry."""
-        await asyncio.wait(self._opening.values())
+        if self._opening:
+            await asyncio.wait(self._opening.values())
         async with self._lock:
             yield
 
@@ -235,13 +264,12 @@ class ModelRegistry:
                 continue
             known = latest
             async with self._changing():
-                for model in list(self.entries):
-                    entry = await self._inspect(self.config, model, Recheck.INSTALL)
-                    await self._commit(self.config, [entry])
+                await self._recheck(list(self.entries), Recheck.INSTALL)
 
     async def _watch_files(self) -> None:
         """A running engine keeps the files that it loaded, unless they are being overwritten."""
-        for first in [r for e in self.entries.values() for r in e.replicas if r.index == 0]:
+        firsts = [r for e in self.entries.values() for r in e.replicas if r.index == 0]
+        for first in await self._resolver.worth_polling(firsts):
             replicas = self._replicas(first.spec)
             change = await self._resolver.poll(replicas) if first in replicas else None
             if change is FileChange.REPLACED and any(replica.run for replica in replicas):
@@ -263,7 +291,7 @@ class ModelRegistry:
             if replica.id in self._current_ids():
                 spec = replica.spec
                 entry = await self._inspect(self.config, spec.model, Recheck.FILES, spec.variant)
-                await self._commit(self.config, [entry])
+                await self._commit([entry])
 
     async def _recheck_unavailable(self) -> None:
         seconds = FIRST_RECHECK_SECONDS
@@ -273,9 +301,14 @@ class ModelRegistry:
             self._backend.grown.clear()
             seconds = min(2 * seconds, LONGEST_RECHECK_SECONDS)
             async with self._changing():
-                for model, entry in list(self.entries.items()):
-                    if len(entry.usable) < len(entry.replicas):
-                        await self._commit(self.config, [await self._inspect(self.config, model)])
+                lacking = [n for n, e in self.entries.items() if len(e.usable) < len(e.replicas)]
+                await self._recheck(lacking, Recheck.NOTHING)
+
+    async def _recheck(self, models: Iterable[str], recheck: Recheck) -> None:
+        for model in models:
+            entry = await self._inspect(self.config, model, recheck)
+            if entry.replicas != self.entries[model].replicas:
+                await self._commit([entry])
 
     async def _inspect(
         self, config: Config, model: str, recheck: Recheck = Recheck.NOTHING, only: str = ""
@@ -286,7 +319,7 @@ class ModelRegistry:
         one variant to which `recheck` applies.
         """
         settings = config.models[model]
-        wanted = [(spec, variant) for spec, variant in specs_of(config) if spec.model == model]
+        wanted = [(spec_of(model, settings, n, v), v) for n, v in settings.variants.items()]
         variants = await asyncio.gather(
             *(
                 self._resolve(
@@ -325,17 +358,17 @@ class ModelRegistry:
             if works and (cause := problem(new.resolved)):
                 raise GatewayError(Code.INVALID_REQUEST, f"{new.label} would stop working: {cause}")
 
-    async def _commit(self, config: Config, entries: Sequence[ModelEntry]) -> None:
-        """Put a configuration and these entries in force, in one step."""
+    async def _commit(self, entries: Sequence[ModelEntry], config: Config | None = None) -> None:
+        """Put these entries in force, and in the same step any new configuration."""
         dispatcher, scheduler = self._dispatcher, self._dispatcher.scheduler
         new = [r for entry in entries for r in entry.replicas if r.id not in dispatcher.replicas]
         await self.save_profiles()
-        profiles = [await in_thread(self._profiles.load, r.resolved.identity) for r in new]
+        profiles = await in_thread(lambda: [self._profiles.load(r.resolved.identity) for r in new])
 
         for replica in (replica for replica in new if replica.index == 0):
             self._announce(replica)
         before = self._current_ids()
-        self.config = config
+        self.config = config = config or self.config
         self.entries = {name: each for name, each in self.entries.items() if name in config.models}
         self.entries |= {entry.name: entry for entry in entries}
         dispatcher.replicas |= {replica.id: replica for replica in new}
@@ -345,7 +378,10 @@ class ModelRegistry:
 
     def _announce(self, new: Replica) -> None:
         if cause := new.resolved.unavailable:
-            self._events.warn(f"{new.label} is unavailable: {cause}")
+            # An engine that nobody asked for by name is missed once, and not for every model.
+            if not (new.config.is_alternative and cause in self._missing_engines):
+                self._events.warn(f"{new.label} is unavailable: {cause}")
+            self._missing_engines.update(filter(None, [new.resolved.missing_engine]))
             return
         if old := next((r for r in self._replicas(new.spec) if r.spec == new.spec), None):
             self._resolver.announce(old, new)

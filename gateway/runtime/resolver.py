@@ -1,6 +1,6 @@
 """Resolves variants, and tells when one no longer matches its files or its engine's install."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -85,6 +85,12 @@ class Resolver:
             return False
 
         return await in_thread(differs)
+
+    async def worth_polling(self, replicas: Iterable[Replica]) -> list[Replica]:
+        """Those of which `poll` would have news. One thread looks at the files of them all."""
+        watched = {replica: self._watched[replica.resolved] for replica in replicas}
+        now = await in_thread(lambda: {r: stamp(each.resolved_from) for r, each in watched.items()})
+        return [r for r, each in watched.items() if not now[r] == each.last_seen == each.reported]
 
     async def poll(self, replicas: Sequence[Replica]) -> FileChange | None:
         """Look at a variant's files. A change is returned once, when the writing has ended."""

@@ -17,6 +17,7 @@ from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus
 from gateway.runtime.health import HealthMonitor
 from gateway.runtime.keys import Keyring
+from gateway.runtime.library import LiveLibrary
 from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.relay import Relay
@@ -65,12 +66,14 @@ class Runtime:
         self._model_statuses = ModelStatuses(dispatcher.scheduler)
         self._reloading = asyncio.Lock()
         self.responses = ResponseStore(lambda: registry.config.limits)
+        self.library = LiveLibrary(registry, events, self._tasks)
         self.keys = Keyring(events)
         self.on_reload.append(self.keys.warn_of_unknown_models)
 
         relay = Relay(dispatcher, health, events, current)
         controls = Controls(registry, dispatcher, backend, self._tasks)
         self.model = registry.model
+        self.refresh_models = self.library.refresh
         self.save_profiles = registry.save_profiles
         self.stream = relay.stream
         self.complete = relay.complete
@@ -84,7 +87,8 @@ class Runtime:
 
     async def __aenter__(self) -> Self:
         await self._use_devices(self.config)
-        self._registry.open(preload_best=self._preload_best)
+        await self.library.open()
+        self._registry.open(self.library.models.keys(), preload_best=self._preload_best)
         self._tasks.spawn(self._supervisor.take_commands())
         self._tasks.every(TICK_SECONDS, self._tick)
         self._tasks.every(POLL_SECONDS, self._memory.read)
@@ -102,6 +106,7 @@ class Runtime:
         await self._supervisor.close()
         await self._registry.save_profiles()
         await self._backend.close()
+        self.library.close()
 
     @property
     def config(self) -> Config:
@@ -131,7 +136,11 @@ class Runtime:
             problems=self._backend.problems,
             keys=self.keys.statuses(self.config),
             devices=device_statuses(self._backend.devices, self._memory.readings, scheduler),
-            models=self._model_statuses.of(self.config.models, self._registry.entries),
+            models=self._model_statuses.of(
+                self.config.models, self._registry.entries, self.library.models
+            ),
+            pulls=self.library.pulls,
+            unreadable=self.library.unreadable,
         )
 
     def model_info(self, model: str) -> ModelInfo | None:
@@ -168,8 +177,9 @@ class Runtime:
     async def _reload(self) -> str | None:
         async with self._reloading:
             try:
-                new = await in_thread(self._reread) if self._reread else self.config
-                await self._registry.reload(new, lambda: self._use_devices(new))
+                written = await in_thread(self._reread) if self._reread else None
+                async with self.library.added_to(written) as new:
+                    await self._registry.reload(new, lambda: self._use_devices(new))
             except (ConfigError, GatewayError) as error:
                 self.events.warn(problem := f"The configuration in force is unchanged. {error}")
                 return problem

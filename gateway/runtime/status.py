@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import StrEnum
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -10,10 +11,12 @@ from msgspec import Struct
 from engines.fit import Device
 from engines.messages import EngineMetrics
 from engines.spec import Feature, Task
+from gateway.library.details import ModelDetails, details_of
 from gateway.scheduling.types import MemoryReading, Role, State
 
 if TYPE_CHECKING:  # `gearshift ps` imports this module, and should not load the whole runtime
     from gateway.config.schema import ModelConfig
+    from gateway.library.scan import LibraryModel
     from gateway.runtime.registry import ModelEntry
     from gateway.runtime.replica import Replica
     from gateway.scheduling.scheduler import Scheduler
@@ -79,7 +82,29 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     features: list[Feature]
     queued: int
     variants: list[VariantStatus]
-    """Empty while its weights are first being read."""
+    """Empty while its weights are first being read, when the next two are `None`."""
+    fits: bool | None = None
+    """Some variant whose engine is installed would fit, if nothing else were loaded."""
+    details: ModelDetails | None = None
+
+
+class PullState(StrEnum):
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class PullStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    weights: list[str]
+    """Empty for an update of all the model's forms."""
+    state: PullState = PullState.RUNNING
+    step: str
+    done_bytes: int = 0
+    total_bytes: int | None = None
+    """Of this step, if it has a size."""
+    error: str = ""
 
 
 class QuotaStatus(Struct, frozen=True, kw_only=True):
@@ -114,6 +139,9 @@ class Status(Struct, frozen=True, kw_only=True):
     devices: list[DeviceStatus]
     models: list[ModelStatus]
     keys: list[KeyStatus] = []
+    pulls: list[PullStatus] = []
+    unreadable: list[str] = []
+    """What is in the library and cannot be served, with the cause."""
 
 
 def device_statuses(
@@ -147,20 +175,27 @@ class ModelStatuses:
         self._kept: dict[str, tuple[object, ModelStatus]] = {}
 
     def of(
-        self, configs: Mapping[str, ModelConfig], entries: Mapping[str, ModelEntry]
+        self,
+        configs: Mapping[str, ModelConfig],
+        entries: Mapping[str, ModelEntry],
+        library: Mapping[str, LibraryModel],
     ) -> list[ModelStatus]:
         before, self._kept = self._kept, {}
         for name, config in configs.items():
             entry, mark = entries.get(name), self._scheduler.rest_mark(name)
-            basis, kept = (config, entry, mark), before.get(name)
+            basis, kept = (config, entry, mark, library.get(name)), before.get(name)
             if not (mark and kept and kept[0] == basis):
-                kept = basis, model_status(name, config, entry, self._scheduler)
+                kept = basis, model_status(name, config, entry, library.get(name), self._scheduler)
             self._kept[name] = kept
         return [status for _, status in self._kept.values()]
 
 
 def model_status(
-    name: str, config: ModelConfig, entry: ModelEntry | None, scheduler: Scheduler
+    name: str,
+    config: ModelConfig,
+    entry: ModelEntry | None,
+    found: LibraryModel | None,
+    scheduler: Scheduler,
 ) -> ModelStatus:
     variants = [_variant_status(replica, scheduler) for replica in entry.replicas] if entry else []
     return ModelStatus(
@@ -173,6 +208,8 @@ def model_status(
         features=sorted(entry.features) if entry else [],
         queued=scheduler.queued(name) if entry else 0,
         variants=variants,
+        fits=any(scheduler.view(r.id).fit for r in entry.usable) if entry else None,
+        details=details_of(found, (r.resolved for r in entry.replicas)) if entry else None,
     )
 
 

@@ -62,6 +62,9 @@ class ScriptedRuntime:
         """The last generation's body, as an engine would read it."""
         return json.loads(msgspec.json.encode(self.generation.body))
 
+    async def refresh_models(self):
+        pass
+
     async def model(self, name):
         if name not in TASKS:
             raise GatewayError(Code.MODEL_NOT_FOUND, "There is no such model.", param="model")
