@@ -46,3 +46,22 @@ async def test_a_clients_id_is_kept_if_it_is_fit_for_a_log(api, sent, kept):
     returned = (await api.chat(headers={"x-request-id": sent})).headers["x-request-id"]
     assert (returned.encode() == sent) is kept
     assert api.runtime.job.id == returned
+
+
+TRACE, SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+
+
+@pytest.mark.parametrize(
+    ("sent", "trace_id"),
+    [
+        (f"00-{TRACE}-{SPAN}-01", TRACE),
+        (f"01-{TRACE.upper()}-{SPAN}-00-later-fields", TRACE),
+        (f"ff-{TRACE}-{SPAN}-01", ""),
+        (f"00-{'0' * 32}-{SPAN}-01", ""),
+        (f"00-{TRACE[:-2]} x-{SPAN}-01", ""),
+    ],
+)
+async def test_a_trace_id_is_taken_from_a_well_formed_traceparent(api, sent, trace_id):
+    assert (await api.chat(headers={"traceparent": sent})).status_code == 200
+    await api.chat(headers={"traceparent": sent}, model="unknown")
+    assert api.runtime.job.trace_id == api.runtime.entries[-1].trace_id == trace_id
