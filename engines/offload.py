@@ -8,10 +8,11 @@ with a great many values, are made by a child process.
 import asyncio
 import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from functools import cache
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -25,15 +26,18 @@ T = TypeVar("T")
 LARGE_BYTES = 2**17  # Whatever its shape, less JSON than this is dealt with in about 20 ms.
 MANY_VALUES = 100_000  # At worst, these are decoded in 40 ms.
 
-is_large = ContextVar("is_large", default=False)
-"""True in the tasks that serve a large request. The hot path reads it, in place of `if_large`."""
+large_bytes = ContextVar("large_bytes", default=0)
+"""In the tasks that serve a large request, its size. The hot path tests it before `if_large`."""
 
+_HUGE_BYTES = 2**22  # Work on more than this may take seconds, and many times its size in memory.
 _TURN_SECONDS = 0.005
 _ROUNDS = 3  # of the loop: one to read a token, one to relay it, and one to write it
 _STOPPED_LOOP_SECONDS = 1.0
 _SLICE_BYTES = 2**20
 
 _threads = ThreadPoolExecutor(8, thread_name_prefix="offload")
+_thread_for_huge = ThreadPoolExecutor(1, thread_name_prefix="offload-huge")
+_decoder: Callable[..., msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 _turn_ends = 0.0
 """One turn for all the threads, so that their long calls cannot follow each other."""
 
@@ -44,8 +48,26 @@ class TooLargeForTheLoop(Exception):
 
 async def offload(work: Callable[..., T], *args: object) -> T:
     """Call it in a thread that gives way to the loop. Once begun, it ends before this does."""
+    return await _call_in(_threads, work, args)
+
+
+async def if_large(work: Callable[..., T], *args: object) -> T:
+    """Offload it if the request is large. Huge requests take turns, and hold up only each other."""
+    if not (size_bytes := large_bytes.get()):
+        return work(*args)
+    return await _call_in(_thread_for_huge if size_bytes > _HUGE_BYTES else _threads, work, args)
+
+
+def expect(size_bytes: int) -> None:
+    """A small request may refer to much more. Call this before working on that."""
+    if size_bytes > LARGE_BYTES and not large_bytes.get():
+        large_bytes.set(size_bytes)
+        raise TooLargeForTheLoop
+
+
+async def _call_in(threads: Executor, work: Callable[..., T], args: tuple[object, ...]) -> T:
     context, loop = copy_context(), asyncio.get_running_loop()
-    call = _threads.submit(lambda: context.run(_giving_way, loop, work, args))
+    call = threads.submit(lambda: context.run(_giving_way, loop, work, args))
     try:
         with doing_own_work():
             return await asyncio.wrap_future(call)
@@ -56,10 +78,6 @@ async def offload(work: Callable[..., T], *args: object) -> T:
         raise
     finally:
         del call  # It holds the error, whose traceback holds this frame and the request.
-
-
-async def if_large(work: Callable[..., T], *args: object) -> T:
-    return await offload(work, *args) if is_large.get() else work(*args)
 
 
 def _giving_way(
@@ -90,6 +108,17 @@ def _after_rounds(loop: asyncio.AbstractEventLoop, rounds: int, served: threadin
         served.set()
 
 
+@contextmanager
+def without_giving_way() -> Iterator[None]:
+    """For work that holds a lock which the loop takes too. Each would wait for the other."""
+    hook = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(hook)
+
+
 def count_values(source: bytes | Raw) -> int:
     """At least as many as this JSON has: its commas and opening brackets."""
     view = memoryview(source)
@@ -116,4 +145,4 @@ def decode(source: bytes | Raw | str, kind: Any = Any, strict: bool = True) -> A
 
 
 def _decode(source: bytes | Raw | str, kind: Any, strict: bool) -> Any:
-    return msgspec.json.decode(source, type=kind, strict=strict)
+    return _decoder(kind, strict=strict).decode(source)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
@@ -31,6 +32,9 @@ ABORT_GRACE_SECONDS = 2.0  # for the errors of aborted requests to reach their c
 # The default of 700 new objects is a handful of requests in flight, which the collector would
 # search again and again. Older generations are collected about as often as by default.
 GC_THRESHOLDS = (10_000, 2, 2)
+# After each system call, the loop waits this long for a busy thread's GIL. The default is 5 ms,
+# which would pause 64 streams for over half a second while a grammar compiles.
+SWITCH_SECONDS = 0.0002
 
 
 class _Uvicorn(uvicorn.Server):
@@ -86,6 +90,7 @@ class GatewayServer:
             async with self._runtime:
                 gc.freeze()  # what start-up made is never searched again
                 gc.set_threshold(*GC_THRESHOLDS)
+                sys.setswitchinterval(SWITCH_SECONDS)
                 log.info("Listening on %s", url_of(listener))
                 systemd.notify("READY=1")
                 if seconds := systemd.watchdog_seconds():

@@ -13,7 +13,7 @@ from yarl import URL
 from engines.errors import EngineError, Fault, Outage, Refused, Shortage
 from engines.http.failures import failure_of_reply
 from engines.http.transport import CannotConnect, HttpResponse, LocalTransport, NetworkTransport
-from engines.offload import decode, is_large, offload
+from engines.offload import decode, if_large, large_bytes, offload
 from engines.own_trouble import as_shortage, despite_shortage, fair_timeout
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class HttpClient:
             if body is None:
                 data = b""
             else:
-                data = await offload(_encode, body) if is_large.get() else _encode(body)
+                data = await if_large(_encode, body) if large_bytes.get() else _encode(body)
         except (UnicodeEncodeError, RecursionError, OverflowError) as error:
             raise Refused(f"The request cannot be written as JSON: {error}") from None
         try:

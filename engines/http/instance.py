@@ -29,7 +29,7 @@ from engines.messages import (
     SchemaConstraint,
     Usage,
 )
-from engines.offload import decode, is_large, offload
+from engines.offload import decode, if_large, large_bytes
 
 _PATHS = {"chat": "chat/completions", "completion": "completions"}
 _UNRELATED = ("What is the capital of France?", ["Beat the eggs, then fold in the flour."])
@@ -104,7 +104,7 @@ class ServerInstance(Instance):
     async def send(self, request: Generation) -> HttpResponse:
         """Ask for the answer, and return at its headers."""
         path = _PATHS[request.kind]
-        body = await offload(self.payload, request) if is_large.get() else self.payload(request)
+        body = await if_large(self.payload, request) if large_bytes.get() else self.payload(request)
         if "tools" in body:
             body["tools"] = await self.offered(body["tools"])
         if request.constraint:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
+from engines import offload
 from engines.messages import (
     ChoiceConstraint,
     Constraint,
@@ -130,7 +131,7 @@ def _of_schema(schema: dict[str, Any] | str, param: str) -> Constraint | None:
         return None
     if isinstance(schema, str):
         try:
-            schema = msgspec.json.decode(schema, type=dict[str, Any])
+            schema = offload.decode(schema, dict[str, Any])
         except (msgspec.DecodeError, RecursionError) as error:
             raise invalid(param, f"Expected a JSON Schema: {error}.") from None
     if isinstance(schema.get("schema"), dict) and "type" not in schema:  # As in `response_format`.

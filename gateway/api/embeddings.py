@@ -3,18 +3,22 @@
 import base64
 import math
 import struct
-from collections.abc import Awaitable, Sequence
-from typing import Annotated, Literal, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from gateway.api.endpoint import ModelRequest, RawRequest, estimate_tokens
-from gateway.api.headers import of_route
+from gateway.api.headers import Header, of_route
+from gateway.api.pieces import ITEMS
 from gateway.api.reply import Responder
 from gateway.api.validation import Prompts, invalid, list_prompts, parse
 from gateway.runtime.runtime import Runtime
 
 MAX_INPUTS = 2048  # OpenAI's limit.
+
+_RUN_VALUES = 2**15  # Encoded in about 3 ms.
 
 Input = TypeVar("Input", str, str | list[int])
 
@@ -60,30 +64,53 @@ def embed(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[
     inputs = [as_input(each) for each in sent]
     job = raw.job(max(map(estimate_tokens, inputs)))
 
+    encoding, dimensions, name = request.encoding_format, request.dimensions, raw.name
+
+    def item(index: int, vector: list[float]) -> Embedding:
+        if encoding == "float":
+            return Embedding(index, vector)
+        return Embedding(index, base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode())
+
     async def answer() -> None:
         route, result = await runtime.embed(job, inputs)
-        data = [
-            Embedding(index, _as_asked(vector, request))
-            for index, vector in enumerate(result.vectors)
-        ]
-        tokens = result.usage.prompt_tokens
-        reply = EmbeddingList(raw.name, data, InputUsage(tokens, tokens))
-        await responder.json(reply, of_route(route))
+        usage = InputUsage(result.usage.prompt_tokens, result.usage.prompt_tokens)
+        reply = partial(EmbeddingList, name, usage=usage)
+        await send_vectors(responder, result.vectors, dimensions, item, reply, of_route(route))
 
     return answer()
+
+
+async def send_vectors(
+    responder: Responder,
+    vectors: Sequence[Sequence[float]],
+    dimensions: int | None,
+    item: Callable[[int, list[float]], object],
+    reply: Callable[[list[Any]], Struct],
+    headers: list[Header],
+) -> None:
+    """Reply with an item for each vector. As JSON, the largest batch is never held whole."""
+    kept = dimensions if dimensions and dimensions > 0 else None
+    if kept and kept > (length := min(map(len, vectors))):
+        raise invalid("dimensions", f"This model's vectors have only {length}.")
+    step = max(1, _RUN_VALUES // max(1, len(vectors[0])))
+
+    def run(start: int) -> list[object]:
+        return [
+            item(index, shortened(vector, kept) if kept else list(vector))
+            for index, vector in enumerate(vectors[start : start + step], start)
+        ]
+
+    if len(vectors) <= step:
+        await responder.json(reply(run(0)), headers)
+    else:
+        await responder.json_in_runs(
+            reply([ITEMS]), map(run, range(0, len(vectors), step)), headers
+        )
 
 
 def as_input(sent: Input) -> Input:
     """Some engines fail a whole batch for one empty text, and none for a space."""
     return sent or " "
-
-
-def _as_asked(vector: Sequence[float], request: EmbeddingRequest) -> list[float] | str:
-    if request.dimensions and request.dimensions > 0:
-        vector = shortened(vector, request.dimensions)
-    if request.encoding_format == "float":
-        return list(vector)
-    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
 def shortened(vector: Sequence[float], dimensions: int) -> list[float]:

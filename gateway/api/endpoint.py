@@ -1,6 +1,7 @@
 """An inference route as plain ASGI. FastAPI's own handling would cost more than the whole relay."""
 
-from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, ClassVar, Self, TypeAlias
@@ -9,9 +10,11 @@ from urllib.parse import unquote
 from msgspec import Meta, Raw, Struct
 from starlette.types import Receive, Scope, Send
 
+from engines.offload import TooLargeForTheLoop, if_large, large_bytes
 from engines.spec import Feature, Task
 from gateway.api import headers
 from gateway.api.errors import error_response, for_client, record_refusal
+from gateway.api.footprint import MEASURED_BYTES, charge
 from gateway.api.guards import client_of, names_for
 from gateway.api.headers import request_id
 from gateway.api.ignored import naming_ignored, refuse_constraints
@@ -19,7 +22,7 @@ from gateway.api.models import meant_name
 from gateway.api.reply import Responder
 from gateway.api.spellings import respell
 from gateway.api.truncation import SWITCHES, TruncationFields, read_truncation
-from gateway.api.validation import NULL, decode, invalid, read_json
+from gateway.api.validation import NULL, Arriving, decode, invalid, read_json
 from gateway.config.schema import ModelConfig
 from gateway.errors import GatewayError
 from gateway.runtime.keys import ApiClient
@@ -184,6 +187,7 @@ def _priority(sent: bytes | None, side_task: bool, of_key: Priority | None) -> P
 Handler: TypeAlias = Callable[[Runtime, RawRequest, Responder], Awaitable[None]]
 """Calling it validates the request; awaiting the result hands it to the runtime and replies.
 
+For a large request the call is made in a thread, so it must leave the runtime's state alone.
 Either may raise `GatewayError`, but not once the reply has started.
 """
 
@@ -200,18 +204,44 @@ class InferenceEndpoint:
         return frozenset(self.request.__struct_fields__)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        raw = reply = None
+        model, reply = "", None
         try:
             body, size_bytes = await read_json(scope, receive, self.runtime.config.limits)
             with Responder(receive, send) as responder:
-                raw = await self._read(scope, body, size_bytes, responder)
-                reply = self.handle(self.runtime, raw, responder)
+                with Arriving(size_bytes):
+                    raw = await self._read(scope, body, size_bytes, responder)
+                    model = raw.model.name
+                    reply = await self._translate(raw, responder)
+                del body, raw  # While it waits, it holds only what it was charged for.
                 await reply
         except Exception as raised:
             error = for_client(raised, request_id(scope))
             if reply is None:
-                record_refusal(self.runtime.events, scope, error, raw.model.name if raw else "")
+                record_refusal(self.runtime.events, scope, error, model)
             await error_response(error, scope)(scope, receive, send)
+
+    async def _translate(self, raw: RawRequest, responder: Responder) -> Awaitable[None]:
+        """Translate it, off the event loop if it is large, and charge it for what it then holds."""
+        try:
+            if raw.size_bytes <= MEASURED_BYTES and not large_bytes.get():
+                return self.handle(self.runtime, raw, responder)
+            return await self._measured(raw, responder)
+        except TooLargeForTheLoop:
+            return await self._measured(raw, responder)
+
+    async def _measured(self, raw: RawRequest, responder: Responder) -> Awaitable[None]:
+        def handle(unless_awaited: ExitStack) -> Awaitable[None]:
+            reply = self.handle(self.runtime, raw, responder)
+            if isinstance(reply, Coroutine):
+                unless_awaited.callback(reply.close)
+            charge(reply, raw.fields.values(), raw.size_bytes, most_bytes)
+            return reply
+
+        most_bytes = self.runtime.config.limits.max_queued_bytes
+        with ExitStack() as unless_awaited:
+            reply = await if_large(handle, unless_awaited)
+            unless_awaited.pop_all()
+        return reply
 
     async def _read(
         self, scope: Scope, body: dict[str, Raw], size_bytes: int, responder: Responder
@@ -219,12 +249,13 @@ class InferenceEndpoint:
         fields = {name: value for name, value in body.items() if value != NULL}
         if self._declared.issuperset(fields):
             return await RawRequest.of(scope, fields, (), size_bytes, self.runtime, self.task)
-        fields, respelt = respell(self.request, fields)
+        fields, respelt = await if_large(respell, self.request, fields)
         raw = await RawRequest.of(scope, fields, respelt, size_bytes, self.runtime, self.task)
         if unknown := fields.keys() - self._declared - respelt.keys():
             passes_on = issubclass(self.request, ModelRequest) and self.request.passes_on
             sent_to = raw.config if passes_on else None
             if self.task is Task.CHAT:
-                refuse_constraints({name: fields[name] for name in unknown}, sent_to, raw.pin)
+                unread = {name: fields[name] for name in unknown}
+                await if_large(refuse_constraints, unread, sent_to, raw.pin)
             responder.send = naming_ignored(responder.send, unknown, sent_to)
         return raw

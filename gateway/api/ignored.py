@@ -6,6 +6,7 @@ from urllib.parse import unquote
 import msgspec
 from starlette.types import Message, Send
 
+from engines import offload
 from engines.fields import RESERVED, fields_read_by
 from gateway.api import headers
 from gateway.api.validation import invalid
@@ -42,7 +43,7 @@ def refuse_constraints(
 def _asks_for_a_form(name: str, source: msgspec.Raw) -> bool:
     if name not in _CONSTRAINTS:
         return False
-    value = msgspec.json.decode(source)
+    value = offload.decode(source)
     if name in ("text", "output_config"):
         value = isinstance(value, dict) and value.get("format")
     if name == "format":

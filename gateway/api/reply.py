@@ -11,16 +11,20 @@ from msgspec.structs import replace
 from starlette.types import Receive, Send
 
 from engines.messages import Delta, Finish, Generation, Logprob, ToolCallDelta
+from engines.offload import LARGE_BYTES, large_bytes, offload
 from engines.spec import Feature
 from gateway.api import headers
 from gateway.api.errors import for_client
 from gateway.api.headers import Header
+from gateway.api.pieces import around, encode_in_runs
 from gateway.errors import GatewayError
 from gateway.runtime.request import Job, Route
 from gateway.runtime.runtime import Runtime
 
 KEEP_ALIVE_SECONDS = 10.0  # Well under the 60 s after which nginx and most proxies hang up.
 
+_PIECE_BYTES = 2**20
+_LONG_ANSWER_TOKENS = 512  # With 20 alternatives each, these take 20 ms to write out.
 _JSON_HEADER = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
@@ -57,9 +61,20 @@ class Responder:
         return self.send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def json(self, reply: Struct | Sequence[Struct], headers: list[Header]) -> None:
-        body = msgspec.json.encode(reply)
+        large = large_bytes.get()
+        body = await offload(encode_in_runs, reply) if large else msgspec.json.encode(reply)
         await self.start([_JSON_HEADER, (b"content-length", b"%d" % len(body)), *headers])
         await self.send({"type": "http.response.body", "body": body})
+
+    async def json_in_runs(
+        self, reply: Struct, runs: Iterable[Sequence[object]], headers: list[Header]
+    ) -> None:
+        """Send a reply that has `ITEMS`. Each run of those is made only as the client reads."""
+        await self.start([_JSON_HEADER, *headers])
+        for piece in around(reply, runs):
+            await self.send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.sleep(0)
+        await self.send({"type": "http.response.body", "body": b""})
 
     async def _cancel_on_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -113,9 +128,26 @@ class EventStream:
             if not responder.started:
                 kind = (b"content-type", self._reply.media_type)
                 await responder.start([kind, *_STREAM_HEADERS, *self.headers])
+            if len(body) > _PIECE_BYTES:
+                body = await self._send_all_but_the_end()
             message = {"type": "http.response.body", "body": body, "more_body": not last}
             await responder.send(message)
             self._unsent = self._unsent[len(body) :]
+
+    async def _send_all_but_the_end(self) -> bytes:
+        """The server copies what it is given, and an event may repeat a whole request."""
+        sent = 0
+        try:
+            while len(self._unsent) - sent > _PIECE_BYTES:
+                piece = self._unsent[sent : sent + _PIECE_BYTES]
+                await self._responder.send(
+                    {"type": "http.response.body", "body": piece, "more_body": True}
+                )
+                sent += len(piece)
+                await asyncio.sleep(0)
+        finally:
+            self._unsent = self._unsent[sent:]
+        return self._unsent
 
     def _wake(self) -> None:
         self._keep_alive = asyncio.create_task(self._fill_silences())
@@ -220,7 +252,13 @@ async def _send_whole(
     results = await _each_answer(translation, lambda _, job, each: runtime.complete(job, each))
     route = results[0][0]
     reply.route, reply.variant = route, route.variant
-    whole = reply.whole([(_joined(deltas), finish) for _, deltas, finish in results])
+
+    def write() -> Struct:
+        return reply.whole([(_joined(deltas), finish) for _, deltas, finish in results])
+
+    if sum([len(deltas) for _, deltas, _ in results]) > _LONG_ANSWER_TOKENS:
+        large_bytes.set(large_bytes.get() or LARGE_BYTES)
+    whole = await offload(write) if large_bytes.get() else write()
     if reply.next_round:
         await _send_whole(runtime, reply.next_round, reply, responder)
     else:
@@ -244,17 +282,23 @@ async def _send_stream(
         # A task of its own, so that a token does not resume every coroutine above this one.
         finish = await asyncio.create_task(runtime.stream(job, generation, emit))
         reply.variant = variant
-        stream.buffer(reply.finish(index, finish))
-        if several:  # A lone answer's end shares a write with the end of the reply.
-            await stream.flush()
+        if several:
+            await stream.flush(reply.finish(index, finish))
+        elif large or (finish.usage and finish.usage.completion_tokens > _LONG_ANSWER_TOKENS):
+            stream.buffer(await offload(reply.finish, index, finish))  # It may repeat everything.
+        else:  # A lone answer's end shares a write with the end of the reply.
+            stream.buffer(reply.finish(index, finish))
 
     async def begin(route: Route) -> None:
         if not reply.variant:
             reply.route, reply.variant = route, route.variant
             stream.headers = _headers(translation, route)
-            stream.buffer(reply.begin())
+            if large and not several:  # Another answer's events would overtake these.
+                await stream.flush(await offload(reply.begin))
+            else:
+                stream.buffer(reply.begin())
 
-    several = len(translation.answers) > 1
+    several, large = len(translation.answers) > 1, large_bytes.get()
     with EventStream(responder, reply) as stream:
         stream.headers = _headers(translation, None)
         send = stream.flush if several else stream.send

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from engines import offload
 from gateway.api.endpoint import ModelRequest, RawRequest
 from gateway.api.validation import NO_LIMIT, Token, invalid, parse
 from gateway.errors import Code, GatewayError
@@ -112,7 +113,7 @@ def read_sampling(
     stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
     body = {name: value for name, value in merged.items() if name not in kind.__struct_fields__}
     for name in _REFUSED.keys() & body.keys():
-        value = msgspec.json.decode(msgspec.json.encode(body[name]))
+        value = offload.decode(msgspec.json.encode(body[name]))
         if value and not (name == "best_of" and value == request.n):
             raise invalid(name, _REFUSED[name])
     body |= present(

@@ -11,9 +11,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from engines.fields import ENGINE_FIELDS
-from gateway.api.validation import NULL, decode_leniently, invalid
-
-MAX_FIELDS = 1024  # SillyTavern, which sends every engine's settings at once, has about a hundred.
+from engines.offload import decode
+from gateway.api.validation import MAX_FIELDS, NULL, decode_leniently, invalid
 
 _OTHER_LENGTHS = ("max_new_tokens", "n_predict", "num_predict")
 # The names that mean each field, on a route that has that field and not these.
@@ -99,7 +98,7 @@ def _unwrap(fields: dict[str, Raw], wrapper: str, meanings: Mapping[str, str]) -
     """Unknown members stay inside, for the servers that read a field of this name."""
     if not bytes(fields[wrapper]).startswith(b"{"):
         return
-    members = msgspec.json.decode(fields.pop(wrapper), type=dict[str, Raw])
+    members = decode(fields.pop(wrapper), dict[str, Raw])
     if len(members) > MAX_FIELDS:
         raise invalid(wrapper, f"It has {len(members):,} fields; the limit is {MAX_FIELDS:,}.")
     rest = {}
@@ -114,7 +113,7 @@ def _unwrap(fields: dict[str, Raw], wrapper: str, meanings: Mapping[str, str]) -
 
 def _switch(fields: dict[str, Raw], name: str) -> str:
     """Read a provider's own switch for reasoning. Returns the field that it set, if any."""
-    match msgspec.json.decode(fields[name]):
+    match decode(fields[name]):
         case bool(on) | {"enabled": bool(on)}:
             pass
         case {"type": str(mode)} if mode in _MODES:

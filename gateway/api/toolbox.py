@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
+from engines import offload
 from gateway.api.chat.request import AllowedChoice, Function, NamedChoice, Tool, ToolChoice
 
 MAX_OFFERED_TOOLS = 10_000  # Anthropic's limit. Chat's own applies to those in the prompt.
@@ -112,7 +112,7 @@ class Toolbox:
 
 def _searched_text(function: Function) -> str:
     properties = (function.parameters or {}).get("properties")
-    arguments = msgspec.json.decode(properties) if properties else None
+    arguments = offload.decode(properties) if properties else None
     names = arguments if isinstance(arguments, dict) else ()
     return " ".join((function.name, function.description or "", *names))
 

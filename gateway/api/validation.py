@@ -7,12 +7,14 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cache
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta
 from starlette.types import Message, Receive, Scope
 
+from engines import offload
+from engines.offload import LARGE_BYTES, MANY_VALUES, apart, count_values, if_large, large_bytes
 from gateway.api.encodings import unpacking, with_whole_characters
 from gateway.config.schema import Limits
 from gateway.errors import Code, GatewayError
@@ -21,6 +23,7 @@ from gateway.errors import Code, GatewayError
 MAX_DEPTH = 64
 # A decoded value costs about 100 bytes, so 32 MiB of "[]," would otherwise take most of a gigabyte.
 MAX_VALUES = 1_000_000
+MAX_FIELDS = 1024  # SillyTavern, which sends every engine's settings at once, has about a hundred.
 
 NO_LIMIT = 2**31 - 1
 """What a limit on an answer's length becomes, however a client says that there is none."""
@@ -33,10 +36,9 @@ _UNLIMITED = (-1, -2)
 # Java's examples often give the character set as the encoding.
 _NOT_PACKED = (b"", b"identity", b"utf-8")
 
+_CHECKED_HERE_BYTES = 2**21  # Mending this many broken characters takes 50 ms.
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _VALUES = msgspec.json.Decoder()
-
-_arriving_bytes = 0  # held by all the unfinished uploads of this process
 
 T = TypeVar("T")
 
@@ -50,6 +52,26 @@ Token = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Prompts: TypeAlias = str | list[str | Token | list[Token]]
 
 
+class Arriving:
+    """Inside `with`, counts a body that has not yet reached the queue, which will then count it."""
+
+    total_bytes: ClassVar[int] = 0
+
+    def __init__(self, size_bytes: int = 0) -> None:
+        self._size_bytes = size_bytes
+
+    def __enter__(self) -> Self:
+        Arriving.total_bytes += self._size_bytes
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        Arriving.total_bytes -= self._size_bytes
+
+    def grow(self, size_bytes: int) -> None:
+        self._size_bytes += size_bytes
+        Arriving.total_bytes += size_bytes
+
+
 async def read_json(
     scope: Scope, receive: Receive, limits: Limits
 ) -> tuple[dict[str, msgspec.Raw], int]:
@@ -57,7 +79,7 @@ async def read_json(
     encodings = []
     for name, value in scope["headers"]:
         if name == b"content-length" and value.isdigit() and float(value) > limits.max_body:
-            raise _too_large(limits)
+            raise _too_large(limits.max_body)
         if name == b"content-encoding" and value.lower() not in _NOT_PACKED:
             encodings.append(value.decode("latin-1").lower())
     if encodings:
@@ -72,7 +94,11 @@ async def read_json(
             f"The request body did not arrive within {limits.client_timeout:g} s. "
             "Send it again, or raise limits.client_timeout.",
         ) from None
-    return _fields_of(body.removeprefix(codecs.BOM_UTF8), limits), len(body)
+    if len(body) <= LARGE_BYTES:
+        return _fields_of(body, limits), len(body)
+    large_bytes.set(len(body))
+    with Arriving(len(body)):
+        return await if_large(_fields_of, body, limits), len(body)
 
 
 def _within(limits: Limits, receive: Receive) -> Receive:
@@ -84,23 +110,22 @@ def _within(limits: Limits, receive: Receive) -> Receive:
         message = await receive()
         received_bytes += len(message.get("body", b""))
         if received_bytes > limits.max_body:
-            raise _too_large(limits)
+            raise _too_large(limits.max_body)
         return message
 
     return counted
 
 
 async def _read(receive: Receive, limits: Limits) -> bytes:
-    global _arriving_bytes
     body = bytearray()
-    try:
+    with Arriving() as arriving:
         while (message := await receive())["type"] == "http.request":
             chunk: bytes = message.get("body", b"")
             if len(body) + len(chunk) > limits.max_body:
-                raise _too_large(limits)
+                raise _too_large(limits.max_body)
             if not message.get("more_body"):
                 return b"".join((body, chunk)) if body else chunk
-            if _arriving_bytes + len(chunk) > max(limits.max_queued_bytes, limits.max_body):
+            if Arriving.total_bytes + len(chunk) > max(limits.max_queued_bytes, limits.max_body):
                 raise GatewayError(
                     Code.QUEUE_FULL,
                     "Too many large requests are arriving at once. "
@@ -108,37 +133,50 @@ async def _read(receive: Receive, limits: Limits) -> bytes:
                     retry_seconds=1,
                 )
             body += chunk
-            _arriving_bytes += len(chunk)
+            arriving.grow(len(chunk))
         raise _bad_body("The connection closed before the request body was complete.")
-    finally:
-        _arriving_bytes -= len(body)
 
 
 def _fields_of(body: bytes, limits: Limits) -> dict[str, msgspec.Raw]:
-    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+    body = body.removeprefix(codecs.BOM_UTF8)
+    if len(body) <= LARGE_BYTES:
+        return _FIELDS.decode(_check(body, limits.max_body) or body)
+    if (values := count_values(body)) > MAX_VALUES:
         raise GatewayError(
             Code.REQUEST_TOO_LARGE,
             f"The request body has over {MAX_VALUES:,} commas and opening brackets. "
             "Split it into smaller requests.",
         )
+    if values > MANY_VALUES or len(body) > _CHECKED_HERE_BYTES:
+        body = apart(_check, body, limits.max_body) or body
+    else:
+        body = _check(body, limits.max_body) or body
+    return _FIELDS.decode(body)
+
+
+def _check(body: bytes, max_bytes: int) -> bytes | None:
+    """Refuse a body that could not be read. If its characters need mending, return it mended."""
+    mended = None
     try:
         # Raw fields are only skimmed. Decoding them once finds bad UTF-8 and numbers out of range.
         try:
             document = _VALUES.decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            body = with_whole_characters(body)
-            if len(body) > limits.max_body:
-                raise _too_large(limits) from None
-            document = _VALUES.decode(body)
+            mended = with_whole_characters(body)
+            if len(mended) > max_bytes:
+                raise _too_large(max_bytes) from None
+            document = _VALUES.decode(mended)
     except RecursionError:
         raise _too_deep() from None
     except msgspec.DecodeError as error:
         raise _bad_body(f"The request body is not valid JSON in UTF-8: {error}.") from None
     if not isinstance(document, dict):
         raise _bad_body('The request body must be a JSON object, such as {"model": ...}.')
+    if len(document) > MAX_FIELDS:
+        raise invalid("body", f"It has {len(document):,} fields; the limit is {MAX_FIELDS:,}.")
     if is_too_deep(document):
         raise _too_deep()
-    return _FIELDS.decode(body)
+    return mended
 
 
 def is_too_deep(document: object) -> bool:
@@ -159,10 +197,10 @@ def _too_deep() -> GatewayError:
     return _bad_body(f"The request body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
 
 
-def _too_large(limits: Limits) -> GatewayError:
+def _too_large(max_bytes: int) -> GatewayError:
     return GatewayError(
         Code.REQUEST_TOO_LARGE,
-        f"The request body is over {limits.max_body:,} bytes, packed or unpacked. "
+        f"The request body is over {max_bytes:,} bytes, packed or unpacked. "
         "Send less, or raise limits.max_body.",
     )
 
@@ -173,8 +211,10 @@ def invalid(param: str, problem: str) -> GatewayError:
 
 def parse(kind: type[T], fields: Mapping[str, Any]) -> T:
     """Read fields, each a plain value or still `Raw`, as a struct. Unknown ones are ignored."""
+    source = msgspec.json.encode(fields)
     try:
-        value: T = _decoder(kind).decode(msgspec.json.encode(fields))
+        large = len(source) > LARGE_BYTES
+        value: T = offload.decode(source, kind) if large else _decoder(kind).decode(source)
     except msgspec.DecodeError:
         value = decode_leniently(kind, msgspec.json.encode(with_no_limit(fields)))
     return value
@@ -196,7 +236,7 @@ def _is_unlimited(length: object) -> bool:
 def decode_leniently(kind: type[T], source: bytes | msgspec.Raw, param: str = "") -> T:
     """As `decode`, but "0.7" is a number, 100.0 a whole one, and "true" or 1 is true."""
     try:
-        value: T = _decoder(kind, strict=False).decode(source)
+        value: T = offload.decode(source, kind, strict=False)
     except msgspec.DecodeError as error:
         raise _explain(str(error), param) from None
     return value
@@ -205,7 +245,8 @@ def decode_leniently(kind: type[T], source: bytes | msgspec.Raw, param: str = ""
 def decode(kind: type[T], source: bytes | msgspec.Raw, param: str = "") -> T:
     """Read JSON that is known to be well formed. `param` is where in the request it was."""
     try:
-        value: T = _decoder(kind).decode(source)
+        large = len(source) > LARGE_BYTES
+        value: T = offload.decode(source, kind) if large else _decoder(kind).decode(source)
     except msgspec.DecodeError as error:
         raise _explain(str(error), param) from None
     return value

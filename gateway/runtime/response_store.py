@@ -4,11 +4,13 @@ The turns of a conversation repeat its items and its tools. So everything is kep
 where a response costs only what it adds, and where forgetting one response never breaks another.
 """
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
+from engines.offload import without_giving_way
 from gateway.config.schema import Limits
 
 _NODE_BYTES = 400  # A node's objects and its share of the tables, as tracemalloc counts them.
@@ -88,6 +90,8 @@ class ResponseStore:
     ) -> None:
         self._limits, self._clock = limits, clock
         self._by_key: dict[str, _KeyStore] = {}
+        self._lock = threading.RLock()
+        """A large request is read, and its response stored, in a thread."""
 
     @property
     def size_bytes(self) -> int:
@@ -106,31 +110,39 @@ class ResponseStore:
         size_bytes = sum(len(data) + _NODE_BYTES for data in (*fields, *items))
         if size_bytes > self._limits().max_stored_bytes:
             return False
-        own = self._by_key.setdefault(key, _KeyStore())
-        own.responses[id] = StoredResponse(output, self._clock(), own.hold(fields), own.hold(items))
-        self.trim()
-        return id in own.responses
+        for data in (*fields, *items):
+            hash(data)  # Bytes keep their hash, so the lock is held only briefly.
+        with without_giving_way(), self._lock:
+            own = self._by_key.setdefault(key, _KeyStore())
+            held = own.hold(fields), own.hold(items)
+            own.responses[id] = StoredResponse(output, self._clock(), *held)
+            self.trim()
+            return id in own.responses
 
     def get(self, key: str, id: str) -> StoredResponse | None:
         """This counts as a use. Another key's response is as absent as one that never was."""
-        own = self._by_key.get(key)
-        if own is None or id not in own.responses:
-            return None
-        own.responses.move_to_end(id)
-        own.responses[id].used = self._clock()
-        return own.responses[id]
+        with without_giving_way(), self._lock:
+            own = self._by_key.get(key)
+            if own is None or id not in own.responses:
+                return None
+            own.responses.move_to_end(id)
+            own.responses[id].used = self._clock()
+            return own.responses[id]
 
     def delete(self, key: str, id: str) -> None:
         """Its items stay for as long as a later response of its conversation does."""
-        self._by_key[key].forget(id)
+        with without_giving_way(), self._lock:
+            if self.get(key, id):
+                self._by_key[key].forget(id)
 
     def trim(self) -> None:
         """Apply the limits. The key that holds most gives way, so none can crowd the others out."""
         limits, stores = self._limits(), self._by_key.values()
         oldest_use = self._clock() - limits.max_stored_age
-        for own in stores:
-            while own.responses and next(iter(own.responses.values())).used < oldest_use:
-                own.forget(next(iter(own.responses)))
-        while self.size_bytes > limits.max_stored_bytes:
-            largest = max(stores, key=lambda own: own.size_bytes)
-            largest.forget(next(iter(largest.responses)))
+        with without_giving_way(), self._lock:
+            for own in stores:
+                while own.responses and next(iter(own.responses.values())).used < oldest_use:
+                    own.forget(next(iter(own.responses)))
+            while self.size_bytes > limits.max_stored_bytes:
+                largest = max(stores, key=lambda own: own.size_bytes)
+                largest.forget(next(iter(largest.responses)))

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct
 from msgspec.structs import replace
 
+from engines import offload
 from engines.templates.history import MEDIA
 from gateway.api.chat.forms import (
     TRANSLATED_FIELDS,
@@ -215,7 +216,7 @@ def _mend(message: Message) -> set[str]:
 def _as_object(arguments: str) -> str | None:
     """Engines and templates take only a JSON object. Some clients encode it twice."""
     try:
-        value: Any = msgspec.json.decode(arguments if arguments.strip() else "null")
+        value: Any = offload.decode(arguments if arguments.strip() else "null")
     except (msgspec.DecodeError, RecursionError):
         return None
     if isinstance(value, str):

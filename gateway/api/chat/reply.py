@@ -82,7 +82,7 @@ class ChoicesReply(Reply):
         return self._usage({index: finish for index, (_, finish) in enumerate(answers)})
 
 
-class Alternative(Struct):
+class Alternative(Struct, gc=False):
     token: str
     logprob: float
     bytes: list[int]

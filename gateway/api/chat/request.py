@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
+from engines import offload
 from engines.messages import Generation
 from engines.spec import Feature
 from gateway.api.chat.prompt import ChatPrompt, Messages
@@ -72,7 +73,7 @@ class ToolSelection(Struct, frozen=True):
     def strict(self) -> dict[str, dict[str, Any]]:
         """The parameters of each strict function."""
         return {
-            function.name: msgspec.json.decode(msgspec.json.encode(function.parameters))
+            function.name: offload.decode(msgspec.json.encode(function.parameters))
             for tool in self.tools
             if (function := tool.function) and function.strict
         }

@@ -11,6 +11,7 @@ from fastapi import Response as HttpResponse
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
+from engines.offload import expect, offload
 from gateway.api.chat.prompt import MAX_MESSAGES
 from gateway.api.responses.output import Response
 from gateway.api.validation import decode, invalid
@@ -69,12 +70,14 @@ def resolve(
             items.append((bytes(item), param))
     # A small request can refer to any amount, so what it amounts to has a request's limits.
     max_bytes = runtime.config.limits.max_body
-    if len(items) > MAX_MESSAGES or sum(len(item) for item, _ in items) > max_bytes:
+    size_bytes = sum(len(item) for item, _ in items)
+    if len(items) > MAX_MESSAGES or size_bytes > max_bytes:
         raise GatewayError(
             Code.REQUEST_TOO_LARGE,
             f"With the stored items that it refers to, the input has over {MAX_MESSAGES:,} items "
             f"or {max_bytes:,} bytes (limits.max_body). Send a shorter conversation.",
         )
+    expect(size_bytes)
     return items
 
 
@@ -99,9 +102,7 @@ def stored_router(runtime: Runtime) -> APIRouter:
         """A response that has ended."""
         if stream:
             raise invalid("stream", "Events are not stored. Ask for the whole response.")
-        found = find(request, id)
-        shared, own = (decode(dict[str, Raw], fields) for fields in found.fields())
-        return _json({**own, "output": [Raw(item) for item in found.output], **shared})
+        return await offload(_whole, find(request, id))
 
     @routes.delete("")
     async def delete_response(request: Request, id: str) -> HttpResponse:
@@ -119,20 +120,28 @@ def stored_router(runtime: Runtime) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
     ) -> HttpResponse:
         """The conversation before a response, a page at a time."""
-        found = find(request, id)
-        items = found.items()[: -len(found.output) or None]
-        ids = [decode(_Reference, item).id or f"item_{at}" for at, item in enumerate(items)]
-        if order == "desc":
-            ids, items = ids[::-1], items[::-1]
-        if after is not None and after not in ids:
-            raise invalid("after", "This response's input has no such item.")
-        start = 0 if after is None else len(ids) - ids[::-1].index(after)
-        page = list(map(_as_listed, ids[start : start + limit], items[start : start + limit]))
-        first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
-        bounds = {"first_id": first, "last_id": last, "has_more": start + limit < len(ids)}
-        return _json({"object": "list", "data": page, **bounds})
+        return await offload(_page, find(request, id), after, limit, order)
 
     return routes
+
+
+def _whole(found: StoredResponse) -> HttpResponse:
+    shared, own = (decode(dict[str, Raw], fields) for fields in found.fields())
+    return _json({**own, "output": [Raw(item) for item in found.output], **shared})
+
+
+def _page(found: StoredResponse, after: str | None, limit: int, order: str) -> HttpResponse:
+    items = found.items()[: -len(found.output) or None]
+    ids = [decode(_Reference, item).id or f"item_{at}" for at, item in enumerate(items)]
+    if order == "desc":
+        ids, items = ids[::-1], items[::-1]
+    if after is not None and after not in ids:
+        raise invalid("after", "This response's input has no such item.")
+    start = 0 if after is None else len(ids) - ids[::-1].index(after)
+    page = list(map(_as_listed, ids[start : start + limit], items[start : start + limit]))
+    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    bounds = {"first_id": first, "last_id": last, "has_more": start + limit < len(ids)}
+    return _json({"object": "list", "data": page, **bounds})
 
 
 def _as_listed(id: str, source: bytes) -> dict[str, Any]:
