@@ -1,5 +1,3 @@
-import os
-import subprocess
 from contextlib import contextmanager
 from functools import partial
 
@@ -8,7 +6,7 @@ import pytest
 from engines.spec import Feature
 from tests.conformance.case import CONTEXT, Case
 from tests.support import real
-from tests.support.tools import conda_tool, free_port, serving
+from tests.support.ollama import running_ollama
 
 FULL = [pytest.mark.full, pytest.mark.timeout(3600)]  # The first run compiles the engine.
 
@@ -49,37 +47,10 @@ def on_a_gpu(engine, folder):
 
 @contextmanager
 def ollama(folder, weights=None):
-    program, port = conda_tool("ollama==0.24.0 cpu*", "ollama"), free_port()
-    env = {
-        "PATH": os.environ["PATH"],
-        "HOME": str(folder),
-        "OLLAMA_HOST": f"127.0.0.1:{port}",
-        "OLLAMA_NO_CLOUD": "1",
-        "OLLAMA_CONTEXT_LENGTH": str(CONTEXT),
-    }
-    (folder / "Modelfile").write_text(
-        MODELFILE.replace("WEIGHTS", str(weights or real.smol_gguf()))
-    )
-    with serving([program, "serve"], port, folder / "ollama.log", env=env) as server:
-        subprocess.run([program, "create", "smol"], cwd=folder, env=env, check=True)
-        try:
-            yield {"engine": "openai", "url": f"http://127.0.0.1:{port}", "remote_model": "smol"}
-        finally:
-            server.terminate()  # Killed outright, it would leave its runner behind.
-            server.wait()
+    with running_ollama(folder, CONTEXT, smol=weights or real.smol_gguf()) as url:
+        yield {"engine": "openai", "url": url, "remote_model": "smol"}
 
 
-MODELFILE = '''FROM WEIGHTS
-PARAMETER num_thread 1
-TEMPLATE """<|im_start|>system
-You are a helpful assistant.{{ range .Tools }} You may call {{ .Function }}{{ end }}<|im_end|>
-{{ range .Messages }}<|im_start|>{{ .Role }}
-{{ .Content }}{{ if .ToolCalls }}<tool_call>{{ range .ToolCalls }}\
-{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\
-{{ end }}</tool_call>{{ end }}<|im_end|>
-{{ end }}<|im_start|>assistant
-"""
-'''
 OLLAMA_LACKS = {"count_tokens", "cached_tokens", "logit_bias", "metrics", "stop_string"}
 OLLAMA_LACKS |= {"repetition_penalty", "prompt_length", "top_k", Feature.COMPLETIONS}
 
