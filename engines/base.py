@@ -14,7 +14,16 @@ from typing import ClassVar
 
 from engines.errors import Refused, Unavailable
 from engines.fit import Budget, Device, Fit, NoFit
-from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
+from engines.messages import (
+    Delta,
+    Embeddings,
+    EngineMetrics,
+    Finish,
+    Generation,
+    Ranking,
+    Tokenization,
+    Tokens,
+)
 from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
 from engines.spec import Feature, Spec, Task
@@ -116,6 +125,14 @@ class Instance(ABC):
 
     async def count_tokens(self, request: Generation) -> int | None:
         """The length of the prompt with its template applied, or `None` if it cannot say."""
+        return None
+
+    async def tokenize(self, asked: Tokenization) -> Tokens | None:
+        """`None` if it cannot say."""
+        return None
+
+    async def detokenize(self, ids: list[int]) -> str | None:
+        """`None` if it cannot say."""
         return None
 
     async def render(self, request: Generation) -> str | None:

@@ -52,7 +52,7 @@ class ContextOverflow(Refused):
 
 
 class Unenforceable(Refused):
-    """This engine cannot hold an answer to the request's constraint. Another may."""
+    """This engine cannot do what is asked, such as hold to a constraint. Another may."""
 
 
 class Fault(EngineError):

@@ -44,6 +44,20 @@ class GrammarConstraint(Struct, frozen=True, tag=True):
 Constraint: TypeAlias = SchemaConstraint | ChoiceConstraint | RegexConstraint | GrammarConstraint
 
 
+class Infill(Struct, frozen=True):
+    """Makes a completion's prompt the text before a gap, which the answer is to fill."""
+
+    suffix: str
+    files: tuple[tuple[str, str], ...] = ()
+    """The name and text of other code that the model should see, the oldest first."""
+    may_cut: bool = False
+    """Leave out what does not fit the context."""
+    indent: int = 0
+    """End the answer at a line that is indented by less."""
+    seconds: float = 0.0
+    """If set, end it at the first line break that comes so long after its first token."""
+
+
 class Generation(Struct, frozen=True):
     """A request for one answer. The gateway serves `n` answers as `n` of these."""
 
@@ -54,6 +68,7 @@ class Generation(Struct, frozen=True):
     A value may be `msgspec.Raw`, except those of the sampling fields, `max_tokens` (the only
     spelling here), `stop` (a list), `logprobs`, `top_logprobs` and `tool_choice`. There are no
     nulls, no `model`, `n`, `stream` or `stream_options`, and no field that makes a `constraint`.
+    `echo` comes only with `logprobs`, and asks for the prompt's too, before the answer's.
     A trailing assistant message is a finished turn. Past reasoning is under both of its names.
     """
     prefix: str = ""
@@ -70,6 +85,24 @@ class Generation(Struct, frozen=True):
     """Ask the engine to count the prompt at the start of the answer, in `Delta.usage`."""
     seam: str = ""
     """A character that stands only inside quoted control tokens. An engine drops it if it can."""
+    infill: Infill | None = None
+    """`engines.infill` turns this into a plain prompt, so no adapter sees it."""
+
+
+class Tokenization(Struct, frozen=True):
+    """A request for the tokens of a prompt."""
+
+    request: Generation
+    add_special: bool = False
+    """Put the model's own tokens, such as BOS, around a text. A chat has its template's."""
+    spelt: bool = False
+
+
+class Tokens(Struct, frozen=True):
+    ids: list[int]
+    pieces: dict[int, bytes] = {}
+    """The bytes of each id, if they were to be `spelt`."""
+    context: int | None = None
 
 
 class ToolCallDelta(Struct, frozen=True):
@@ -121,6 +154,8 @@ class Finish(Struct, frozen=True, tag=True):
     usage: Usage | None = None
     stop: str | None = None
     """The stop string that ended the answer, if the engine says."""
+    truncated: bool = False
+    """Some of an `Infill`'s text was left out."""
 
 
 class Embeddings(Struct, frozen=True):

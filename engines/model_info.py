@@ -75,6 +75,8 @@ class ModelInfo:
     vision_problem: str | None = None
     """Why this variant cannot see, although the model or its folder suggests that it could."""
     chat_template: str | None = None
+    infill: bool = False
+    """Its vocabulary has the tokens for filling in the middle."""
     sampling: Mapping[str, int | float] = field(default_factory=dict)
     """The publisher's sampling defaults, under the API's names: `temperature`, `top_k`, ..."""
     pooling: str | None = None

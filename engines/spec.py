@@ -20,6 +20,8 @@ class Feature(StrEnum):
     LOGPROBS = "logprobs"
     COMPLETIONS = "completions"
     CONTINUATION = "continuation"
+    INFILL = "infill"
+    PROMPT_LOGPROBS = "prompt_logprobs"
 
 
 class Speculation(StrEnum):

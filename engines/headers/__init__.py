@@ -7,7 +7,7 @@ from engines.errors import BadSpec, BadWeights
 from engines.headers import files, folder_info, gguf_info
 from engines.headers.fields import Damaged, Fields
 from engines.model_info import Format, ModelInfo
-from engines.spec import Spec
+from engines.spec import Spec, Task
 from engines.weights import Weights, locate
 from engines.weights.quantisations import USUAL, bits_of
 
@@ -62,7 +62,8 @@ def _read_model_info(weights: Weights) -> ModelInfo:
         if "config.json" not in weights.files:
             raise Damaged("it is an adapter, not a model; name it under `lora`, beside its model")
         documents = files.documents(weights, folder_info.DOCUMENTS)
-        return folder_info.info_of(weights.identity, documents, files.safetensors_of(weights))
+        info = folder_info.info_of(weights.identity, documents, files.safetensors_of(weights))
+        return replace(info, infill=info.task is Task.CHAT and files.has_infill_tokens(weights))
     except Damaged as error:
         raise BadWeights(f"{weights.source} cannot be used: {error}.") from None
 

@@ -8,12 +8,14 @@ from typing import BinaryIO, TypeVar
 from engines.errors import BadWeights
 from engines.headers import gguf, safetensors
 from engines.headers.fields import Damaged
+from engines.infill_formats import SIGNS
 from engines.weights import Weights
 
 T = TypeVar("T")
 
 _READERS = 8
 _MOST_DOCUMENT_BYTES = 16 * 2**20  # a tokenizer_config.json with many added tokens has 1 or 2 MiB
+_ADDED_TOKENS_BYTES = 2**18  # room for a thousand; the vocabulary after them has megabytes
 
 
 def gguf_headers(weights: Weights) -> list[gguf.Header]:
@@ -43,6 +45,17 @@ def documents(weights: Weights, wanted: Iterable[str]) -> dict[str, object]:
         except (ValueError, RecursionError) as error:
             raise _unreadable(weights, name, f"it is not valid JSON ({error})") from None
     return found
+
+
+def has_infill_tokens(weights: Weights) -> bool:
+    """A folder's added tokens are at the start of its tokenizer.json."""
+
+    def has(file: BinaryIO, _: int) -> bool:
+        start = file.read(_ADDED_TOKENS_BYTES).decode(errors="replace")
+        return any(f'"{sign}"' in start or json.dumps(sign) in start for sign in SIGNS)
+
+    names = [name for name in ("tokenizer.json", "tokenizer_config.json") if name in weights.files]
+    return any(_read_each(weights, names[:1], has))
 
 
 def _text(file: BinaryIO, file_bytes: int) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 from engines.headers.fields import MOST_LAYERS, Damaged
+from engines.infill_formats import SIGNS
 
 # Each is several times what the largest published model needs.
 _MOST_HEADER_BYTES = 128 * 2**20
@@ -20,6 +21,10 @@ _MOST_KEPT_NUMBERS = 2**20
 # Over the network a read is a round trip, and a header with a large vocabulary is 6 to 12 MiB.
 _FIRST_READ_BYTES = 2**18
 _READ_BYTES = 8 * 2**20
+
+# As they stand in the file, each after its length.
+_INFILL_SIGNS = [struct.pack("<Q", len(sign)) + sign for sign in map(str.encode, SIGNS)]
+_MARGIN_BYTES = max(map(len, _INFILL_SIGNS))
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
@@ -51,6 +56,8 @@ class Skipped(NamedTuple):
     """Stands for an array that was too long to be worth keeping."""
 
     length: int
+    infill: bool = False
+    """One of its strings is a token that marks a gap to fill."""
 
 
 @dataclass(frozen=True)
@@ -132,14 +139,14 @@ class _Cursor:
             return self.text()
         if kind != _ARRAY:
             return self.unpack(_scalar(kind))[0]
-        kind, length = self.unpack("IQ")
+        (kind, length), infill = self.unpack("IQ"), False
         if kind == _STRING:
             self._strings += length
             if self._strings > _MOST_STRINGS:
                 raise Damaged(f"it claims {self._strings:,} strings")
             if whole:
                 return [self.text() for _ in range(length)]
-            self._skip_strings(length)
+            infill = self._skip_strings(length)
         elif whole:
             layout: Any = _scalar(kind)
             return memoryview(self.take(length * struct.calcsize(layout))).cast(layout)
@@ -149,18 +156,22 @@ class _Cursor:
             self._numbers += length
             return list(self.unpack(f"{length}{_scalar(kind)}"))
         self.take(0)  # checks that the array ended within the file
-        return Skipped(length)
+        return Skipped(length, infill)
 
-    def _skip_strings(self, count: int) -> None:
-        length_at = struct.Struct("<Q").unpack_from
-        buffer, at, last = self._buffer, self._at, len(self._buffer) - 8
+    def _skip_strings(self, count: int) -> bool:
+        """True if one is a sign of infilling. The margin keeps each whole within one buffer."""
+        length_at, found = struct.Struct("<Q").unpack_from, False
+        buffer, start, last = self._buffer, self._at, len(self._buffer) - _MARGIN_BYTES
+        at = start
         for _ in range(count):
             if at > last:
+                found = found or any(buffer.find(sign, start) >= 0 for sign in _INFILL_SIGNS)
                 self._at = at
                 self._refill(8)
-                buffer, at, last = self._buffer, self._at, len(self._buffer) - 8
+                buffer, start, at, last = self._buffer, 0, 0, len(self._buffer) - _MARGIN_BYTES
             at += 8 + length_at(buffer, at)[0]
         self._at = at
+        return found or any(buffer.find(sign, start, at) >= 0 for sign in _INFILL_SIGNS)
 
     def _refill(self, size: int) -> None:
         start = self.position

@@ -78,6 +78,7 @@ def info_of(identity: str, shards: Sequence[Header]) -> ModelInfo:
             general.text("tokenizer.chat_template"),
             general.text("tokenizer.chat_template.tool_use"),
         ),
+        infill=isinstance(tokens, Skipped) and tokens.infill,
         sampling=sampling_of(Fields(shards[0].metadata, "general.sampling.")),
         pooling=pooling,
         layers=gather_layers(sizes, caches, _LAYER, "_exps."),

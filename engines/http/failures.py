@@ -1,11 +1,14 @@
 """Turns a server's error, in whichever shape it came, into an `EngineError`."""
 
 import re
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 import msgspec
 
 from engines.errors import ContextOverflow, EngineError, Fault, Refused
+
+T = TypeVar("T")
 
 # Any other status is the fault of the engine or the gateway, such as a wrong key or model name.
 _REQUEST_AT_FAULT = {400, 413, 415, 422}
@@ -34,6 +37,16 @@ _CONTEXT = re.compile(
     r"(?:context length is(?: only)?|length of(?: only)?|max_seq_len|batch size:) (\d+)"
     r"|context size \((\d+)"
 )
+
+
+async def if_routed(call: Awaitable[T]) -> T | None:
+    """`None` if the server has no such route: a proxy before it may pass only /v1."""
+    try:
+        return await call
+    except Fault as error:
+        if error.status not in (403, 404, 405):
+            raise
+        return None
 
 
 def failure_of_reply(status: int, body: bytes) -> EngineError:

@@ -216,7 +216,9 @@ class StreamParser:
         logprobs = tuple(self._logprobs(choice.logprobs)) if choice.logprobs else ()
         message = choice.delta or choice.message
         if message is None:
-            return Delta(choice.text or "", logprobs=logprobs) if choice.text or logprobs else None
+            if not (choice.text or logprobs):
+                return None
+            return Delta(choice.text or "", "", (), logprobs, self._usage_so_far)
         text = message.content or choice.text or ""
         reasoning = message.reasoning or message.reasoning_content or ""
         if message.tool_calls:

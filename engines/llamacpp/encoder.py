@@ -24,7 +24,7 @@ from engines.headers.gguf import read_header
 from engines.http import EngineServer, plain
 from engines.http.stream import TokenCounts
 from engines.llamacpp.instance import LlamaCppInstance
-from engines.messages import Embeddings, Generation, Ranking, Usage
+from engines.messages import Embeddings, Generation, Ranking, Tokenization, Usage
 from engines.spec import Task
 
 Matrix: TypeAlias = NDArray[np.float32]
@@ -185,6 +185,12 @@ class EncoderInstance(LlamaCppInstance):
         if tokenizer and isinstance(prompt, str):
             return len(await asyncio.to_thread(tokenizer.text, prompt))
         return await super().count_tokens(request)
+
+    async def _ids(self, asked: Tokenization) -> list[int]:
+        if (tokenizer := self._encoder.tokenizer) is None:
+            return await super()._ids(asked)
+        ids = await asyncio.to_thread(tokenizer.text, asked.request.body["prompt"])
+        return ids if asked.add_special else ids[1:-1]
 
     async def control_tokens(self) -> list[str]:
         """`WordPiece` takes no text for one."""

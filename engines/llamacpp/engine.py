@@ -103,7 +103,12 @@ class LlamaCpp(Engine):
         if info.task is not Task.CHAT:
             return frozenset()
         sees = info.vision or Flags(spec.args).has(*projector.PROJECTOR_FLAGS)
-        conditional = {Feature.TOOLS: shows_tools(spec, info), Feature.VISION: sees}
+        conditional = {
+            Feature.TOOLS: shows_tools(spec, info),
+            Feature.VISION: sees,
+            Feature.INFILL: info.infill,
+            Feature.PROMPT_LOGPROBS: False,
+        }
         return frozenset(feature for feature in Feature if conditional.get(feature, True))
 
     def fit(self, spec: Spec, info: ModelInfo | None, budget: Budget) -> Fit | NoFit:

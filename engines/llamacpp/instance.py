@@ -21,6 +21,7 @@ from engines.http import (
     alternatives_wanted,
     plain,
 )
+from engines.http.failures import if_routed
 from engines.llamacpp import vocabulary
 from engines.llamacpp.parsers import LlamaCppParser, StoppingParser
 from engines.llamacpp.preamble import Preamble, PreambleFinder, tokenize
@@ -32,6 +33,8 @@ from engines.messages import (
     Finish,
     Generation,
     SchemaConstraint,
+    Tokenization,
+    Tokens,
     Usage,
 )
 
@@ -51,10 +54,6 @@ _MISFIT_PREFIX = "Failed to initialize samplers"
 
 class _Prompt(Struct):
     prompt: str
-
-
-class _Tokens(Struct):
-    tokens: list[int]
 
 
 class LlamaCppInstance(ServerInstance):
@@ -231,9 +230,24 @@ class LlamaCppInstance(ServerInstance):
             if not isinstance(prompt, str):
                 return len(prompt)
             if "<__media" not in prompt:  # An image's tokens are not known until it is encoded.
-                body = {"model": self.model, "content": prompt, "add_special": True}
-                return len((await self.client.call("/tokenize", body, _Tokens)).tokens)
+                ids = await vocabulary.encode(self.client, self.model, prompt, add_special=True)
+                return len(ids)
         return None
+
+    async def tokenize(self, asked: Tokenization) -> Tokens | None:
+        if (ids := await if_routed(self._ids(asked))) is None:
+            return None
+        return await vocabulary.spelt(self.client, self.model, ids) if asked.spelt else Tokens(ids)
+
+    async def detokenize(self, ids: list[int]) -> str | None:
+        return await if_routed(vocabulary.decode(self.client, self.model, ids))
+
+    async def _ids(self, asked: Tokenization) -> list[int]:
+        """A chat goes to the model as text, so its seams are among its tokens."""
+        request, is_chat = asked.request, asked.request.kind == "chat"
+        text, seam = await self._prompt(request), "" if is_chat else request.seam
+        add_special = is_chat or asked.add_special
+        return await vocabulary.encode(self.client, self.model, text, seam, add_special=add_special)
 
     async def render(self, request: Generation) -> str:
         return str(await self._prompt(request))

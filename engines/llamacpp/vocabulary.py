@@ -7,7 +7,8 @@ from msgspec import Struct
 from engines.constraints.compiler import Gbnf
 from engines.errors import Refused, Unenforceable
 from engines.http import HttpClient
-from engines.templates.control_tokens import is_markup
+from engines.messages import Tokens
+from engines.templates.control_tokens import drop_seams, is_markup
 
 _IDS_AT_ONCE = 16_384  # Their pieces take the event loop about 5 ms to sift.
 _ID = re.compile(r"<\[([0-9]{1,9})\]>")
@@ -26,12 +27,39 @@ class _Tokens(Struct):
     tokens: list[_Token]
 
 
+class _Ids(Struct):
+    tokens: list[int]
+
+
+class _Text(Struct):
+    content: str
+
+
 class _Ending(Struct):
     finish_reason: str
 
 
 class _Completion(Struct):
     choices: list[_Ending]
+
+
+async def encode(
+    client: HttpClient, model: str, text: str, seam: str = "", *, add_special: bool = False
+) -> list[int]:
+    body = {"model": model, "content": text, "add_special": add_special}
+    tokens = (await client.call("/tokenize", body, _Ids)).tokens
+    return await drop_seams(tokens, seam, lambda sample: encode(client, model, sample))
+
+
+async def spelt(client: HttpClient, model: str, ids: list[int]) -> Tokens:
+    tokens = await _tokens(client, model, list(set(ids)))
+    return Tokens(ids, {token.id: token.as_bytes() for token in tokens})
+
+
+async def decode(client: HttpClient, model: str, ids: list[int]) -> str:
+    if (size := await _vocabulary_size(client)) and max(ids, default=0) >= size:
+        raise Refused(f"`tokens` has a token id outside this model's 0 to {size - 1:,}.")
+    return (await client.call("/detokenize", {"model": model, "tokens": ids}, _Text)).content
 
 
 async def control_tokens(client: HttpClient, model: str) -> list[str]:

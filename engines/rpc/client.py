@@ -9,7 +9,16 @@ import msgspec
 from engines.base import Instance, Loaded
 from engines.errors import EngineError, Outage, Shortage
 from engines.http import CONTROL_SECONDS, HttpClient
-from engines.messages import Delta, Embeddings, EngineMetrics, Finish, Generation, Ranking
+from engines.messages import (
+    Delta,
+    Embeddings,
+    EngineMetrics,
+    Finish,
+    Generation,
+    Ranking,
+    Tokenization,
+    Tokens,
+)
 from engines.rpc.wire import Event, Failure, RerankInputs, Result
 
 T = TypeVar("T")
@@ -54,6 +63,12 @@ class RpcInstance(Instance):
 
     async def count_tokens(self, request: Generation) -> int | None:
         return await self._call("count", request, Result[int | None])
+
+    async def tokenize(self, asked: Tokenization) -> Tokens | None:
+        return await self._call("tokenize", asked, Result[Tokens | None])
+
+    async def detokenize(self, ids: list[int]) -> str | None:
+        return await self._call("detokenize", ids, Result[str | None])
 
     async def render(self, request: Generation) -> str | None:
         return await self._call("render", request, Result[str | None])

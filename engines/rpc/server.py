@@ -10,12 +10,13 @@ from aiohttp.typedefs import Middleware
 
 from engines.base import Instance
 from engines.errors import EngineError, Outage, Refused
-from engines.messages import Generation
+from engines.messages import Generation, Tokenization
 from engines.rpc.wire import EmbedInputs, Failure, RerankInputs, Result
 
 T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
+_METHODS = "embed|rerank|count|tokenize|detokenize|render|control|metrics|answers|loaded"
 
 
 class RpcServer:
@@ -26,9 +27,7 @@ class RpcServer:
         # No limit on a body's size: the gateway has applied its own.
         app = web.Application(middlewares=middlewares, client_max_size=0)
         app.router.add_post("/{key}/generate", self._generate)
-        app.router.add_post(
-            "/{key}/{method:embed|rerank|count|render|control|metrics|answers|loaded}", self._call
-        )
+        app.router.add_post(f"/{{key}}/{{method:{_METHODS}}}", self._call)
         app.router.add_get("/health", _health)
         # A closed connection cancels its handler, and so its job, even during the prompt.
         self.runner = web.AppRunner(
@@ -79,6 +78,10 @@ async def _invoke(instance: Instance, request: web.Request) -> object:
             return await instance.rerank(inputs.query, inputs.documents)
         case "count":
             return await instance.count_tokens(await _body(request, Generation))
+        case "tokenize":
+            return await instance.tokenize(await _body(request, Tokenization))
+        case "detokenize":
+            return await instance.detokenize(await _body(request, list[int]))
         case "render":
             return await instance.render(await _body(request, Generation))
         case "control":

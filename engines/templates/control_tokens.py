@@ -8,7 +8,7 @@ and copies it, it is taken out of the answer, so that quoted text comes back byt
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, AnyStr
 
@@ -53,7 +53,7 @@ class ControlTokens:
         if not any(next(_starts(sign, source), None) for sign in self.signs):
             return request
         texts, prefix = msgspec.json.decode(source)
-        seam = _unused_seam(source + msgspec.json.encode(request.constraint))
+        seam = unused_seam(source + msgspec.json.encode(request.constraint))
         seamed = {name: self._within(value, seam) for name, value in texts.items()}
         seamed_prefix = self._in_answer(prefix, seam)
         if seamed == texts and seamed_prefix == prefix:
@@ -116,6 +116,22 @@ def encode_apart(text: str, seam: str, encode: Callable[[str], list[int]]) -> li
     return tokens
 
 
+async def drop_seams(
+    tokens: list[int], seam: str, encode: Callable[[str], Awaitable[list[int]]]
+) -> list[int]:
+    """Take the tokens of a seam out of a text's, for a server that is asked once for them all."""
+    if not seam:
+        return tokens
+    word, seamed = await encode("a"), await encode(f"a{seam}")
+    run = seamed[len(word) :] if seamed[: len(word)] == word else []
+    kept: list[int] = []
+    for token in tokens:
+        kept.append(token)
+        if run and token == run[-1] and kept[-len(run) :] == run:
+            del kept[-len(run) :]
+    return kept
+
+
 def without_seams(delta: Delta, seam: str) -> Delta | None:
     """`None` if it held nothing else."""
     calls = [
@@ -135,7 +151,7 @@ def without_seams(delta: Delta, seam: str) -> Delta | None:
     return None if delta == Delta() else delta
 
 
-def _unused_seam(source: bytes) -> str:
+def unused_seam(source: bytes) -> str:
     """One that the request does not hold, so that each one in the answer is known to be ours."""
     source = source.lower()
     for seam in SEAMS:

@@ -104,6 +104,7 @@ class Vllm(Engine):
         conditional = {
             Feature.TOOLS: bool(parsed) or Flags(spec.args).has("--tool-call-parser"),
             Feature.VISION: info.vision,
+            Feature.INFILL: info.infill,
         }
         return frozenset(feature for feature in Feature if conditional.get(feature, True))
 

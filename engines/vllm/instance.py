@@ -11,7 +11,8 @@ from msgspec import Raw, Struct, structs
 from engines.constraints.compiler import as_gbnf
 from engines.errors import ContextOverflow, Fault, Unenforceable
 from engines.http import HttpResponse, ServerInstance, plain
-from engines.messages import Constraint, Generation, GrammarConstraint
+from engines.http.failures import if_routed
+from engines.messages import Constraint, Generation, GrammarConstraint, Tokenization, Tokens
 from engines.vllm.vocabulary import ExactPrompt, VllmTokenizer
 
 _STRUCTURED_OUTPUTS = (0, 11)  # The release that renamed `guided_grammar`.
@@ -94,6 +95,15 @@ class VllmInstance(ServerInstance):
             return overflow.prompt_tokens
         except Fault:  # A proxy before it may pass only /v1.
             return None
+
+    async def tokenize(self, asked: Tokenization) -> Tokens | None:
+        body, request = self.payload(asked.request), asked.request
+        if request.kind == "completion":
+            body["add_special_tokens"] = asked.add_special
+        return await if_routed(self._tokenizer.tokenize(body, request.seam, spelt=asked.spelt))
+
+    async def detokenize(self, ids: list[int]) -> str | None:
+        return await if_routed(self._tokenizer.text(ids))
 
     async def sleep(self) -> None:
         # Level 1 keeps the weights in RAM. After level 2, some releases wake to write gibberish.

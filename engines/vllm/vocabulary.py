@@ -1,5 +1,6 @@
 """vLLM's tokenizer, through its routes: prompts as text or as tokens, and the control tokens."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,20 +8,27 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from engines.errors import Fault
+from engines.errors import Fault, Unenforceable
 from engines.http import HttpClient, plain
-from engines.templates.control_tokens import is_markup
+from engines.messages import Tokens
+from engines.templates.control_tokens import drop_seams, is_markup
 
 _PROMPT_FIELDS = (
     *("model", "prompt", "messages", "tools"),
-    *("continue_final_message", "add_generation_prompt"),
+    *("continue_final_message", "add_generation_prompt", "add_special_tokens"),
 )
 _IDS_AT_ONCE = 16_384
 _MOST_IDS = 2**19  # Twice the largest vocabulary in use.
+# A byte-level vocabulary spells each byte as one visible character: itself, or the next from U+100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + at): byte for at, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))
+}
 
 
 class _Tokens(Struct):
     tokens: list[int]
+    token_strs: list[str] | None = None
 
 
 class _Text(Struct):
@@ -63,14 +71,25 @@ class VllmTokenizer:
 
     async def tokens(self, body: dict[str, Any], seam: str = "") -> list[int]:
         """The prompt of a request's body, less the tokens of its seams."""
+        return (await self.tokenize(body, seam)).ids
+
+    async def tokenize(
+        self, body: dict[str, Any], seam: str = "", *, spelt: bool = False
+    ) -> Tokens:
         asked = {name: body[name] for name in _PROMPT_FIELDS if name in body}
         if "messages" in body:
             asked["chat_template_kwargs"] = _variables(body)
-        tokens = (await self._client.call("/tokenize", asked, _Tokens)).tokens
-        if not seam:
-            return tokens
-        word, seamed = await self._encode("a"), await self._encode(f"a{seam}")
-        return _without(tokens, seamed[len(word) :]) if seamed[: len(word)] == word else tokens
+        reply = await self._client.call("/tokenize", asked | {"return_token_strs": spelt}, _Tokens)
+        pieces = {}
+        if spelt:
+            space = {"model": self._model, "prompt": "a a", "return_token_strs": True}
+            sample = await self._client.call("/tokenize", space, _Tokens)
+            if reply.token_strs is None or sample.token_strs is None:
+                raise Unenforceable("This vLLM is too old to spell out tokens. Upgrade it.")
+            byte_level = "Ġ" in "".join(sample.token_strs)
+            spellings = dict(zip(reply.tokens, reply.token_strs, strict=False))
+            pieces = {id: _bytes_of(text, byte_level=byte_level) for id, text in spellings.items()}
+        return Tokens(await drop_seams(reply.tokens, seam, self._encode), pieces)
 
     async def exact(self, body: dict[str, Any], seam: str) -> ExactPrompt | None:
         """`None` if the seams must stay: media have no tokens, and a proxy may pass only /v1."""
@@ -109,10 +128,11 @@ def _variables(body: dict[str, Any]) -> dict[str, Any]:
     return variables | dict(plain(body.get("chat_template_kwargs", {})))
 
 
-def _without(tokens: list[int], run: list[int]) -> list[int]:
-    kept: list[int] = []
-    for token in tokens:
-        kept.append(token)
-        if run and token == run[-1] and kept[-len(run) :] == run:
-            del kept[-len(run) :]
-    return kept
+def _bytes_of(spelling: str, *, byte_level: bool) -> bytes:
+    """vLLM gives a token as its vocabulary spells it. An added token is spelt as it is."""
+    if byte_level:
+        known = _BYTE_OF.keys() >= set(spelling)
+        return bytes(map(_BYTE_OF.__getitem__, spelling)) if known else spelling.encode()
+    if match := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+        return bytes.fromhex(match[1])
+    return spelling.replace("▁", " ").encode()

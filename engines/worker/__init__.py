@@ -22,7 +22,8 @@ def features(info: ModelInfo | None) -> frozenset[Feature]:
     from engines.templates.analysis import markup_of  # Jinja is slow to import.
 
     has_tools = info and info.chat_template and markup_of(info.chat_template).calls
-    return _ALWAYS | {Feature.TOOLS} if has_tools else _ALWAYS
+    conditional = {Feature.TOOLS: has_tools, Feature.INFILL: info and info.infill}
+    return _ALWAYS.union(feature for feature, has in conditional.items() if has)
 
 
 def require_chat(spec: Spec, info: ModelInfo) -> ModelInfo:

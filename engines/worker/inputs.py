@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from engines.errors import ContextOverflow, Refused
-from engines.messages import Generation
+from engines.messages import Generation, Tokenization, Tokens
 from engines.templates.calls import Tools
 from engines.templates.control_tokens import encode_apart, is_markup
 from engines.templates.markup import Markup, ReasoningState
@@ -28,6 +28,20 @@ class InputProcessor:
 
     def count(self, generation: Generation) -> int:
         return len(self._prompt(generation, read_request(generation))[0])
+
+    def tokenize(self, asked: Tokenization) -> Tokens:
+        generation, vocabulary = asked.request, self._vocabulary
+        if generation.kind == "chat":
+            ids = self._prompt(generation, read_request(generation))[0]
+        elif asked.add_special:
+            ids = self._encode(generation.body["prompt"], generation.seam)
+        else:
+            ids = encode_apart(generation.body["prompt"], generation.seam, vocabulary.encode)
+        return Tokens(ids, {id: vocabulary.bytes_of(id) for id in set(ids)} if asked.spelt else {})
+
+    def detokenize(self, ids: list[int]) -> str:
+        self._check_tokens(ids, "tokens")
+        return b"".join(map(self._vocabulary.bytes_of, ids)).decode(errors="replace")
 
     def render(self, generation: Generation) -> str:
         return self._render(read_request(generation))

@@ -12,7 +12,7 @@ from typing import Self, TypeAlias, TypeVar
 
 from engines.base import Instance, Loaded
 from engines.errors import EngineError, Fault
-from engines.messages import Delta, EngineMetrics, Finish, Generation
+from engines.messages import Delta, EngineMetrics, Finish, Generation, Tokenization, Tokens
 from engines.redaction import redacted
 from engines.worker.driver import Driver, GenerationJob, Step
 from engines.worker.inputs import InputProcessor
@@ -81,6 +81,12 @@ class DriverInstance(Instance):
 
     async def count_tokens(self, request: Generation) -> int:
         return await self._on_tokenizer_thread(self._inputs.count, request)
+
+    async def tokenize(self, asked: Tokenization) -> Tokens:
+        return await self._on_tokenizer_thread(self._inputs.tokenize, asked)
+
+    async def detokenize(self, ids: list[int]) -> str:
+        return await self._on_tokenizer_thread(self._inputs.detokenize, ids)
 
     async def render(self, request: Generation) -> str:
         return await self._on_tokenizer_thread(self._inputs.render, request)

@@ -84,7 +84,12 @@ def test_tools_are_a_feature_only_if_the_template_shows_them():
         spec = spec_of(real.llamacpp_variant(**settings))
         return LlamaCpp().features(spec, LlamaCpp().inspect(spec))
 
-    assert features() == set(Feature) - {Feature.TOOLS, Feature.VISION}
+    assert features() == set(Feature) - {
+        Feature.TOOLS,
+        Feature.VISION,
+        Feature.INFILL,
+        Feature.PROMPT_LOGPROBS,
+    }
     assert Feature.TOOLS in features(chat_template=str(real.tool_template()))
 
 
