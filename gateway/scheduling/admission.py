@@ -1,9 +1,16 @@
-"""Admits requests and bounds their wait. Each is dispatched or rejected exactly once."""
+"""Admits requests and bounds their wait. Each wait ends in one dispatch or one rejection."""
+
+from collections import Counter
+from collections.abc import Callable
+from operator import attrgetter
+
+from msgspec.structs import replace
 
 from gateway.errors import Code, GatewayError
 from gateway.scheduling.lifecycle import COMING_UP
 from gateway.scheduling.model import ModelState
-from gateway.scheduling.queue import Ticket
+from gateway.scheduling.pausing import note_pause
+from gateway.scheduling.queue import Flow, Ticket
 from gateway.scheduling.routing import RouteOptions
 from gateway.scheduling.state import SchedulerState
 from gateway.scheduling.types import Reject, Request, RequestId, Sample, State
@@ -44,21 +51,28 @@ class Admission:
         return first_with_need and not options.gears
 
     def enforce_limits(self, request: Request, now: float) -> None:
-        """Reject a new request if it has to wait and the queue is full."""
+        """If a new request has to wait and the queue is full, reject it or make room for it."""
         ticket = self._tickets.get(request.id)
         if ticket is None or ticket.slot or request.retry:
             return
         models, limits = self._state.models, self._state.limits
-        if sum(model.queue.length for model in models.values()) > limits.max_queued:
-            full = f"{limits.max_queued} requests may wait (`limits.max_queued`)"
-        elif sum(model.queue.size_bytes for model in models.values()) > limits.max_queued_bytes:
-            full = f"{limits.max_queued_bytes} bytes may wait (`limits.max_queued_bytes`)"
-        else:
-            return
-        message = f"The queue is full: {full}. Try again shortly."
-        retry_seconds = _retry_seconds(models[request.model], now)
-        error = GatewayError(Code.QUEUE_FULL, message, retry_seconds=retry_seconds)
-        self._reject(ticket, error, now)
+        while request.id in self._tickets:
+            flows = [flow for model in models.values() for flow in model.queue.flows.values()]
+            too_many_bytes = f"{limits.max_queued_bytes} bytes may wait (`limits.max_queued_bytes`)"
+            if request.size_bytes > limits.max_queued_bytes:
+                full, loser = too_many_bytes, ticket
+            elif sum(len(flow.tickets) for flow in flows) > limits.max_queued:
+                full = f"{limits.max_queued} requests may wait (`limits.max_queued`)"
+                loser = _first_to_go(flows, lambda flow: len(flow.tickets), ticket)
+            elif sum(flow.size_bytes for flow in flows) > limits.max_queued_bytes:
+                full, loser = too_many_bytes, _first_to_go(flows, attrgetter("size_bytes"), ticket)
+            else:
+                return
+            why = "" if loser is ticket else " This one gave way to a request with a better claim."
+            message = f"The queue is full: {full}.{why} Try again shortly."
+            retry_seconds = _retry_seconds(models[loser.request.model], now)
+            error = GatewayError(Code.QUEUE_FULL, message, retry_seconds=retry_seconds)
+            self._reject(loser, error, now)
 
     def release(self, request_id: RequestId, sample: Sample | None, now: float) -> bool:
         """True if it was the last request on a replica that is going down."""
@@ -74,17 +88,27 @@ class Admission:
 
     def paused(self, request_id: RequestId, sample: Sample | None, now: float) -> None:
         ticket = self._tickets[request_id]
-        self._state.models[ticket.request.model].requeue(ticket, sample, now)
+        model = self._state.models[ticket.request.model]
+        note_pause(model, ticket, sample, now)
+        model.requeue(ticket, sample, now)
+
+    def cannot_continue(self, request_id: RequestId, begins_again: bool) -> None:
+        ticket = self._tickets[request_id]
+        ticket.request = replace(ticket.request, pausable=begins_again, begins_again=begins_again)
+        ticket.pausable = begins_again
 
     def review(self, now: float) -> None:
         """After replicas have changed: dispatch what now can go, and reject what never will."""
+        max_wait = self._state.limits.max_wait_seconds
         for model in self._state.models.values():
             model.refresh()
             model.serve(now)
             for need, waiting in list(model.queue.by_need.items()):
                 if isinstance(error := model.options(need, now), GatewayError):
                     for ticket in list(waiting.tickets.values()):
-                        self._reject(ticket, error, now)
+                        # A paused answer outwaits a failed start, or another program's memory.
+                        if not (error.retry_seconds and now - ticket.paused_at < max_wait):
+                            self._reject(ticket, error, now)
 
     def is_stuck(self, name: str, now: float) -> bool:
         """True if any of the model's requests waits for something other than a slot."""
@@ -96,7 +120,7 @@ class Admission:
         max_wait = self._state.limits.max_wait_seconds
         for model in self._state.models.values():
             for waiting in list(model.queue.by_need.values()):
-                while waiting.tickets and now - (ticket := waiting.oldest()).arrived_at >= max_wait:
+                while (ticket := waiting.next_to_expire()) and now - ticket.arrived_at >= max_wait:
                     states = dict.fromkeys(f"{r.name} is {r.state}" for r in model.replicas)
                     error = GatewayError(
                         Code.QUEUE_TIMEOUT,
@@ -110,6 +134,18 @@ class Admission:
         del self._tickets[ticket.request.id]
         self._state.models[ticket.request.model].finish(ticket, None, now)
         self._state.effects.append(Reject(ticket.request.id, error))
+
+
+def _first_to_go(flows: list[Flow], size: Callable[[Flow], int], newcomer: Ticket) -> Ticket:
+    """Of the client that has most of the queue, the newest of the least urgent requests."""
+    shares = Counter[str]()
+    for flow in flows:
+        shares[flow.client] += size(flow)
+
+    def rank(flow: Flow) -> tuple[int, int, int, bool]:
+        return shares[flow.client], flow.priority, size(flow), newcomer.request.id in flow.tickets
+
+    return next(reversed(max(flows, key=rank).tickets.values()))
 
 
 def _retry_seconds(model: ModelState, now: float) -> float:
