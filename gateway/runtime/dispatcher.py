@@ -5,7 +5,7 @@ scheduler's state needs no lock.
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import TypeAlias
 
@@ -20,6 +20,7 @@ from gateway.scheduling.types import (
     Pause,
     Prepare,
     QueueLimits,
+    Reason,
     Reject,
     ReplicaId,
     Request,
@@ -33,6 +34,8 @@ from gateway.scheduling.types import (
 )
 
 EngineCommand: TypeAlias = Prepare | Start | Stop | Sleep | Wake
+Pauser: TypeAlias = Callable[[Reason], None]
+"""Begins to pause a request. It must not call the scheduler before it returns."""
 
 
 class Dispatcher:
@@ -45,11 +48,14 @@ class Dispatcher:
         self.refusal: GatewayError | None = None
         self._events = events
         self._waiting: dict[RequestId, asyncio.Future[Dispatch | Reject]] = {}
+        self._pausers: dict[RequestId, Pauser] = {}
 
-    async def acquire(self, request: Request) -> Dispatch:
+    async def acquire(self, request: Request, pause: Pauser) -> Dispatch:
         """Wait for a slot. Whatever happens next, `release` must follow."""
         if self.refusal:
             raise self.refusal
+        if request.pausable:
+            self._pausers[request.id] = pause
         effects = self.scheduler.submit(request, monotonic())
         if (
             len(effects) == 1
@@ -57,7 +63,16 @@ class Dispatcher:
             and only.request == request.id
         ):
             return only  # A slot was free, as it usually is.
-        future = self._waiting[request.id] = asyncio.get_running_loop().create_future()
+        return await self._wait(request.id, effects)
+
+    async def resume(self, request: RequestId, sample: Sample | None) -> Dispatch:
+        """Give up the slot of a request that has been paused, and wait for another."""
+        if self.refusal:
+            raise self.refusal
+        return await self._wait(request, self.scheduler.paused(request, sample, monotonic()))
+
+    async def _wait(self, request: RequestId, effects: list[Effect]) -> Dispatch:
+        future = self._waiting[request] = asyncio.get_running_loop().create_future()
         self.apply(effects)
         answer: Dispatch | Reject = await future
         if isinstance(answer, Reject):
@@ -69,6 +84,7 @@ class Dispatcher:
 
     def release(self, request: RequestId, sample: Sample | None = None) -> None:
         self._waiting.pop(request, None)
+        self._pausers.pop(request, None)
         self.apply(self.scheduler.release(request, sample, monotonic()))
 
     def replicas_of(self, model: str) -> list[Replica]:
@@ -87,7 +103,7 @@ class Dispatcher:
                     if future and not future.cancelled():
                         future.set_result(effect)
                 case Pause():
-                    raise NotImplementedError("The runtime submits no pausable request.")
+                    self._pausers[effect.request](effect.reason)
                 case Shift():
                     self._publish_shift(effect)
                 case Forget():

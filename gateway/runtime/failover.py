@@ -30,6 +30,10 @@ DEATH_NOTICE_SECONDS = 0.5  # a dying engine's socket closes a moment before its
 QUARANTINE_SECONDS = 600.0
 
 
+class CannotContinue(EngineError):
+    """This engine's prompt would not hold all of the answer so far. Another's may."""
+
+
 class _Record(NamedTuple):
     deaths: int
     guilty: bool
@@ -89,6 +93,7 @@ class Failover:
         self.needs = job.needs
         self.avoid: frozenset[ReplicaId] = frozenset()
         self.min_context = 0
+        self.pin = job.pin
         self._job, self._content = job, content
         self._scheduler, self._health = scheduler, health
         self._quarantine, self._events = quarantine, events
@@ -98,7 +103,7 @@ class Failover:
         self._lock: asyncio.Lock | None = None
 
     def eligible(self, needs: frozenset[Feature], min_context: int = 0) -> list[ReplicaId]:
-        model, pin = self._job.model, self._job.pin
+        model, pin = self._job.model, self.pin
         return self._scheduler.eligible(
             model.name, needs, adapter=model.adapter, pin=pin, min_context=min_context
         )
@@ -120,6 +125,15 @@ class Failover:
         if refusal := self._refusals.get(replica):
             raise refusal
 
+    def follow(self, replica: Replica, wants: frozenset[Feature]) -> None:
+        """The answer has begun there. Its headers have gone, so nothing more can be left out."""
+        self.needs |= {Feature.CONTINUATION} | (wants & replica.resolved.features)
+        self.stay_if_seeded(replica)
+
+    def stay_if_seeded(self, replica: Replica) -> None:
+        if self._job.seeded:
+            self.pin = replica.spec.variant
+
     async def failed(
         self, attempt: Attempt, error: EngineError, begun: bool, obstacle: str | None
     ) -> None:
@@ -133,6 +147,10 @@ class Failover:
             context = error.context or self._scheduler.context(attempt.replica.id)
             self.min_context = max(error.prompt_tokens or 0, context or 0) + 1
             self._try_the_others(attempt.replica, _too_long(attempt.replica, error, context))
+        elif isinstance(error, CannotContinue):
+            # An engine that has failed it is now a better hope than one that cannot go on.
+            self.avoid = frozenset({*self._refusals, attempt.replica.id})
+            self._try_the_others(attempt.replica, _cannot_continue())
         elif isinstance(error, Unenforceable) and not begun:
             self._try_the_others(attempt.replica, GatewayError(Code.INVALID_REQUEST, str(error)))
         elif isinstance(error, Refused):
@@ -163,10 +181,8 @@ class Failover:
             self._quarantine.remember(self._job, self._content, self._deaths, guilty=True)
             raise _failed(attempt, cause, f"engines have died {self._deaths} times on it", None)
 
-        if begun:
-            self.needs |= {Feature.CONTINUATION}
-            if not (obstacle or self.eligible(self.needs)):
-                obstacle = "no variant can continue an answer"
+        if begun and not (obstacle or self.eligible(self.needs)):
+            obstacle = "no variant can continue an answer"
         if self._faults >= MAX_FAULTS:
             obstacle = f"it has failed {self._faults} times"
         if obstacle:
@@ -202,6 +218,14 @@ def _failed(
         retry_seconds=retry_seconds,
         for_log=f"{what} {cause.for_log}",
     )
+
+
+def _cannot_continue() -> GatewayError:
+    message = (
+        "The answer was interrupted, and no variant can continue it from where it was, as when it "
+        "was still reasoning. Send the request again."
+    )
+    return GatewayError(Code.ENGINE_UNAVAILABLE, message, retry_seconds=1.0, for_log=message)
 
 
 def _too_long(replica: Replica, error: ContextOverflow, context: int | None) -> GatewayError:

@@ -17,6 +17,9 @@ from gateway.scheduling.types import Reject, Request, RequestId, Sample, State
 
 # OpenAI's SDKs ignore a Retry-After above a minute.
 MAX_RETRY_SECONDS = 60.0
+# In a full queue, each step of priority entitles a client to this many times the room. So high
+# priority is refused only once it has nearly all of it, and yet no client can shut another out.
+SHARE_PER_PRIORITY = 4
 
 
 class Admission:
@@ -107,7 +110,8 @@ class Admission:
                 if isinstance(error := model.options(need, now), GatewayError):
                     for ticket in list(waiting.tickets.values()):
                         # A paused answer outwaits a failed start, or another program's memory.
-                        if not (error.retry_seconds and now - ticket.paused_at < max_wait):
+                        lately = now - max(ticket.arrived_at, ticket.paused_at) < max_wait
+                        if not (ticket.request.resumed and error.retry_seconds and lately):
                             self._reject(ticket, error, now)
 
     def is_stuck(self, name: str, now: float) -> bool:
@@ -137,10 +141,10 @@ class Admission:
 
 
 def _first_to_go(flows: list[Flow], size: Callable[[Flow], int], newcomer: Ticket) -> Ticket:
-    """Of the client that has most of the queue, the newest of the least urgent requests."""
+    """Of the client that most exceeds its share, the newest of the least urgent requests."""
     shares = Counter[str]()
     for flow in flows:
-        shares[flow.client] += size(flow)
+        shares[flow.client] += size(flow) * SHARE_PER_PRIORITY**flow.priority
 
     def rank(flow: Flow) -> tuple[int, int, int, bool]:
         return shares[flow.client], flow.priority, size(flow), newcomer.request.id in flow.tickets

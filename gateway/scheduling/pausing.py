@@ -77,7 +77,7 @@ def can_move(ticket: Ticket, target: ReplicaState, now: float) -> bool:
     """True if it can be paused now, and go on at the target from where it is."""
     if not can_pause(ticket, now) or ticket.request.begins_again:
         return False
-    return can_serve(target, need_after_pause(ticket))
+    return target.id not in ticket.need.avoid and can_serve(target, need_after_pause(ticket))
 
 
 def need_after_pause(ticket: Ticket, *, begun: bool = True) -> Need:

@@ -10,6 +10,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from gateway.scheduling.eligibility import Need
 from gateway.scheduling.lifecycle import STARTABLE, Trigger
 from gateway.scheduling.pausing import (
     answer_seconds,
@@ -78,6 +79,10 @@ def _running_on(model: ModelState, replica: ReplicaState) -> list[Ticket]:
     return [t for t in model.running.values() if replica_of(t) is replica and not t.pausing]
 
 
+def _has_room(replica: ReplicaState) -> bool:
+    return has_slot(replica, pinned=True) and not replica.occupancy.cache_full
+
+
 def _newcomer(state: SchedulerState, replica: ReplicaState) -> ReplicaState | None:
     """The replica whose start waits for this one's memory, even if that is not why it drains."""
     if replica.pending_stop and replica.pending_stop.room_for is not None:
@@ -136,7 +141,7 @@ def _keeps_its_promises(ticket: Ticket, options: RouteOptions) -> bool:
 
 
 def _pays_to_move(ticket: Ticket, options: RouteOptions, remaining: float, now: float) -> bool:
-    targets = (gear for gear in options.gears if has_slot(gear, pinned=False))
+    targets = filter(_has_room, options.gears)
     return any(remaining > reread_seconds(ticket, target, now) for target in targets)
 
 
@@ -166,7 +171,7 @@ def _backfill(
         if all(candidate.name != replica.name for candidate in options.candidates):
             continue
         for ticket in waiting.first(BACKFILL_DEPTH):
-            if not has_slot(replica, pinned=False):
+            if not _has_room(replica):
                 return
             request = ticket.request
             tokens = min(request.max_tokens or math.inf, typical)
@@ -182,11 +187,13 @@ def _free_slots(model: ModelState, now: float) -> None:
     for flow in sorted(model.queue.flows.values(), key=attrgetter("priority")):
         if flow.priority >= least:
             return
-        for ticket in list(islice(flow.tickets.values(), len(model.running))):
-            if now - ticket.preempted_at < PREEMPT_AGAIN_SECONDS:
+        in_vain: set[Need] = set()
+        for ticket in islice(flow.tickets.values(), len(model.running)):
+            if ticket.need in in_vain or now - ticket.preempted_at < PREEMPT_AGAIN_SECONDS:
                 continue
             if (victim := _victim_for(model, ticket, now)) is None:
-                break
+                in_vain.add(ticket.need)
+                continue
             ticket.preempted_at = now
             model.queue.promote(ticket)
             model.pause(victim, URGENT)
@@ -194,9 +201,7 @@ def _free_slots(model: ModelState, now: float) -> None:
 
 def _victim_for(model: ModelState, ticket: Ticket, now: float) -> Ticket | None:
     options, priority = model.options(ticket.need, now), ticket.request.priority
-    if not isinstance(options, RouteOptions):
-        return None
-    if any(has_slot(gear, pinned=ticket.request.pin is not None) for gear in options.gears):
+    if not isinstance(options, RouteOptions) or any(map(_has_room, options.gears)):
         return None
     waited = now - ticket.arrived_at
     holders = [each for each in model.running.values() if replica_of(each) in options.gears]

@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from heapq import heapify, heappop, heappush, nsmallest
-from itertools import count
+from itertools import count, islice
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ from gateway.scheduling.types import Priority, Request, RequestId
 # A request is overtaken by at most this many from each client of the next higher priority: about
 # one batch, so that priority is felt and nobody starves.
 HEAD_START_TURNS = 16
+MAX_YIELD_TURNS = 64
 
 _FRONT = -1
 
@@ -27,6 +28,10 @@ class Ticket(Struct, eq=False):
     need: Need
     arrived_at: float
     turn: int = 0
+    first_turn: int = 0
+    """The turn that it was given on arrival, which it may since have traded."""
+    yield_turns: int = 0
+    """How many later requests of its flow may overtake it, since its prompt is long."""
     entry: int = -1
     """The number of its entry in its subqueue's heap. Any other entry for it is stale."""
     slot: tuple[ReplicaState, ClockMark] | None = None
@@ -111,14 +116,14 @@ class Queue:
         flow = self.flows.get(key)
         if request.resumed:
             # It goes before its equals, but must not take back the slot that it has given up.
-            following = next(iter(flow.tickets.values())).turn if flow else self._turn + 1
+            following = next(iter(flow.tickets.values())).first_turn if flow else self._turn + 1
             place = min(self._turn, following - 1) + head_start
         elif request.retry:
             place = _FRONT
         else:
             flow = flow or self.flows.setdefault(key, Flow(*key))
             ticket.turn = flow.last_turn = max(self._turn, flow.last_turn) + 1
-            flow.tickets[request.id] = ticket
+            ticket.first_turn, flow.tickets[request.id] = ticket.turn, ticket
             flow.size_bytes += request.size_bytes
             place = ticket.turn + head_start
         if (waiting := self.by_need.get(ticket.need)) is None:
@@ -160,7 +165,27 @@ class Queue:
 
     def in_order(self) -> list[tuple[Need, Subqueue]]:
         """The subqueues, by whose turn it is."""
+        for waiting in self.by_need.values():
+            self._trade_turns(waiting)
         return sorted(self.by_need.items(), key=lambda item: item[1].head()[:2])
+
+    def _trade_turns(self, waiting: Subqueue) -> None:
+        """Give a flow's next turn to its request that is due first. No other flow is affected."""
+        place, _, head = waiting.head()
+        request = head.request
+        if place <= _FRONT or request.retry or request.resumed:
+            return
+        best, flow = head, self.flows[request.client, request.priority]
+        for ticket in islice(flow.tickets.values(), MAX_YIELD_TURNS + 1):
+            if ticket.first_turn >= (due := best.first_turn + best.yield_turns):
+                break
+            if ticket.first_turn + ticket.yield_turns < due and ticket.need == head.need:
+                best = ticket
+        if best is not head:
+            head_start = place - head.turn
+            head.turn, best.turn = best.turn, head.turn
+            self._place(head, head.turn + head_start)
+            self._place(best, place)
 
     def _place(self, ticket: Ticket, place: int) -> None:
         ticket.entry = next(self._entries)
