@@ -55,7 +55,7 @@ class SharedCache:
         self._changed = asyncio.Event()
 
     async def generate(self, request: Generation) -> Events:
-        transcript = Transcript(request, 0, keeps_reasoning=True)
+        transcript = Transcript(request, 0)
         claim = _Claim(request)
         self._claims.append(claim)
         try:

@@ -15,7 +15,8 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from engines.errors import ContextOverflow, EngineError, Outage, Refused, Unenforceable
+from engines.errors import ContextOverflow, EngineError, Outage, Refused, Shortage, Unenforceable
+from engines.offload import if_large
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
 from gateway.runtime.events import EventBus, FailedOver
@@ -58,17 +59,18 @@ class Quarantine:
             return None
         return lock
 
-    def remember(self, job: Job, content: object, deaths: int, *, guilty: bool) -> None:
-        until = monotonic() + QUARANTINE_SECONDS
-        self._records[_fingerprint(job, content)] = _Record(deaths, guilty, until)
+    @property
+    def is_empty(self) -> bool:
+        return not self._records
 
-    def check(self, job: Job, content: object) -> int:
+    def remember(self, fingerprint: bytes, deaths: int, *, guilty: bool) -> None:
+        self._records[fingerprint] = _Record(deaths, guilty, monotonic() + QUARANTINE_SECONDS)
+
+    def check(self, fingerprint: bytes) -> int:
         """Refuse a guilty request. For any other, return how many engines have died on it."""
-        if not self._records:
-            return 0
         now = monotonic()
         self._records = {key: each for key, each in self._records.items() if each.until > now}
-        record = self._records.get(_fingerprint(job, content))
+        record = self._records.get(fingerprint)
         if record and record.guilty:
             message = (
                 f"Engines keep dying on this very request, so it is refused for another "
@@ -101,6 +103,11 @@ class Failover:
         self._refusals: dict[ReplicaId, GatewayError] = {}
         """From replicas that cannot take this request, though another might."""
         self._lock: asyncio.Lock | None = None
+        self._digest = b""
+
+    def begin_part(self) -> None:
+        """Each part of a batch has its own faults, and waits its turn like a new request."""
+        self.avoid, self._faults, self._deaths = frozenset(), 0, 0
 
     def eligible(self, needs: frozenset[Feature], min_context: int = 0) -> list[ReplicaId]:
         model, pin = self._job.model, self.pin
@@ -110,7 +117,8 @@ class Failover:
 
     async def enter_quarantine(self) -> None:
         """Refuse a guilty request, and make a suspect wait for the others. The rest pass."""
-        self._deaths = max(self._deaths, self._quarantine.check(self._job, self._content))
+        if not self._quarantine.is_empty:
+            self._deaths = max(self._deaths, self._quarantine.check(await self._fingerprint()))
         if self._deaths:
             timeout_seconds = self._scheduler.limits.max_wait_seconds
             self._lock = await self._quarantine.lock(self._job, timeout_seconds)
@@ -142,6 +150,9 @@ class Failover:
         `begun` is true if part of the answer has been sent. `obstacle` says why no engine could
         continue from it.
         """
+        if isinstance(error, Shortage):
+            cause = str(error)
+            raise GatewayError(Code.ENGINE_UNAVAILABLE, cause, retry_seconds=1.0, for_log=cause)
         self.avoid |= {attempt.replica.id}
         if isinstance(error, ContextOverflow):
             context = error.context or self._scheduler.context(attempt.replica.id)
@@ -157,6 +168,10 @@ class Failover:
             raise GatewayError(Code.INVALID_REQUEST, str(error))
         else:
             await self._faulted(attempt, error, begun, obstacle)
+
+    async def _fingerprint(self) -> bytes:
+        self._digest = self._digest or await if_large(_digest_of, self._job, self._content)
+        return self._digest
 
     def _try_the_others(self, replica: Replica, refusal: GatewayError) -> None:
         self._refusals[replica.id] = refusal
@@ -178,7 +193,7 @@ class Failover:
         elif self._deaths >= MAX_FAULTS or (
             self._deaths > 1 and (run.running_at_loss == 1 or not attempt.first_event)
         ):
-            self._quarantine.remember(self._job, self._content, self._deaths, guilty=True)
+            self._quarantine.remember(await self._fingerprint(), self._deaths, guilty=True)
             raise _failed(attempt, cause, f"engines have died {self._deaths} times on it", None)
 
         if begun and not (obstacle or self.eligible(self.needs)):
@@ -187,7 +202,7 @@ class Failover:
             obstacle = f"it has failed {self._faults} times"
         if obstacle:
             if self._deaths:
-                self._quarantine.remember(self._job, self._content, self._deaths, guilty=False)
+                self._quarantine.remember(await self._fingerprint(), self._deaths, guilty=False)
             raise _failed(attempt, cause, obstacle, retry_seconds=1.0)
         self._events.publish(
             FailedOver(
@@ -201,7 +216,7 @@ class Failover:
         )
 
 
-def _fingerprint(job: Job, content: object) -> bytes:
+def _digest_of(job: Job, content: object) -> bytes:
     return hashlib.sha256(msgspec.json.encode([job.model.name, content])).digest()
 
 

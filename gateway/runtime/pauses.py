@@ -7,14 +7,16 @@ is thrown away, so the transcript is all that there is to carry over.
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from time import monotonic
 
-from engines.errors import ContextOverflow
+from engines.errors import ContextOverflow, EngineError
 from engines.messages import Delta, Finish, Generation
 from engines.transcript import Diverged, Events, Transcript
+from gateway.runtime.events import Paused, Resumed
 from gateway.runtime.failover import CannotContinue
 from gateway.runtime.prompts import Prompter
-from gateway.runtime.request import Answer, Attempt
-from gateway.scheduling.types import Reason
+from gateway.runtime.request import Answer, Attempt, Job
+from gateway.scheduling.types import Reason, Sample
 
 # A prompt that ends inside a word, or in a space, is tokenised as no model would write it. So a
 # pause waits this long for the next word: a few tokens, on all but the slowest engines.
@@ -63,9 +65,49 @@ class PendingPause:
 
 async def can_go_on(transcript: Transcript, engine: Prompter) -> bool:
     """True if the engine that is writing an answer could continue it, so that one surely can."""
-    if transcript.obstacle or not await engine.can_continue(transcript.with_prefix):
-        return False
-    return not transcript.obstacle  # A call may have begun meanwhile.
+    with suppress(EngineError):
+        if not transcript.obstacle and await engine.can_continue(transcript.with_prefix):
+            return not transcript.obstacle  # A call may have begun meanwhile.
+    return False
+
+
+def sample_of(answer: Answer, attempt: Attempt, earlier_tokens: int) -> Sample | None:
+    """What a paused attempt has added. No engine has counted it, so no speed is learnt."""
+    if answer.begins_again or attempt.first_event is None:
+        return None
+    return Sample(
+        prompt_tokens=attempt.watch.prompt_tokens,
+        cached_tokens=0,
+        output_tokens=max(1, answer.transcript.tokens - earlier_tokens),
+        first_token_seconds=attempt.first_event - attempt.began,
+        total_seconds=0.0,
+    )
+
+
+def paused_event(job: Job, answer: Answer, attempt: Attempt) -> Paused:
+    assert attempt.pause
+    spec = attempt.replica.spec
+    return Paused(
+        id=job.id,
+        model=spec.model,
+        variant=spec.variant,
+        engine=spec.engine,
+        reason=attempt.pause.reason,
+        output_tokens=answer.transcript.tokens,
+    )
+
+
+def resumed_event(job: Job, answer: Answer, attempt: Attempt) -> Resumed:
+    assert answer.paused_on and answer.paused_at
+    spec = attempt.replica.spec
+    return Resumed(
+        id=job.id,
+        model=spec.model,
+        variant=spec.variant,
+        engine=spec.engine,
+        source=answer.paused_on.spec.variant,
+        seconds=monotonic() - answer.paused_at,
+    )
 
 
 async def rest_of(

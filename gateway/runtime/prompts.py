@@ -122,6 +122,25 @@ class Prompter:
             request = replace(request, body=request.body | {"prompt": prompt})
         return await self._instance.count_tokens(request)
 
+    async def can_continue(self, request: Generation) -> bool:
+        """True if the engine's prompt holds all of the answer so far, and leaves it open.
+
+        A server that cannot show its prompt is taken at the word of its `supports`.
+        """
+
+        async def is_open(fitted: Generation) -> bool:
+            if (prompt := await self._instance.render(fitted)) is None:
+                return True
+            last = fitted.prefix or fitted.reasoning
+            return prompt.rstrip().endswith(last.strip()) and fitted.reasoning.strip() in prompt
+
+        try:
+            return request.kind == "completion" or await self._send(request, is_open)
+        except (Outage, ContextOverflow):
+            raise
+        except EngineError:
+            return False
+
     async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
         return await self._instance.embed(await self._seamed(inputs))
 
@@ -132,7 +151,8 @@ class Prompter:
     def _kind(self, request: Generation) -> ChatKind:
         """A plain history may not stay so once it is cut, continued, or has its media moved."""
         job = self._job
-        plain = job.outline.plain and not (job.outline.media or job.truncation or request.prefix)
+        changed = job.outline.media or job.truncation or request.prefix or request.reasoning
+        plain = job.outline.plain and not changed
         return "tools" in request.body and not self.tools_dropped, plain
 
     def _is_fit(self, request: Generation) -> bool:
@@ -194,7 +214,7 @@ class Prompter:
             await self.learn(request)
         source = Raw(msgspec.json.encode(request.body["messages"]))
         needed, tried = self._rules.repairs[self._kind(request)], []
-        if request.prefix and needed & Repair.JOIN_ASSISTANT:
+        if (request.prefix or request.reasoning) and needed & Repair.JOIN_ASSISTANT:
             needed |= Repair.USER_LAST  # The engine adds the prefix as one more message.
         async for messages in self._with_media(source):
             for repairs in (needed, needed | _STRICT):

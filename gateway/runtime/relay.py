@@ -2,19 +2,19 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
 from time import monotonic
-from typing import Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from engines.constraints.checked import checked
-from engines.errors import EngineError, Outage
+from engines.errors import EngineError, Fault, Outage
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Usage
 from engines.spec import Feature
-from engines.transcript import Transcript
+from engines.transcript import Events, Transcript, is_continuable
 from engines.truncation import Truncator
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError, drop_tracebacks
@@ -22,11 +22,20 @@ from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus, Served
 from gateway.runtime.failover import Failover, Quarantine
 from gateway.runtime.health import HealthMonitor
+from gateway.runtime.pauses import (
+    PauseReached,
+    PendingPause,
+    can_go_on,
+    paused_event,
+    rest_of,
+    resumed_event,
+    sample_of,
+)
 from gateway.runtime.prompts import Prompter, PromptRules
 from gateway.runtime.quota import CUT_SHORT, Meter, QuotaSpent, batch_tokens
 from gateway.runtime.replica import EngineRun
-from gateway.runtime.request import Attempt, Job, Route
-from gateway.scheduling.types import Request, RequestId, Role, Sample
+from gateway.runtime.request import Answer, Attempt, Job, Route
+from gateway.scheduling.types import Reason, Request, RequestId, Role, Sample
 
 T = TypeVar("T")
 
@@ -47,12 +56,15 @@ class RequestContext:
         failover: Failover,
         dispatcher: Dispatcher,
         events: EventBus,
+        config: Callable[[], Config],
     ) -> None:
         self.usage = Usage(0)
+        self.answer: Answer | None = None
+        """Set if it is a generation."""
         self.meter: Meter | None = None
         """Set if it is charged to a quota."""
         self._job, self._max_tokens, self._failover = job, max_tokens, failover
-        self._dispatcher, self._events = dispatcher, events
+        self._dispatcher, self._events, self._config = dispatcher, events, config
         self._arrived = monotonic()
         self._wait_seconds = 0.0
         self._first_token_seconds: float | None = None
@@ -60,6 +72,9 @@ class RequestContext:
         self._request: RequestId | None = None
         self._attempt: Attempt | None = None
         self._prompter: Prompter | None = None
+        self._pausing: asyncio.Task[None] | None = None
+        self._paused_sample: Sample | None = None
+        self._sent_tokens = 0
         self._wants: frozenset[Feature] = frozenset()
         if job.tools_optional or job.outline.media:
             self._weigh_wants(job.wants)
@@ -68,12 +83,18 @@ class RequestContext:
         return self
 
     async def acquire(self, sent_tokens: int = 0) -> Attempt:
-        """Wait for a slot. After a failover, the tokens already sent count as prompt."""
+        """Wait for a slot. After a failover or a pause, the tokens already sent count as prompt."""
         prompt_tokens, queued = self._job.prompt_tokens + sent_tokens, monotonic()
+        self._sent_tokens = sent_tokens
         try:
-            await self._failover.enter_quarantine()
+            if self._request is None:
+                await self._failover.enter_quarantine()
             while True:
-                dispatch = await self._dispatcher.acquire(self._next_request(prompt_tokens))
+                if self._request is None:
+                    request = self._next_request(prompt_tokens)
+                    dispatch = await self._dispatcher.acquire(request, self._pause)
+                else:
+                    dispatch = await self._dispatcher.resume(self._request, self._paused_sample)
                 replica = self._dispatcher.replicas.get(dispatch.replica)
                 if replica and replica.run and not replica.run.lost.is_set():
                     break
@@ -84,6 +105,9 @@ class RequestContext:
         self._failover.check_refused(replica.id)
         if self.meter:
             self.meter.start()
+        answer = self.answer
+        if answer and answer.continuable and Feature.CONTINUATION not in replica.resolved.features:
+            self._cannot_continue(answer, dispatch.request)
         media = bool(self._job.outline.media) and Feature.VISION in replica.resolved.features
         watch = replica.run.stalls.begin(prompt_tokens, media=media)
         self._attempt = Attempt(replica, replica.run, dispatch, watch, monotonic())
@@ -104,8 +128,10 @@ class RequestContext:
         """It cuts a long input if the client has asked for that."""
         if self._job.truncation is None or self._attempt is None:
             return prompter
-        context = self._dispatcher.scheduler.context(self._attempt.replica.id)
-        return Truncator(prompter, self._job.truncation, context)
+        return Truncator(prompter, self._job.truncation, self.context_of(self._attempt))
+
+    def context_of(self, attempt: Attempt) -> int | None:
+        return self._dispatcher.scheduler.context(attempt.replica.id)
 
     def answering(self, attempt: Attempt) -> Route:
         """Call when the engine has produced its first event."""
@@ -115,6 +141,9 @@ class RequestContext:
             self._first_token_seconds = attempt.first_event - self._arrived
             self._prompt_seconds = attempt.first_event - attempt.began
         self._failover.leave_quarantine()
+        if self.answer and self.answer.paused_at:
+            self._events.publish(resumed_event(self._job, self.answer, attempt))
+            self.answer.paused_at = None
         assert self._prompter is not None
         return Route(
             attempt.replica.spec.variant,
@@ -146,10 +175,52 @@ class RequestContext:
     ) -> None:
         """Free the slot if the request may try again, else raise the error for the client."""
         drop_tracebacks(error)
-        if begun:  # The headers have gone, so nothing more can be left out.
-            self._failover.needs |= self._wants & attempt.replica.resolved.features
+        if begun:
+            self._failover.follow(attempt.replica, self._wants)
         await self._failover.failed(attempt, error, begun, obstacle)
         self._release()
+
+    def paused(self, answer: Answer, attempt: Attempt) -> None:
+        """The attempt has ended for a pause. The next `acquire` gives up its slot."""
+        if self._request is None:
+            return  # That was done while it waited for its client.
+        transcript = answer.transcript
+        if answer.restartable and answer.begins_again:
+            transcript.clear()
+        if transcript.tokens:
+            self._failover.follow(attempt.replica, self._wants)
+        self._failover.stay_if_seeded(attempt.replica)
+        answer.paused_on, answer.paused_at = attempt.replica, monotonic()
+        answer.longest_context = max(answer.longest_context, self.context_of(attempt) or 0)
+        self._paused_sample = sample_of(answer, attempt, self._sent_tokens)
+        self._events.publish(paused_event(self._job, answer, attempt))
+        self._end_attempt()
+
+    def _pause(self, reason: Reason) -> None:
+        self._pausing = asyncio.create_task(self._take_off_engine(reason))
+
+    async def _take_off_engine(self, reason: Reason) -> None:
+        answer, attempt, prompter = self.answer, self._attempt, self._prompter
+        assert answer and attempt
+        transcript = answer.transcript
+        keeps_text = bool(attempt.first_event and transcript.tokens) and not (
+            answer.restartable and answer.begins_again
+        )
+        if not self._config().server.continue_streams or (
+            keeps_text and not (prompter and await can_go_on(transcript, prompter))
+        ):
+            self._cannot_continue(answer, attempt.dispatch.request)
+        elif await PendingPause(reason, transcript).stop(attempt, keeps_text=keeps_text):
+            # No slot is kept for a client that is not reading. It queues again once it is.
+            self.paused(answer, attempt)
+            self._release()
+
+    def _cannot_continue(self, answer: Answer, request: RequestId) -> None:
+        answer.continuable = False
+        self._dispatcher.scheduler.cannot_continue(request, begins_again=self._is_pausable(answer))
+
+    def _is_pausable(self, answer: Answer) -> bool:
+        return (answer.continuable or answer.restartable) and self._config().server.continue_streams
 
     def _weigh_wants(self, wants: frozenset[Feature]) -> None:
         """With no fallback to keep the prompt from, it waits for a variant that has them."""
@@ -163,7 +234,8 @@ class RequestContext:
                 failover.needs |= {want}
 
     def _next_request(self, prompt_tokens: int) -> Request:
-        job, failover = self._job, self._failover
+        job, failover, answer = self._job, self._failover, self.answer
+        resumed = answer is not None and answer.paused_on is not None
         self._request = next(_request_ids)
         return Request(
             id=self._request,
@@ -174,9 +246,13 @@ class RequestContext:
             needs=failover.needs,
             wants=self._wants,
             adapter=job.model.adapter,
-            pin=job.pin,
+            pin=failover.pin,
             avoid=failover.avoid,
-            retry=bool(failover.avoid),
+            retry=resumed or bool(failover.avoid),
+            pausable=answer is not None and self._is_pausable(answer),
+            begins_again=answer is not None and answer.begins_again,
+            seeded=job.seeded,
+            resumed=resumed,
             conversation=job.conversation,
             side_task=job.side_task,
             priority=job.priority,
@@ -184,13 +260,19 @@ class RequestContext:
             size_bytes=job.size_bytes,
         )
 
-    def _release(self, sample: Sample | None = None) -> None:
+    def _end_attempt(self) -> None:
         if attempt := self._attempt:
             attempt.run.stalls.end(attempt.watch)
+        if pausing := self._pausing:
+            self._pausing = None
+            pausing.cancel()
+        self._failover.leave_quarantine()
+
+    def _release(self, sample: Sample | None = None) -> None:
+        self._end_attempt()
         if (request := self._request) is not None:
             self._request = None
             self._dispatcher.release(request, sample)
-        self._failover.leave_quarantine()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._release()
@@ -234,48 +316,61 @@ class Relay:
         self._config = config
         self._quarantine = Quarantine()
 
-    async def stream(
-        self, job: Job, request: Generation, emit: Emit, *, restartable: bool = False
-    ) -> Finish:
-        """Emit a `Route` and then the deltas, and likewise for each engine after a failover.
+    def stream(self, job: Job, request: Generation, emit: Emit) -> Coroutine[Any, Any, Finish]:
+        """Emit a `Route` and then the deltas, and likewise after each failover or pause."""
+        return self._answer(job, _new_answer(job, request, restartable=False), emit)
 
-        The next engine continues the answer or, if `restartable`, begins it again.
-        """
+    async def complete(self, job: Job, request: Generation) -> tuple[Route, list[Delta], Finish]:
+        answer = _new_answer(job, request, restartable=True)
+        routes: list[Route] = []
+        deltas: list[Delta] = []
+
+        async def collect(event: Route | Delta) -> None:
+            if isinstance(event, Delta):
+                deltas.append(event)
+                return
+            routes.append(event)
+            if not answer.transcript.tokens:
+                deltas.clear()
+
+        finish = await self._answer(job, answer, collect)
+        return routes[-1], deltas, finish
+
+    async def _answer(self, job: Job, answer: Answer, emit: Emit) -> Finish:
+        transcript = answer.transcript
+        request = transcript.request
         with self._context(job, request, request.body.get("max_tokens")) as context:
+            context.answer = answer
             if job.quota:
                 context.meter = Meter(job.quota, job.prompt_tokens)
-                request, emit = replace(request, early_usage=True), context.meter.counting(emit)
-            transcript = Transcript(request, job.prompt_tokens)
+                transcript.request = replace(request, early_usage=True)
+                emit = context.meter.counting(emit)
             try:
                 while True:
                     attempt = await context.acquire(transcript.tokens)
+                    replayed = answer.seeded and transcript.tokens  # Its timing would mislead.
                     try:
-                        finish = await _generate(context, attempt, transcript, emit)
+                        finish = await _generate(context, attempt, answer, emit)
+                    except PauseReached as pause:
+                        drop_tracebacks(pause)
+                        context.paused(answer, attempt)
                     except EngineError as error:
-                        if restartable:
-                            transcript = Transcript(request, job.prompt_tokens)
+                        if answer.restartable and isinstance(error, Fault):
+                            transcript.clear()
                         begun = transcript.tokens > 0
                         obstacle = self._obstacle(transcript) if begun else None
                         await context.failed(attempt, error, begun, obstacle)
                     else:
-                        context.succeeded(attempt, finish.usage)
+                        context.succeeded(attempt, None if replayed else finish.usage)
                         return transcript.settle(finish)
             except QuotaSpent as spent:
                 return Finish("length", spent.usage)
+            except GatewayError as error:
+                if error.code is not Code.CONTEXT_LENGTH_EXCEEDED or not transcript.tokens:
+                    raise
+                return transcript.settle(Finish("length"))  # The answer has filled every context.
             finally:
                 context.usage = transcript.usage
-
-    async def complete(self, job: Job, request: Generation) -> tuple[Route, list[Delta], Finish]:
-        answers: list[tuple[Route, list[Delta]]] = []
-
-        async def collect(event: Route | Delta) -> None:
-            if isinstance(event, Delta):
-                answers[-1][1].append(event)
-            else:
-                answers.append((event, []))
-
-        finish = await self.stream(job, request, collect, restartable=True)
-        return *answers[-1], finish
 
     async def embed(self, job: Job, inputs: Sequence[str | list[int]]) -> tuple[Route, Embeddings]:
         with self._context(job, inputs, max_tokens=1) as context:
@@ -300,33 +395,45 @@ class Relay:
     def _context(self, job: Job, content: object, max_tokens: int | None) -> RequestContext:
         scheduler, events = self._dispatcher.scheduler, self._events
         failover = Failover(job, content, scheduler, self._health, self._quarantine, events)
-        return RequestContext(job, max_tokens, failover, self._dispatcher, events)
+        return RequestContext(job, max_tokens, failover, self._dispatcher, events, self._config)
 
     def _obstacle(self, transcript: Transcript) -> str | None:
         allowed = self._config().server.continue_streams
         return transcript.obstacle if allowed else "server.continue_streams is off"
 
 
+def _new_answer(job: Job, request: Generation, *, restartable: bool) -> Answer:
+    # A stated limit on the prompt's length would count the answer so far, and cut more for it.
+    limited = job.truncation and job.truncation.prompt_tokens
+    able = Feature.CONTINUATION in job.model.features and is_continuable(request) and not limited
+    return Answer(Transcript(request, job.prompt_tokens), restartable, job.seeded, able)
+
+
 async def _generate(
-    context: RequestContext, attempt: Attempt, transcript: Transcript, emit: Emit
+    context: RequestContext, attempt: Attempt, answer: Answer, emit: Emit
 ) -> Finish:
     """Relay what one engine writes of the answer. Every token passes through this loop."""
-    engine = await context.prompter(attempt, transcript.request)
-    request = (
-        await _rest_of(transcript, attempt, engine) if transcript.tokens else transcript.request
-    )
-    if request is None:
-        return Finish("length")
-    watch, replica = attempt.watch, attempt.replica
-    generate = context.cutting(engine).generate
-    strict = request.constraint or request.strict_tools
-    answer = checked(generate, request, watch.listen) if strict else generate(request)
+    transcript, watch, replica = answer.transcript, attempt.watch, attempt.replica
+    request = transcript.request
+    engine = await context.prompter(attempt, request)
+    generate: Callable[[Generation], Events] = context.cutting(engine).generate
+    if request.constraint or request.strict_tools:
+        generate = partial(checked, generate, working=watch.listen)
+    if transcript.tokens:
+        events = rest_of(answer, attempt, engine, generate, context.context_of(attempt))
+    else:
+        events = generate(request)
+    attempt.events = events
     with watch:
-        async with aclosing(answer) as events:
+        try:
             async for event in events:
                 watch.waiting_since = None  # An engine that waits for the client has not stalled.
-                if attempt.first_event is None:
-                    await emit(context.answering(attempt))
+                if attempt.needs_attention:
+                    attempt.needs_attention = attempt.pause is not None
+                    if attempt.first_event is None:
+                        await emit(context.answering(attempt))
+                    if attempt.pause:
+                        attempt.pause.check(event)
                 if not isinstance(event, Delta):
                     watch.heard()
                     return event
@@ -334,6 +441,11 @@ async def _generate(
                 replica.output_tokens += 1
                 await emit(event)
                 watch.listen()
+        finally:
+            attempt.events = None
+            await events.aclose()
+    if attempt.pause and attempt.pause.reached:
+        raise PauseReached
     raise Outage("The engine's stream ended before its answer did.")
 
 
@@ -356,13 +468,6 @@ async def _call(
             context.usage = answer.usage
         context.succeeded(attempt, None)
         return route, answer
-
-
-async def _rest_of(transcript: Transcript, attempt: Attempt, engine: Prompter) -> Generation | None:
-    count = engine.count_tokens
-    before = await attempt.watch.wait(count(transcript.request))
-    after = await attempt.watch.wait(count(transcript.with_prefix))
-    return transcript.remainder(after - before if before and after and after > before else None)
 
 
 def _outcome(error: BaseException | None) -> str:

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from engines.spec import Feature, Task
+from engines.transcript import Events, Transcript
 from engines.truncation import Truncation
 from gateway.runtime.quota import Quota
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.runtime.stalls import Watch
 from gateway.scheduling.types import Dispatch, Priority, Reason
+
+if TYPE_CHECKING:
+    from gateway.runtime.pauses import PendingPause
 
 
 class Model(Struct, frozen=True, kw_only=True):
@@ -109,3 +113,30 @@ class Attempt:
     began: float
     first_event: float | None = None
     """When the engine first answered."""
+    events: Events | None = None
+    """The engine's stream, while it is being relayed."""
+    pause: "PendingPause | None" = None
+    needs_attention: bool = True
+    """At the first event, and while a pause is pending. It is all that a token has to test."""
+
+
+@dataclass(slots=True)
+class Answer:
+    """One generation, across its attempts."""
+
+    transcript: Transcript
+    restartable: bool
+    """Its client is sent nothing until it is whole."""
+    seeded: bool
+    continuable: bool
+    """As far as is known, another attempt could go on from its transcript."""
+    paused_on: Replica | None = None
+    paused_at: float | None = None
+    """Set from a pause until the next event."""
+    longest_context: int = 0
+    """Of the engines that it was paused on."""
+
+    @property
+    def begins_again(self) -> bool:
+        """A pause would lose the work done so far."""
+        return self.seeded or not self.continuable

@@ -13,6 +13,7 @@ from gateway.scheduling.eligibility import Need, capable_of
 from gateway.scheduling.lifecycle import DOWN, UP, Preemption, StartRequest, Transition, Trigger
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import Placement
+from gateway.scheduling.preemption import preempt
 from gateway.scheduling.reconcile import expire_timers, reconcile, start_successors, vacate_devices
 from gateway.scheduling.scaling import Scaler
 from gateway.scheduling.state import SchedulerState
@@ -111,6 +112,10 @@ class Scheduler:
         self._admission.paused(request_id, sample, now)
         return self._reconcile(now)
 
+    def cannot_continue(self, request_id: RequestId, *, begins_again: bool) -> None:
+        """It keeps its slot, and ends any pause. With `begins_again`, it may yet be paused."""
+        self._admission.cannot_continue(request_id, begins_again)
+
     def prepared(self, id: ReplicaId, now: float) -> list[Effect]:
         self._replicas[id].finish_preparing(now)
         self._state.refit(self._replicas[id])
@@ -192,7 +197,9 @@ class Scheduler:
                 due |= evaluating or now - replica.pending_start.since < period
             elif evaluating and replica.state not in UP:
                 due |= bool(replica.keep_warm) or self._admission.is_stuck(replica.model, now)
-        return self._reconcile(now) if due else self._take_effects()
+        effects = self._reconcile(now) if due else []
+        preempt(self._state, now)
+        return effects + self._take_effects()
 
     # Questions.
 
@@ -268,6 +275,9 @@ class Scheduler:
 
     def queued(self, model: str) -> int:
         return self._models[model].queue.length if model in self._models else 0
+
+    def queued_paused(self, model: str) -> int:
+        return self._models[model].queue.paused if model in self._models else 0
 
     def profile(self, id: ReplicaId) -> dict[str, Any]:
         """All that has been measured of it, as JSON for `ReplicaSpec.profile` in a later run."""
