@@ -23,6 +23,7 @@ def test_without_a_tokenizer_each_piece_is_one_token():
 
 def test_an_engines_count_replaces_the_count_of_pieces():
     transcript = sent(Delta(reasoning="hm"), "a", "b c", prefix="So: ", max_tokens=10)
+    transcript.drop_reasoning()
     rest = transcript.remainder(3)
 
     assert (rest.prefix, rest.body["max_tokens"]) == ("So: ab c", 6)
@@ -49,7 +50,7 @@ def test_nothing_remains_of_a_spent_budget():
     ("transcript", "obstacle"),
     [
         (sent("a", Delta(tool_calls=(ToolCallDelta(0, "id", "f"),))), "it was inside a tool call"),
-        (sent(Delta(reasoning="hm")), "it was still reasoning"),
+        (sent(Delta(reasoning="hm")), None),
         (sent("{", constraint=SchemaConstraint({})), "its output is constrained"),
         (sent("a", tool_choice="required"), "its output is constrained"),
         (sent("a", tool_choice="auto"), None),

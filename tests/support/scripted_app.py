@@ -15,7 +15,6 @@ from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
 from gateway.runtime.events import EventBus
 from gateway.runtime.keys import Keyring
-from gateway.runtime.relay import Relay
 from gateway.runtime.request import Model, Route
 from gateway.runtime.response_store import ResponseStore
 from gateway.runtime.status import ModelStatus, Status
@@ -94,7 +93,7 @@ class ScriptedRuntime:
             version="1", uptime_seconds=1, ready=self.ready, problems=[], devices=[], models=models
         )
 
-    async def stream(self, job, generation, emit, restartable=False):
+    async def stream(self, job, generation, emit):
         self.asked.append((job, generation))
         self.running += 1
         try:
@@ -112,7 +111,15 @@ class ScriptedRuntime:
             self.running -= 1
 
     async def complete(self, job, generation):
-        return await Relay.complete(self, job, generation)
+        events = []
+
+        async def collect(event):
+            if isinstance(event, Route):
+                events.clear()
+            events.append(event)
+
+        finish = await self.stream(job, generation, collect)
+        return events[0], events[1:], finish
 
     async def embed(self, job, inputs):
         self.asked.append((job, inputs))
