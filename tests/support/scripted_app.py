@@ -9,6 +9,7 @@ import msgspec
 import openai
 
 from engines.messages import Delta, Embeddings, Finish, Ranking, Usage
+from engines.model_info import Format, ModelInfo
 from engines.spec import Feature, Task
 from gateway.api.app import create_app
 from gateway.config.schema import Config
@@ -24,6 +25,17 @@ ROUTE = Route("solo", Reason(Why.ONLY, "the only variant"))
 STOP = Finish("stop", Usage(10, 2, 4))
 HELLO = [{"role": "user", "content": "Hello"}]
 TASKS = {"m": Task.CHAT, "org/m": Task.CHAT, "emb": Task.EMBEDDING, "rank": Task.RERANK}
+INFO = ModelInfo(
+    identity="0",
+    format=Format.GGUF,
+    precision="Q4_K_M",
+    architecture="llama",
+    task=Task.CHAT,
+    trained_context=131072,
+    weights_bytes=4_900_000_000,
+    parameters=8_030_000_000,
+    chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
+)
 
 
 class ScriptedRuntime:
@@ -33,9 +45,12 @@ class ScriptedRuntime:
         self.script = [ROUTE, Delta("Hi"), Delta(" there"), STOP]
         self.defaults = {}
         self.features = frozenset(Feature)
+        self.info = INFO
         self.token_count = 42
         self.ready = True
         self.asked = []
+        self.kept_alive = []
+        self.unloaded = []
         self.running = 0
         self.entries = []
         self.events = EventBus()
@@ -74,6 +89,15 @@ class ScriptedRuntime:
             defaults=self.defaults,
             features=self.features,
         )
+
+    def model_info(self, name):
+        return self.info
+
+    def keep_alive(self, name, seconds):
+        self.kept_alive.append((name, seconds))
+
+    async def unload(self, name, variant):
+        self.unloaded.append(name)
 
     def status(self):
         models = [
@@ -166,3 +190,13 @@ def refused_field(response):
     assert error["code"] == "invalid_request"
     assert error["param"] in error["message"]
     return error["param"]
+
+
+def ollama_refusal(response):
+    assert response.status_code == 400, response.text
+    return response.json()["error"]
+
+
+def ignored(response):
+    assert response.is_success, response.text
+    return response.headers.get_list("x-gearshift-ignored", split_commas=True)
