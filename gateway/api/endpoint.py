@@ -46,6 +46,9 @@ class ModelRequest(TruncationFields, kw_only=True):
 
     passes_on: ClassVar[bool] = False
     """True if the fields that it does not declare go to the engine."""
+    any_task: ClassVar[bool] = False
+    feature: ClassVar[Feature | None] = None
+    """What a model must have to be taken for a request that names none."""
 
 
 class RawRequest(Struct, frozen=True, kw_only=True):
@@ -85,9 +88,10 @@ class RawRequest(Struct, frozen=True, kw_only=True):
         task: Task,
         *,
         any_task: bool = False,
+        feature: Feature | None = None,
     ) -> Self:
         name = decode(str, fields["model"], "model") if "model" in fields else ""
-        name = name or await _only_model(runtime, task, names_for(scope, runtime.config))
+        name = name or await _only_model(runtime, task, names_for(scope, runtime.config), feature)
         if name not in runtime.config.names:
             await _await_if_new(runtime, name)
         config, client = runtime.config, client_of(scope)
@@ -160,10 +164,15 @@ async def _await_if_new(runtime: Runtime, name: str) -> None:
         await runtime.refresh_models()
 
 
-async def _only_model(runtime: Runtime, task: Task, granted: Mapping[str, str]) -> str:
+async def _only_model(
+    runtime: Runtime, task: Task, granted: Mapping[str, str], feature: Feature | None
+) -> str:
     """The clients of TEI and llama-server name no model, since those servers have only one."""
     own = [name for name, model in granted.items() if name == model or model not in granted]
-    names = [name for name in own if (await runtime.model(name)).task is task]
+    models = {name: await runtime.model(name) for name in own}
+    names = [name for name, model in models.items() if model.task is task]
+    if len(names) > 1 and feature:
+        names = [name for name in names if feature in models[name].features]
     if len(names) != 1:
         raise invalid("model", "This field is required. GET /v1/models lists the names.")
     return names[0]
@@ -202,6 +211,10 @@ class InferenceEndpoint:
     @cached_property
     def _declared(self) -> frozenset[str]:
         return frozenset(self.request.__struct_fields__)
+
+    @cached_property
+    def _kind(self) -> type[ModelRequest]:
+        return self.request if issubclass(self.request, ModelRequest) else ModelRequest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         model, reply = "", None
@@ -247,13 +260,22 @@ class InferenceEndpoint:
         self, scope: Scope, body: dict[str, Raw], size_bytes: int, responder: Responder
     ) -> RawRequest:
         fields = {name: value for name, value in body.items() if value != NULL}
-        if self._declared.issuperset(fields):
-            return await RawRequest.of(scope, fields, (), size_bytes, self.runtime, self.task)
-        fields, respelt = await if_large(respell, self.request, fields)
-        raw = await RawRequest.of(scope, fields, respelt, size_bytes, self.runtime, self.task)
-        if unknown := fields.keys() - self._declared - respelt.keys():
-            passes_on = issubclass(self.request, ModelRequest) and self.request.passes_on
-            sent_to = raw.config if passes_on else None
+        kind = self._kind
+        respelt: dict[str, str] = {}
+        if undeclared := not self._declared.issuperset(fields):
+            fields, respelt = await if_large(respell, self.request, fields)
+        raw = await RawRequest.of(
+            scope,
+            fields,
+            respelt,
+            size_bytes,
+            self.runtime,
+            self.task,
+            any_task=kind.any_task,
+            feature=kind.feature,
+        )
+        if undeclared and (unknown := fields.keys() - self._declared - respelt.keys()):
+            sent_to = raw.config if kind.passes_on else None
             if self.task is Task.CHAT:
                 unread = {name: fields[name] for name in unknown}
                 await if_large(refuse_constraints, unread, sent_to, raw.pin)

@@ -12,6 +12,15 @@ from gateway.api.completions import Completion, CompletionRequest, complete
 from gateway.api.embeddings import EmbeddingList, EmbeddingRequest, embed
 from gateway.api.endpoint import Handler
 from gateway.api.errors import AnthropicError, OpenAIError
+from gateway.api.infill import (
+    InfillRequest,
+    NativeChunk,
+    NativeCompletion,
+    NativeRequest,
+    complete_natively,
+    fill_as_chat,
+    infill,
+)
 from gateway.api.messages.reply import AnthropicMessage, MessageEvent
 from gateway.api.messages.request import (
     CountRequest,
@@ -27,6 +36,14 @@ from gateway.api.responses.request import (
     ResponsesRequest,
     count_input_tokens,
     respond,
+)
+from gateway.api.tokens import (
+    DetokenizeRequest,
+    TokenizeRequest,
+    TokenList,
+    TokenText,
+    detokenize,
+    tokenize,
 )
 
 _HELLO = [{"role": "user", "content": "Say hello."}]
@@ -60,6 +77,44 @@ OPERATIONS = (
         example={"prompt": "Once upon a time"},
         reply=Completion,
         event=Completion,
+    ),
+    Operation(
+        path="/v1/fim/completions",
+        handle=fill_as_chat,
+        request=CompletionRequest,
+        example={"prompt": "def add(a, b):\n", "suffix": "\n\nprint(add(1, 2))", "max_tokens": 16},
+        reply=ChatCompletion,
+        event=ChatCompletionChunk,
+    ),
+    Operation(
+        path="/infill",
+        handle=infill,
+        request=InfillRequest,
+        example={"input_prefix": "def add(a, b):\n", "input_suffix": "", "n_predict": 16},
+        reply=NativeCompletion,
+        event=NativeChunk,
+    ),
+    Operation(
+        path="/completion",
+        handle=complete_natively,
+        request=NativeRequest,
+        example={"prompt": "Once upon a time", "n_predict": 16},
+        reply=NativeCompletion,
+        event=NativeChunk,
+    ),
+    Operation(
+        path="/tokenize",
+        handle=tokenize,
+        request=TokenizeRequest,
+        example={"prompt": "Once upon a time"},
+        reply=TokenList,
+    ),
+    Operation(
+        path="/detokenize",
+        handle=detokenize,
+        request=DetokenizeRequest,
+        example={"tokens": [100, 200]},
+        reply=TokenText,
     ),
     Operation(
         path="/v1/embeddings",

@@ -39,6 +39,8 @@ def parse_config(
     config = config.with_variants(
         lambda variant: _with_absolute_paths(variant, folder or Path.cwd())
     )
+    model_dirs = tuple(_path(text, folder or Path.cwd()) for text in config.model_dirs)
+    config = config.model_copy(update={"model_dirs": model_dirs})
     mistakes = [*_clashing_names(config), *_misnamed_devices(config)]
     config, of_engines = with_engines(config)
     if mistakes := mistakes + of_engines:

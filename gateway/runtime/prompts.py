@@ -14,12 +14,27 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from engines import infill
 from engines.base import Instance
 from engines.errors import ContextOverflow, EngineError, Outage, Refused, Unenforceable
-from engines.messages import Delta, Embeddings, Finish, Generation, Ranking
+from engines.messages import (
+    LEAST_LOGPROB,
+    Delta,
+    Embeddings,
+    Finish,
+    Generation,
+    Ranking,
+    Tokenization,
+    Tokens,
+)
 from engines.spec import Feature, Task
 from engines.templates.acceptance import repairs_needed
-from engines.templates.control_tokens import PROMPT_FIELDS, ControlTokens, without_seams
+from engines.templates.control_tokens import (
+    PROMPT_FIELDS,
+    ControlTokens,
+    unused_seam,
+    without_seams,
+)
 from engines.templates.history import Messages, Repair, reshape
 from gateway.runtime.media import Media
 from gateway.runtime.request import Job
@@ -32,6 +47,7 @@ ChatKind: TypeAlias = tuple[bool, bool]
 
 ASK_AGAIN_SECONDS = 60.0  # A server that could not tell may only have been busy.
 
+_NO_TOKENIZER = "This variant's server does not show its tokens. llama.cpp and vLLM do."
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _INLINE_BYTES = 2**18  # A larger request is worked on in a thread.
 _CHANGE_PLAIN_HISTORIES = Repair.ADD_REASONING | Repair.SYSTEM_AS_USER | Repair.ONE_MESSAGE
@@ -56,6 +72,7 @@ class PromptRules:
     def __init__(self) -> None:
         self.tokens = ControlTokens(())
         self.repairs: dict[ChatKind, Repair] = {}
+        self.infiller: infill.Infiller | None = None
         self._known_until: dict[ChatKind | None, float] = {}
         self._learning = asyncio.Lock()
 
@@ -104,19 +121,30 @@ class Prompter:
         """If not, `learn` must be awaited first. An encoder's inputs are no `request`."""
         if request is None:
             return self._rules.cover(None)
-        return request.kind == "completion" or self._rules.cover(self._kind(request))
+        if request.kind == "completion":
+            return request.infill is None or self._rules.infiller is not None
+        return self._rules.cover(self._kind(request))
 
     async def learn(self, request: Generation | None) -> None:
-        await self._rules.learn(self._instance, self._kind(request) if request else None)
+        rules, is_chat = self._rules, request and request.kind == "chat"
+        await rules.learn(self._instance, self._kind(request) if request and is_chat else None)
+        if request and request.infill:
+            rules.infiller = await infill.Infiller.of(self._instance, rules.tokens)
 
     def generate(self, request: Generation) -> Events:
-        if request.kind == "completion" or self._is_fit(request):
-            return self._instance.generate(request)
-        return self._generate(request)
+        if request.kind == "chat":
+            is_fit = self._is_fit(request)
+            return self._instance.generate(request) if is_fit else self._generate(request)
+        if request.infill:
+            return infill.generate(self._instance, self._rules.infiller, request)
+        events = self._instance.generate(request)
+        return _scoring_prompt(events) if "echo" in request.body else events
 
     async def count_tokens(self, request: Generation) -> int | None:
         if request.kind == "chat":
             return await self._send(request, self._instance.count_tokens)
+        if request.infill and self._rules.infiller:
+            request, _ = await self._rules.infiller.fill(request)
         if self._job.model.task is not Task.CHAT and isinstance(request.body["prompt"], str):
             [prompt] = await self._seamed([request.body["prompt"]])
             request = replace(request, body=request.body | {"prompt": prompt})
@@ -140,6 +168,28 @@ class Prompter:
             raise
         except EngineError:
             return False
+
+    async def tokenize(self, asked: Tokenization, *, literal: bool) -> Tokens:
+        """If `literal`, a control token in a text is text too, as it always is in a chat."""
+
+        async def send(request: Generation) -> Tokens:
+            if (tokens := await self._instance.tokenize(replace(asked, request=request))) is None:
+                raise Unenforceable(_NO_TOKENIZER)
+            return replace(tokens, context=self._instance.loaded.context)
+
+        if asked.request.kind == "chat":
+            return await self._send(asked.request, send)
+        if not literal:
+            return await send(asked.request)
+        await self.learn(None)
+        seam = unused_seam((text := asked.request.body["prompt"]).encode())
+        seamed = await self._work(self._rules.tokens.in_text, text, seam)
+        return await send(Generation("completion", {"prompt": seamed}, seam=seam))
+
+    async def detokenize(self, ids: list[int]) -> str:
+        if (text := await self._instance.detokenize(ids)) is None:
+            raise Unenforceable(_NO_TOKENIZER)
+        return text
 
     async def embed(self, inputs: Sequence[str | list[int]]) -> Embeddings:
         return await self._instance.embed(await self._seamed(inputs))
@@ -244,6 +294,20 @@ class Prompter:
 
     async def _work(self, work: Callable[..., T], *args: object) -> T:
         return await in_thread(work, *args) if self._job.size_bytes > _INLINE_BYTES else work(*args)
+
+
+async def _scoring_prompt(events: Events) -> Events:
+    """Many servers ignore `echo`. One that does not begins with a token that has no logprob."""
+    async with aclosing(events):
+        first = await anext(events)
+        scores = first.logprobs if isinstance(first, Delta) else ()
+        if not scores or scores[0].logprob != LEAST_LOGPROB:
+            raise Unenforceable(
+                "This variant's server does not give a prompt's log probabilities. vLLM does."
+            )
+        yield first
+        async for event in events:
+            yield event
 
 
 def _reshaped(source: Raw, messages: Messages | None, repairs: Repair) -> Raw:

@@ -12,7 +12,16 @@ from msgspec.structs import replace
 
 from engines.constraints.checked import checked
 from engines.errors import EngineError, Fault, Outage
-from engines.messages import Delta, Embeddings, Finish, Generation, Ranking, Usage
+from engines.messages import (
+    Delta,
+    Embeddings,
+    Finish,
+    Generation,
+    Ranking,
+    Tokenization,
+    Tokens,
+    Usage,
+)
 from engines.spec import Feature
 from engines.transcript import Events, Transcript, is_continuable
 from engines.truncation import Truncator
@@ -391,6 +400,16 @@ class Relay:
     async def count_tokens(self, job: Job, request: Generation) -> tuple[Route, int | None]:
         with self._context(job, request, max_tokens=1) as context:
             return await _call(context, lambda engine: engine.count_tokens(request), request)
+
+    async def tokenize(
+        self, job: Job, asked: Tokenization, *, literal: bool
+    ) -> tuple[Route, Tokens]:
+        with self._context(job, asked, max_tokens=1) as context:
+            return await _call(context, lambda e: e.tokenize(asked, literal=literal), asked.request)
+
+    async def detokenize(self, job: Job, ids: list[int]) -> tuple[Route, str]:
+        with self._context(job, ids, max_tokens=1) as context:
+            return await _call(context, lambda engine: engine.detokenize(ids))
 
     def _context(self, job: Job, content: object, max_tokens: int | None) -> RequestContext:
         scheduler, events = self._dispatcher.scheduler, self._events

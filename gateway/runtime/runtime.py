@@ -80,6 +80,8 @@ class Runtime:
         self.embed = relay.embed
         self.rerank = relay.rerank
         self.count_tokens = relay.count_tokens
+        self.tokenize = relay.tokenize
+        self.detokenize = relay.detokenize
         self.plan_load = controls.plan_load
         self.load = controls.load
         self.unload = controls.unload

@@ -44,9 +44,10 @@ async def test_logprobs_are_columns_with_running_offsets(api):
         ({"prompt": ["a", 1]}, "prompt"),
         ({"prompt": [-1]}, "prompt[0]"),
         ({"prompt": ["a"] * 17, "n": 2}, "prompt"),
-        ({"prompt": "a", "suffix": "b"}, "suffix"),
+        ({"prompt": [1], "suffix": "b"}, "suffix"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
-        ({"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
+        ({"prompt": "a", "echo": True, "suffix": "b"}, "echo"),
+        ({"prompt": "a", "echo": True, "max_tokens": 0}, "max_tokens"),
         ({"prompt": [1], "echo": True}, "echo"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 
 from engines.spec import Task
 from gateway.api.operations import OPERATIONS
+from tests.support.coder import coder_gguf
 from tests.support.gateway import eventually, running_gateway
 from tests.support.real import llamacpp_variant, minilm_gguf, reranker_gguf
 
@@ -28,7 +29,10 @@ def gateway(tmp_path_factory):
         return {"variants": {"v": llamacpp_variant(weights=str(weights), context=None)}}
 
     models = {
-        Task.CHAT.value: {"defaults": {"max_tokens": 4}, "variants": {"v": llamacpp_variant()}},
+        Task.CHAT.value: {
+            "defaults": {"max_tokens": 4},
+            **llamacpp_variant(weights=str(coder_gguf())),
+        },
         Task.EMBEDDING.value: encoder(minilm_gguf()),
         Task.RERANK.value: encoder(reranker_gguf()),
         "other": {"variants": {"v": llamacpp_variant()}},

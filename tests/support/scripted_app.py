@@ -8,7 +8,7 @@ import httpx2
 import msgspec
 import openai
 
-from engines.messages import Delta, Embeddings, Finish, Ranking, Usage
+from engines.messages import Delta, Embeddings, Finish, Ranking, Tokens, Usage
 from engines.model_info import Format, ModelInfo
 from engines.spec import Feature, Task
 from gateway.api.app import create_app
@@ -152,6 +152,14 @@ class ScriptedRuntime:
     async def rerank(self, job, query, documents):
         self.asked.append((job, documents))
         return ROUTE, Ranking([1 / (1 + len(document)) for document in documents], Usage(9))
+
+    async def tokenize(self, job, asked, literal):
+        self.asked.append((job, asked.request))
+        return ROUTE, Tokens([7, 8], {7: b"a", 8: b"\xc3"}, 4096)
+
+    async def detokenize(self, job, ids):
+        self.asked.append((job, ids))
+        return ROUTE, "ab"
 
     async def count_tokens(self, job, generation):
         self.asked.append((job, generation))
