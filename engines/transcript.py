@@ -27,7 +27,11 @@ def is_continuable(request: Generation) -> bool:
     body = request.body
     if "stop" in body and "logprobs" in body:  # Engines hold text back, but not its logprobs.
         return False
-    return not (is_constrained(request) or isinstance(body.get("prompt"), list))
+    return not (is_constrained(request) or _echoes(request) or isinstance(body.get("prompt"), list))
+
+
+def _echoes(request: Generation) -> bool:
+    return request.kind == "completion" and "echo" in request.body
 
 
 class Transcript:
@@ -77,6 +81,8 @@ class Transcript:
             return "it was inside a tool call"
         if not (self._pieces or self._reasoning):
             return "it had sent logprobs, and none of their text"
+        if _echoes(self.request):
+            return "it echoes its prompt"
         return "its output is constrained" if is_constrained(self.request) else None
 
     @property

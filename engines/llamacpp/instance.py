@@ -101,7 +101,11 @@ class LlamaCppInstance(ServerInstance):
         return super().generate(request)
 
     def payload(self, request: Generation) -> dict[str, Any]:
-        if request.prefix and request.kind == "chat" and not self.can_continue:
+        if (
+            (request.prefix or request.reasoning)
+            and request.kind == "chat"
+            and not self.can_continue
+        ):
             raise Refused("This llama-server cannot continue an answer. Update llama.cpp.")
         body = self._defaults | super().payload(request)
         body["model"] = self.model

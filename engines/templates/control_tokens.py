@@ -49,18 +49,25 @@ class ControlTokens:
     def seamed(self, request: Generation) -> Generation:
         """A chat with a seam in each control token that it quotes; the same object if none."""
         texts = {name: request.body[name] for name in PROMPT_FIELDS if name in request.body}
-        source = msgspec.json.encode([texts, request.prefix])
+        source = msgspec.json.encode([texts, request.prefix, request.reasoning])
         if not any(next(_starts(sign, source), None) for sign in self.signs):
             return request
-        texts, prefix = msgspec.json.decode(source)
+        texts, prefix, reasoning = msgspec.json.decode(source)
         seam = unused_seam(source + msgspec.json.encode(request.constraint))
         seamed = {name: self._within(value, seam) for name, value in texts.items()}
         seamed_prefix = self._in_answer(prefix, seam)
-        if seamed == texts and seamed_prefix == prefix:
+        seamed_reasoning = self.in_text(reasoning, seam)
+        if (seamed, seamed_prefix, seamed_reasoning) == (texts, prefix, reasoning):
             return request
         encoded = {name: msgspec.Raw(msgspec.json.encode(seamed[name])) for name in seamed}
         changed = {name: encoded[name] for name in texts if seamed[name] != texts[name]}
-        return replace(request, body=request.body | changed, prefix=seamed_prefix, seam=seam)
+        return replace(
+            request,
+            body=request.body | changed,
+            prefix=seamed_prefix,
+            reasoning=seamed_reasoning,
+            seam=seam,
+        )
 
     def in_text(self, text: str, seam: str = SEAMS[0]) -> str:
         if self._pattern is None:

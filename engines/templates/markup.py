@@ -136,6 +136,12 @@ class Markup:
         closer = self.reasoning.closer if state is ReasoningState.BEGUN else ""
         return closer + self.content.opener
 
+    def turn_so_far(self, state: ReasoningState, reasoning: str, text: str) -> str:
+        """What must follow a prompt for a model to go on from this reasoning and content."""
+        if reasoning and state is not ReasoningState.BEGUN:
+            reasoning, state = self.reasoning.opener + reasoning, ReasoningState.BEGUN
+        return reasoning + (self.before_content(state) + text if text else "")
+
     def texts(self) -> Iterator[str]:
         """All that can stand inside a turn."""
         around = [self.reasoning, self.content]

@@ -149,8 +149,8 @@ class Parser:
 
     def _turn(self, reasoning: bool, continuing: bool) -> Read[None]:
         scan, patterns, content = self._scan, self._patterns, self._content
-        at_start = not continuing
-        if reasoning and not continuing and not (yield from self._thought()):
+        at_start = reasoning or not continuing
+        if reasoning and not (yield from self._thought(continuing)):
             return
         while (yield from scan.peek()):
             found = None
@@ -180,12 +180,13 @@ class Parser:
                 yield from scan.skip()
         content.keep_space()
 
-    def _thought(self) -> Read[bool]:
+    def _thought(self, continuing: bool = False) -> Read[bool]:
         """Read to the end of the reasoning, and say whether the turn goes on."""
         scan, patterns, reasoning = self._scan, self._patterns, self._reasoning
-        yield from scan.skip()
-        yield from scan.match(*patterns.before_reasoning)  # Some models repeat the prompt's opener.
-        yield from scan.skip()
+        if not continuing:
+            yield from scan.skip()
+            yield from scan.match(*patterns.before_reasoning)  # Some repeat the prompt's opener.
+            yield from scan.skip()
         # Some models go straight from reasoning to a call. A grammar would not have checked it.
         sought = ([] if self._constrained else patterns.calls_in_reasoning) + patterns.in_reasoning
         while found := (yield from scan.until(sought, reasoning.add)):

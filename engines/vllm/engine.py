@@ -31,9 +31,8 @@ from engines.spec import Feature, Spec, Task
 from engines.templates.markup import Markup
 from engines.vllm import flags, install, sizing
 from engines.vllm.install import VllmInstall
-from engines.vllm.instance import VllmInstance
 from engines.vllm.parsers import parsers_for
-from engines.vllm.parsing import ParsingInstance
+from engines.vllm.parsing import ParsingInstance, ResumingInstance
 from engines.vllm.startup_log import read_startup_log
 from engines.vllm.vocabulary import control_tokens_in
 from engines.weights import fetch_files
@@ -131,9 +130,7 @@ class Vllm(Engine):
         except StartFailed as error:
             if _PARSER_REFUSED not in str(error) or not launch.info.chat_template:
                 raise
-        from engines.templates.analysis import markup_of  # Jinja is slow to import.
-
-        return await self._launch(vllm, launch, markup_of(launch.info.chat_template))
+        return await self._launch(vllm, launch, _markup_of(launch.info.chat_template))
 
     async def _launch(self, vllm: VllmInstall, launch: Launch, markup: Markup | None) -> Instance:
         """Given `markup`, the gateway parses it, and vLLM gets no parser."""
@@ -168,9 +165,10 @@ class Vllm(Engine):
             instance = (
                 ParsingInstance(server, name, loaded, unparsed)
                 if unparsed
-                else VllmInstance(server, name, loaded)
+                else ResumingInstance(server, name, loaded)
             )
             instance.can_sleep = can_sleep
+            instance.template = await asyncio.to_thread(_markup_of, launch.info.chat_template)
             instance.known_control_tokens = await asyncio.to_thread(
                 control_tokens_in, launch.files.weights, launch.info.chat_template
             )
@@ -180,6 +178,15 @@ class Vllm(Engine):
         if native:
             raise Unavailable("vLLM has no native build. Leave out --native.")
         return install.install(progress, upgrade=upgrade)
+
+
+def _markup_of(template: str | None) -> Markup | None:
+    from engines.templates.analysis import markup_of  # Jinja is slow to import.
+
+    try:
+        return markup_of(template) if template else None
+    except BadWeights:  # vLLM has taken it all the same.
+        return None
 
 
 async def _help(vllm: VllmInstall, launch: Launch) -> str:

@@ -44,7 +44,7 @@ class InputProcessor:
         return b"".join(map(self._vocabulary.bytes_of, ids)).decode(errors="replace")
 
     def render(self, generation: Generation) -> str:
-        return self._render(read_request(generation))
+        return self._chat_prompt(generation, read_request(generation))[0]
 
     def control_tokens(self) -> list[str]:
         """The special tokens, and those of the other added ones that the template writes."""
@@ -80,7 +80,8 @@ class InputProcessor:
             self._template.markup if generation.kind == "chat" else None,
             state,
             tools,
-            continuing=bool(generation.prefix) and not (tools and request.must_call),
+            continuing=bool(generation.prefix or generation.reasoning)
+            and not (tools and request.must_call),
             constrained=constraint is not None,
             control=self._markers.control if generation.kind == "chat" else frozenset(),
             endings=frozenset() if request.ignore_eos else self._markers.endings,
@@ -96,11 +97,8 @@ class InputProcessor:
         if request.suffix:
             raise Refused("This engine cannot fill in before a `suffix`.")
         if generation.kind == "chat":
-            text = self._render(request)
-            state = self._template.markup.state_after(text)
-            if prefix:
-                text += self._template.markup.before_content(state)
-            tokens = self._encode(text + prefix, generation.seam)
+            text, state = self._chat_prompt(generation, request)
+            tokens = self._encode(text, generation.seam)
         elif isinstance(request.prompt, str):
             tokens = self._encode(request.prompt + prefix)
         else:
@@ -108,7 +106,18 @@ class InputProcessor:
             tokens = request.prompt + vocabulary.encode(prefix)
         if not tokens:
             raise Refused("The prompt is empty.")
-        return tokens, ReasoningState.OVER if prefix else state
+        return tokens, state
+
+    def _chat_prompt(
+        self, generation: Generation, request: RequestFields
+    ) -> tuple[str, ReasoningState]:
+        """With as much of the answer as has been written."""
+        markup, prompt = self._template.markup, self._render(request)
+        state = markup.state_after(prompt)
+        prompt += markup.turn_so_far(state, generation.reasoning, generation.prefix)
+        if generation.prefix:
+            return prompt, ReasoningState.OVER
+        return prompt, ReasoningState.BEGUN if generation.reasoning else state
 
     def _render(self, request: RequestFields) -> str:
         bos, eos = map(self._vocabulary.text_of, (self._vocabulary.bos, self._vocabulary.eos))

@@ -47,6 +47,7 @@ class Admission:
         if same_gears and not model.queue.length and model.dispatch(ticket, options, now):
             return False
         first_with_need = need not in model.queue.by_need
+        ticket.yield_turns = model.yield_turns(request)
         model.queue.push(ticket)
         # If others with this need are waiting, and the gears are unchanged, it must wait too.
         if first_with_need or not same_gears:

@@ -164,7 +164,6 @@ def _backfill(
     seconds = BACKFILL_SHARE * max(blockers.values())
     original = any(running_seconds(ticket, now) >= now - replica.since for ticket in blockers)
     typical = model.demand.typical.output if original else math.inf
-    here = RouteOptions([replica], frozenset([replica]), [replica], BACKFILL)
     for need, waiting in model.queue.in_order():
         options = model.options(need, now)
         if not isinstance(options, RouteOptions) or options.gears or not can_serve(replica, need):
@@ -177,8 +176,8 @@ def _backfill(
             request = ticket.request
             tokens = min(request.max_tokens or math.inf, typical)
             short = tokens < math.inf and answer_seconds(request, tokens, replica) <= seconds
-            harmless = short or (request.pausable and not request.begins_again)
-            if harmless and model.dispatch(ticket, here, now):
+            if short or (request.pausable and not request.begins_again):
+                model.bind(ticket, replica, BACKFILL, now)
                 model.queue.remove(ticket, served=True)
 
 

@@ -1,7 +1,8 @@
 """A simulated engine: an OpenAI server with a chosen speed curve, and faults on request.
 
 Every answer counts words, " w0 w1 w2", up to `max_tokens`, so a test can see a token lost or
-repeated. Given the start of an answer to continue, it counts on from there.
+repeated. Given the start of an answer to continue, it counts on from there. With
+`[think:5]` in the prompt, the first five words are reasoning.
 
 A prompt may ask for a fault before a given token: `[die:NAME@5]`, and likewise `hang`, `cut`
 (the stream just ends) and `error`. Only the engine called NAME obeys; `*` means every engine.
@@ -22,6 +23,7 @@ from pathlib import Path
 from aiohttp import web
 
 FAULT = re.compile(r"\[(die|hang|cut|error):([^@\]]+)@(\d+)\]")
+THINK = re.compile(r"\[think:(\d+)\]")
 DEFAULT_TOKENS = 16
 
 
@@ -106,6 +108,8 @@ class Engine:
         body = await request.json()
         chat = "messages" in body
         parts = [text_of(m.get("content")) for m in body["messages"]] if chat else [body["prompt"]]
+        if chat and (thought := body["messages"][-1].get("reasoning_content")):
+            parts[-1] = thought + parts[-1]
         prompt = " ".join(map(text_of, parts))
         prompt_tokens = len(prompt.split())
         self.note("request", body=body, headers=dict(request.headers))
@@ -120,8 +124,10 @@ class Engine:
         ours = (self.options.name, "*")
         faults = {int(at): kind for kind, name, at in FAULT.findall(prompt) if name in ours}
 
-        def chunk(text, finish=None):
-            choice = {"delta": {"content": text}} if chat else {"text": text}
+        thinks = int(found[1]) if (found := THINK.search(prompt)) else 0
+
+        def chunk(text, finish=None, field="content"):
+            choice = {"delta": {field: text}} if chat else {"text": text}
             return event({"choices": [{"index": 0, **choice, "finish_reason": finish}]})
 
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
@@ -136,7 +142,8 @@ class Engine:
                     await ticket.acquire()
                 if position in faults:
                     return await self.fail(faults[position], response)
-                await response.write(chunk(f" w{position}"))
+                field = "reasoning_content" if position < thinks else "content"
+                await response.write(chunk(f" w{position}", field=field))
             usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count}
             finish = chunk("", "length" if body.get("max_tokens") else "stop")
             await response.write_eof(

@@ -306,3 +306,19 @@ async def test_a_failed_load_raises_and_a_cancelled_one_leaves_nothing():
     with pytest.raises(asyncio.CancelledError):
         await starting
     assert driver.closed
+
+
+@pytest.mark.parametrize(
+    ("prefix", "script", "prompt", "rest"),
+    [
+        ("", " so</think>Yes", "<think>Well,", (" so", "Yes")),
+        ("Yes", " it is", "<think>Well,</think>Yes", ("", " it is")),
+    ],
+)
+async def test_an_answer_goes_on_from_its_reasoning(start, prefix, script, prompt, rest):
+    instance = await start(driver := ScriptedDriver(script), THINKS)
+    request = msgspec.structs.replace(chat(prefix=prefix), reasoning="Well,")
+    reply = await answer(instance, request)
+
+    assert (reply.reasoning, reply.text) == rest
+    assert driver.prompt() == f"<s>{prompt}" == f"<s>{await instance.render(request)}"
