@@ -22,6 +22,7 @@ from gateway.api.headers import with_request_id
 from gateway.api.library import library_router
 from gateway.api.metrics import metrics_router
 from gateway.api.models import find_model, list_models
+from gateway.api.ollama.routes import ollama_router
 from gateway.api.openapi import complete_document, with_examples
 from gateway.api.operations import OPERATIONS
 from gateway.api.pages import pages_router
@@ -34,7 +35,7 @@ from gateway.runtime.runtime import Runtime
 
 def create_app(runtime: Runtime) -> ASGIApp:
     endpoints = {
-        each.path: InferenceEndpoint(runtime, each.task, each.handle, each.request)
+        each.path: each.endpoint(runtime, each.task, each.handle, each.request)
         for each in OPERATIONS
     }
     app = _framework(runtime, endpoints)
@@ -58,7 +59,14 @@ def create_app(runtime: Runtime) -> ASGIApp:
 def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> FastAPI:
     app = FastAPI(title="Gearshift", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.router.routes += [Route(*route, methods=["POST"]) for route in endpoints.items()]
-    for router in (_discovery, stored_router, metrics_router, admin_router, library_router):
+    for router in (
+        _discovery,
+        stored_router,
+        ollama_router,
+        metrics_router,
+        admin_router,
+        library_router,
+    ):
         app.include_router(router(runtime))
     app.include_router(pages_router())
     for kind in (GatewayError, HTTPException, RequestValidationError, Exception):

@@ -93,7 +93,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
         name = decode(str, fields["model"], "model") if "model" in fields else ""
         name = name or await _only_model(runtime, task, names_for(scope, runtime.config), feature)
         if name not in runtime.config.names:
-            await _await_if_new(runtime, name)
+            await await_if_new(runtime, name)
         config, client = runtime.config, client_of(scope)
         names = names_for(scope, config)
         model = await runtime.model(name if name in names else meant_name(name, names))
@@ -156,7 +156,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
         )
 
 
-async def _await_if_new(runtime: Runtime, name: str) -> None:
+async def await_if_new(runtime: Runtime, name: str) -> None:
     """A name that means no model yet may be of one that was pulled a moment ago."""
     try:
         meant_name(name, runtime.config.names)

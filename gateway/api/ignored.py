@@ -61,7 +61,7 @@ def naming_ignored(send: Send, unknown: Collection[str], model: ModelConfig | No
             if names := [name for name in unknown if not (model and _reads(model, variant, name))]:
                 if named := sent.get(headers.IGNORED):
                     names += unquote(named).split(", ")
-                sent[headers.IGNORED] = headers.as_value(", ".join(sorted(names)))
+                sent[headers.IGNORED] = headers.as_value(", ".join(sorted(set(names))))
                 message["headers"] = [*sent.items()]
         return send(message)
 

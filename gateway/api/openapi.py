@@ -7,9 +7,11 @@ import msgspec
 
 from engines.spec import Task
 from gateway.api import headers
-from gateway.api.errors import OpenAIError
+from gateway.api.errors import OllamaError, OpenAIError
 from gateway.api.models import ModelCard, ModelList
-from gateway.api.operations import OPERATIONS, Operation
+from gateway.api.ollama.reply import JSON_LINES
+from gateway.api.ollama.routes import BODIES
+from gateway.api.operations import OPERATIONS, OllamaOperation, Operation
 from gateway.scheduling.types import Priority
 
 Json = dict[str, Any]
@@ -45,6 +47,7 @@ def complete_document(document: Json) -> Json:
     for operation in OPERATIONS:
         types += filter(None, (operation.request, operation.reply, operation.event))
         types.append(operation.error)
+    types += [each for pair in BODIES.values() for each in pair if each]
     references, schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -59,6 +62,14 @@ def complete_document(document: Json) -> Json:
             "200": {"description": "OK", "content": _json(schema[reply])},
             "4XX": {"description": "Refused", "content": _json(schema[OpenAIError])},
         }
+    for (method, path), (request, answer) in BODIES.items():
+        route = document["paths"][path][method]
+        route["responses"] = {
+            "200": {"description": "OK"} | ({"content": _json(schema[answer])} if answer else {}),
+            "4XX": {"description": "Refused", "content": _json(schema[OllamaError])},
+        }
+        if request:
+            route["requestBody"] = {"required": True, "content": _json(schema[request])}
     inference = {each.path: {"post": _describe(each, schema)} for each in OPERATIONS}
     document["paths"] = inference | document["paths"]
     return document
@@ -85,11 +96,14 @@ def _event(data: Json) -> Json:
 
 def _describe(operation: Operation, schema: dict[type, Json]) -> Json:
     content = _json(schema[operation.reply])
-    if operation.event:
+    ollama = isinstance(operation, OllamaOperation)
+    if operation.event and ollama:
+        content[JSON_LINES] = {"schema": schema[operation.event]}
+    elif operation.event:
         content["text/event-stream"] = {"schema": _event(schema[operation.event])}
     error = _json(schema[operation.error])
     return {
-        "tags": ["inference"],
+        "tags": ["ollama" if ollama else "inference"],
         "summary": operation.handle.__doc__,
         "operationId": operation.handle.__name__,
         "parameters": [

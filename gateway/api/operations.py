@@ -10,8 +10,8 @@ from gateway.api.chat.reply import ChatCompletion, ChatCompletionChunk
 from gateway.api.chat.request import ChatRequest, chat
 from gateway.api.completions import Completion, CompletionRequest, complete
 from gateway.api.embeddings import EmbeddingList, EmbeddingRequest, embed
-from gateway.api.endpoint import Handler
-from gateway.api.errors import AnthropicError, OpenAIError
+from gateway.api.endpoint import Handler, InferenceEndpoint
+from gateway.api.errors import AnthropicError, OllamaError, OpenAIError
 from gateway.api.infill import (
     InfillRequest,
     NativeChunk,
@@ -29,6 +29,18 @@ from gateway.api.messages.request import (
     count_tokens,
     create_message,
 )
+from gateway.api.ollama.chat import OllamaChatRequest, ollama_chat
+from gateway.api.ollama.embed import (
+    EmbedRequest,
+    EmbedResponse,
+    OneEmbedding,
+    OneEmbeddingRequest,
+    ollama_embed,
+    ollama_embeddings,
+)
+from gateway.api.ollama.generate import GenerateRequest, ollama_generate
+from gateway.api.ollama.reply import GenerateResponse, OllamaChatResponse
+from gateway.api.ollama.request import OllamaEndpoint
 from gateway.api.rerank import RankedList, RerankRequest, rerank
 from gateway.api.responses.output import Response, ResponseEvent
 from gateway.api.responses.request import (
@@ -59,6 +71,15 @@ class Operation:
     reply: type[Struct]
     event: type[Struct] | None = None
     error: type[Struct] = OpenAIError
+    endpoint: type[InferenceEndpoint] = InferenceEndpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class OllamaOperation(Operation):
+    """Its `event` is a line of JSON."""
+
+    error: type[Struct] = OllamaError
+    endpoint: type[InferenceEndpoint] = OllamaEndpoint
 
 
 OPERATIONS = (
@@ -163,5 +184,37 @@ OPERATIONS = (
         example={"messages": _HELLO},
         reply=TokenCount,
         error=AnthropicError,
+    ),
+    OllamaOperation(
+        path="/api/chat",
+        handle=ollama_chat,
+        request=OllamaChatRequest,
+        example={"messages": _HELLO},
+        reply=OllamaChatResponse,
+        event=OllamaChatResponse,
+    ),
+    OllamaOperation(
+        path="/api/generate",
+        handle=ollama_generate,
+        request=GenerateRequest,
+        example={"prompt": "Say hello."},
+        reply=GenerateResponse,
+        event=GenerateResponse,
+    ),
+    OllamaOperation(
+        path="/api/embed",
+        handle=ollama_embed,
+        task=Task.EMBEDDING,
+        request=EmbedRequest,
+        example={"input": ["A cat", "A kitten"]},
+        reply=EmbedResponse,
+    ),
+    OllamaOperation(
+        path="/api/embeddings",
+        handle=ollama_embeddings,
+        task=Task.EMBEDDING,
+        request=OneEmbeddingRequest,
+        example={"prompt": "A cat"},
+        reply=OneEmbedding,
     ),
 )
