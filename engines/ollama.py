@@ -15,6 +15,7 @@ from engines.constraints.tools import compilable_tools
 from engines.errors import ContextOverflow, Refused, Unenforceable
 from engines.http import HttpResponse, ServerInstance, plain
 from engines.messages import Constraint, Embeddings, Generation, SchemaConstraint, Usage
+from engines.offload import if_large
 from engines.templates.control_tokens import is_markup
 
 _TEMPLATE_TOKENS = 1024  # An allowance for what its template and a Modelfile add to a prompt.
@@ -63,9 +64,9 @@ class OllamaInstance(ServerInstance):
         return await compilable_tools(tools)
 
     async def send(self, request: Generation) -> HttpResponse:
-        body, context = self.payload(request), await self._context()
+        body, context = await if_large(self.payload, request), await self._context()
         # A token is at least a byte. An answer that outgrows the context loses the prompt too.
-        most_tokens = len(msgspec.json.encode(body)) + _TEMPLATE_TOKENS
+        most_tokens = len(await if_large(msgspec.json.encode, body)) + _TEMPLATE_TOKENS
         if context and most_tokens + body.get("max_tokens", context) < context:
             return await super().send(request)
 
@@ -73,7 +74,7 @@ class OllamaInstance(ServerInstance):
             body["tools"] = await self.offered(body["tools"])
         path = "/api/chat" if request.kind == "chat" else "/api/generate"
         try:
-            trial = await self.client.call(path, _native(body), _Trial)
+            trial = await self.client.call(path, await if_large(_native, body), _Trial)
         except ContextOverflow as overflow:
             raise _overflow(context or await self._context()) from overflow
         if context := context or await self._context():

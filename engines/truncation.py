@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from engines.errors import ContextOverflow, Refused
 from engines.messages import Delta, Embeddings, Finish, Generation, Ranking
+from engines.offload import decode, if_large
 
 T = TypeVar("T")
 AnyInput = TypeVar("AnyInput", str, list[int])
@@ -133,13 +134,13 @@ class Truncator:
         return self._context - int(min(answer_tokens, self._context // _ANSWER_SHARE))
 
     async def _cut_completion(self, request: Generation, limit: int) -> Generation:
-        prompt = await self._cut(_decoded(request.body["prompt"]), limit, "left")
+        prompt = await self._cut(await if_large(_decoded, request.body["prompt"]), limit, "left")
         return _with(request, prompt=prompt)
 
     async def _cut_chat(self, request: Generation, limit: int) -> Generation:
         """Old turns go first, whole. Only if the last is too long by itself are its texts cut."""
-        messages: Messages = _decoded(request.body["messages"])
-        starts = _starting_points(messages, step_characters=limit)
+        messages: Messages = await if_large(_decoded, request.body["messages"])
+        starts = await if_large(_starting_points, messages, limit)
 
         def since(steps: int) -> Generation:
             return _with(request, messages=_from(messages, starts[-1 - steps]))
@@ -198,7 +199,7 @@ class Truncator:
                 "number. Send `truncate: true` instead, which cuts it to fit the context."
             )
         self._estimated = True
-        return _estimate(request) if self._overflowed else 0
+        return await if_large(_estimate, request) if self._overflowed else 0
 
 
 async def _most(
@@ -289,7 +290,7 @@ def _with(request: Generation, **fields: object) -> Generation:
 
 
 def _decoded(value: object) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(value))
+    return decode(msgspec.json.encode(value))
 
 
 def _no_room(limit: int, fixed: str) -> Refused:

@@ -4,7 +4,6 @@ The model reads these schemas too. So as little as possible is changed, and a ke
 out is put in the description.
 """
 
-import asyncio
 import json
 import re
 from contextlib import suppress
@@ -20,6 +19,7 @@ from engines.constraints.keywords import TYPES
 from engines.constraints.patterns import PatternError, parse_pattern
 from engines.constraints.plain_schema import LARGEST_BOUND, MAX_COUNT
 from engines.constraints.subschemas import JsonSchema, References, map_subschemas
+from engines.offload import apart, decode, if_large, offload
 
 _QUICK_BYTES = 32_000  # Rewritten in a few milliseconds.
 _KEPT, _KEPT_BYTES = 16, 2**20  # An agent offers the same tools in every request.
@@ -50,15 +50,17 @@ _NEED_NO_SCHEMA = (
 
 async def compilable_tools(tools: Any) -> Any:
     """`tools` is the field of a request's body, and may be raw."""
-    encoded = msgspec.json.encode(tools)
+    encoded = await if_large(msgspec.json.encode, tools)
     if len(encoded) <= _QUICK_BYTES:
         return _kept(encoded)
-    return await asyncio.to_thread(_kept if len(encoded) <= _KEPT_BYTES else _rewritten, encoded)
+    if len(encoded) > _KEPT_BYTES:
+        return await offload(apart, _rewritten, encoded)
+    return await offload(_kept, encoded)
 
 
 def bare_tools(tools: Any) -> list[Any]:
     """The last resort: each argument keeps its type, and the rest goes to its description."""
-    decoded: list[Any] = msgspec.json.decode(msgspec.json.encode(tools))
+    decoded: list[Any] = decode(msgspec.json.encode(tools))
     for function in (tool["function"] for tool in decoded):
         schema = _parameters(function)
         properties = schema.get("properties", {})

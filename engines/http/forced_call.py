@@ -1,6 +1,5 @@
 """`tool_choice` for servers that do not enforce it: the call is asked for as JSON, to a schema."""
 
-import asyncio
 import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -12,6 +11,7 @@ from engines.constraints.subschemas import relocated
 from engines.constraints.tools import bare_tools
 from engines.errors import Refused, Unenforceable
 from engines.messages import Delta, Finish, Generation, SchemaConstraint, ToolCallDelta, new_call_id
+from engines.offload import decode, if_large, offload
 
 Events = AsyncGenerator[Delta | Finish, None]
 
@@ -27,13 +27,14 @@ async def forced_call(generate: Callable[[Generation], Events], request: Generat
         )
     choice = request.body["tool_choice"]
     name = None if choice == "required" else choice["function"]["name"]
-    tools = offered_tools(request)
+    tools = await if_large(offered_tools, request)
+    schemas = await if_large(parameters_of, tools, name)
     try:
-        async with aclosing(_as_json(generate, request, parameters_of(tools, name))) as events:
+        async with aclosing(_as_json(generate, request, schemas)) as events:
             async for event in events:
                 yield event
     except Unenforceable:  # It is raised before the first event.
-        schemas = parameters_of(await asyncio.to_thread(bare_tools, tools), name)
+        schemas = await if_large(parameters_of, await offload(bare_tools, tools), name)
         async with aclosing(_as_json(generate, request, schemas)) as events:
             async for event in events:
                 yield event
@@ -46,7 +47,7 @@ async def _as_json(
     if len(schemas) == 1:
         [(name, schema)] = schemas.items()
     else:
-        schema = _any_call(schemas)
+        schema = await if_large(_any_call, schemas)
     # The tools stay in the prompt, so that the model knows what they mean.
     # Stop strings are for text, and would cut the arguments short.
     body = request.body | {"tool_choice": "none", "stop": []}
@@ -99,7 +100,7 @@ class _Call:
 def offered_tools(request: Generation) -> Any:
     """Decoded, and without seams."""
     source = msgspec.json.encode(request.body.get("tools", []))  # They may be raw.
-    return msgspec.json.decode(source.replace(request.seam.encode(), b""))
+    return decode(source.replace(request.seam.encode(), b""))
 
 
 def parameters_of(tools: Any, only: str | None = None) -> dict[str, Any]:

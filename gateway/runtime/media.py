@@ -7,9 +7,12 @@ import io
 from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from string import ascii_letters, digits
 from typing import Any
 
 from engines.errors import Refused
+from engines.offload import if_large
+from engines.own_trouble import doing_own_work
 from engines.templates.history import MEDIA, Messages, content_of, note_for, parts_of
 
 MAX_PIXELS = 64 * 2**20  # More than a 50-megapixel camera gives. Decoded, it is 256 MiB.
@@ -21,6 +24,8 @@ _READ_BY_ALL = {"PNG": "data:image/png;base64,", "JPEG": "data:image/jpeg;base64
 _MOST_PNG_PIXELS = 4 * 2**20  # A 1440p screenshot. A photograph would take seconds, and 20 MB.
 _ORIENTATION = 0x0112  # The EXIF tag, which llama.cpp ignores.
 _REMEMBERED = 4096
+_SLICE_BYTES = 3 * 2**18  # Base64 takes bytes in threes.
+_NOT_DIGITS = bytes(set(range(256)) - set(f"{ascii_letters}{digits}+/".encode()))
 
 _decoders = ThreadPoolExecutor(2, thread_name_prefix="images")  # This bounds their memory.
 _unchanged: OrderedDict[bytes, None] = OrderedDict()
@@ -53,10 +58,11 @@ class Media:
                 self.messages[at] = message | {"content": content_of(parts)}
 
     async def convert_images(self) -> None:
-        for at, message in enumerate(self.messages):
-            if not isinstance(message["content"], str):
-                parts = [await self._converted(part, at) for part in message["content"]]
-                self.messages[at] = message | {"content": content_of(parts)}
+        for at, places in await if_large(self._inline_images):
+            parts = list(self.messages[at]["content"])
+            for place in places:
+                parts[place] = await self._converted(parts[place], at)
+            self.messages[at] = self.messages[at] | {"content": await if_large(content_of, parts)}
 
     def shown_by_user(self) -> Messages:
         """Templates show media only in a user's message, so the rest move to one that follows."""
@@ -79,11 +85,19 @@ class Media:
         self.replaced.add(kind)
         return {"type": "text", "text": note_for(kind)}
 
+    def _inline_images(self) -> list[tuple[int, list[int]]]:
+        """Each message that has parts, with the places among them of images that are not links."""
+        return [
+            (at, [place for place, part in enumerate(message["content"]) if _is_inline(part)])
+            for at, message in enumerate(self.messages)
+            if not isinstance(message["content"], str)
+        ]
+
     async def _converted(self, part: dict[str, Any], at: int) -> dict[str, Any]:
-        if part["type"] != "image_url" or not (url := part["image_url"]["url"]).startswith("data:"):
-            return part
+        loop, url = asyncio.get_running_loop(), part["image_url"]["url"]
         try:
-            url = await asyncio.get_running_loop().run_in_executor(_decoders, self._readable, url)
+            with doing_own_work():
+                url = await loop.run_in_executor(_decoders, self._readable, url)
         except _Unreadable as problem:
             if at == self._newest:
                 raise Refused(f"An image in the last message cannot be read: {problem}.") from None
@@ -96,7 +110,7 @@ class Media:
         if digest in _unchanged:
             return url
         try:
-            readable = self._decode(base64.b64decode(url.partition(",")[2] + "=="))
+            readable = self._decode(_from_base64(url))
         except _Unreadable:
             raise
         except Exception:  # A decoder can fail in any way.
@@ -129,4 +143,24 @@ class Media:
             format, file = "PNG" if pixels <= _MOST_PNG_PIXELS else "JPEG", io.BytesIO()
             image.convert("RGB").save(file, format, compress_level=1, quality=95)
             data = file.getvalue()
-        return _READ_BY_ALL[format] + base64.b64encode(data).decode()
+        return _READ_BY_ALL[format] + _to_base64(data)
+
+
+def _is_inline(part: dict[str, Any]) -> bool:
+    return bool(part["type"] == "image_url" and part["image_url"]["url"].startswith("data:"))
+
+
+def _from_base64(url: str) -> bytes:
+    """A slice at a time, since a call holds the GIL. It may have line breaks, or no padding."""
+    pieces, held = [], b""
+    for start in range(url.find(",") + 1 or len(url), len(url), _SLICE_BYTES):
+        text = held + url[start : start + _SLICE_BYTES].encode("ascii").translate(None, _NOT_DIGITS)
+        whole = len(text) - len(text) % 4
+        pieces.append(base64.b64decode(text[:whole]))
+        held = text[whole:]
+    return b"".join([*pieces, base64.b64decode(held + b"==")])
+
+
+def _to_base64(data: bytes) -> str:
+    starts = range(0, len(data), _SLICE_BYTES)
+    return "".join(base64.b64encode(data[at : at + _SLICE_BYTES]).decode() for at in starts)

@@ -27,6 +27,7 @@ from engines.messages import (
     Tokenization,
     Tokens,
 )
+from engines.offload import decode, if_large, large_bytes
 from engines.spec import Feature, Task
 from engines.templates.acceptance import repairs_needed
 from engines.templates.control_tokens import (
@@ -49,7 +50,6 @@ ASK_AGAIN_SECONDS = 60.0  # A server that could not tell may only have been busy
 
 _NO_TOKENIZER = "This variant's server does not show its tokens. llama.cpp and vLLM do."
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
-_INLINE_BYTES = 2**18  # A larger request is worked on in a thread.
 _CHANGE_PLAIN_HISTORIES = Repair.ADD_REASONING | Repair.SYSTEM_AS_USER | Repair.ONE_MESSAGE
 # What the strictest common templates and providers need, for a server that cannot be asked.
 _STRICT = (
@@ -183,7 +183,7 @@ class Prompter:
             return await send(asked.request)
         await self.learn(None)
         seam = unused_seam((text := asked.request.body["prompt"]).encode())
-        seamed = await self._work(self._rules.tokens.in_text, text, seam)
+        seamed = await if_large(self._rules.tokens.in_text, text, seam)
         return await send(Generation("completion", {"prompt": seamed}, seam=seam))
 
     async def detokenize(self, ids: list[int]) -> str:
@@ -207,8 +207,8 @@ class Prompter:
 
     def _is_fit(self, request: Generation) -> bool:
         """True if a chat can go as it is. This scan is all that an ordinary chat pays."""
-        job, rules, body = self._job, self._rules, request.body
-        if self.tools_dropped or job.size_bytes > _INLINE_BYTES:
+        rules, body = self._rules, request.body
+        if self.tools_dropped or large_bytes.get():
             return False
         _, plain = kind = self._kind(request)
         if not plain or ((repairs := rules.repairs[kind]) and repairs & _CHANGE_PLAIN_HISTORIES):
@@ -246,7 +246,7 @@ class Prompter:
             async for messages in histories:
                 fitted = replace(request, body=request.body | {"messages": messages})
                 try:
-                    return await send(await self._work(self._rules.tokens.seamed, fitted))
+                    return await send(await if_large(self._rules.tokens.seamed, fitted))
                 except (ContextOverflow, Unenforceable):
                     raise
                 except Refused as error:
@@ -262,13 +262,14 @@ class Prompter:
         """
         if not self.is_ready(request):  # An answer has become a prefix since the attempt began.
             await self.learn(request)
-        source = Raw(msgspec.json.encode(request.body["messages"]))
+        if not isinstance(source := request.body["messages"], Raw):
+            source = Raw(await if_large(msgspec.json.encode, source))
         needed, tried = self._rules.repairs[self._kind(request)], []
         if (request.prefix or request.reasoning) and needed & Repair.JOIN_ASSISTANT:
             needed |= Repair.USER_LAST  # The engine adds the prefix as one more message.
         async for messages in self._with_media(source):
             for repairs in (needed, needed | _STRICT):
-                fitted = await self._work(_reshaped, source, messages, repairs)
+                fitted = await if_large(_reshaped, source, messages, repairs)
                 if fitted not in tried:
                     tried.append(fitted)
                     yield fitted
@@ -279,21 +280,18 @@ class Prompter:
         if not job.outline.media:
             yield None
             return
-        media = Media(msgspec.json.decode(source), refusable=Feature.VISION in job.needs)
+        media = Media(await if_large(decode, source), refusable=Feature.VISION in job.needs)
         if Feature.VISION not in self._features:
-            media.leave_out(job.outline.media)
+            await if_large(media.leave_out, job.outline.media)
         await media.convert_images()
         for kinds in ((), ("audio", "video"), ("image",)):
-            media.leave_out(kinds)
+            await if_large(media.leave_out, kinds)
             self.replaced = job.outline.replaced | media.replaced
-            yield media.shown_by_user()
+            yield await if_large(media.shown_by_user)
 
     async def _seamed(self, inputs: Sequence[Any]) -> list[Any]:
         in_text = self._rules.tokens.in_text
-        return await self._work(lambda: [in_text(i) if isinstance(i, str) else i for i in inputs])
-
-    async def _work(self, work: Callable[..., T], *args: object) -> T:
-        return await in_thread(work, *args) if self._job.size_bytes > _INLINE_BYTES else work(*args)
+        return await if_large(lambda: [in_text(i) if isinstance(i, str) else i for i in inputs])
 
 
 async def _scoring_prompt(events: Events) -> Events:
@@ -314,6 +312,6 @@ def _reshaped(source: Raw, messages: Messages | None, repairs: Repair) -> Raw:
     """`messages` stand in for `source`, if they are given."""
     if messages is None and not repairs:
         return source
-    given = msgspec.json.decode(source) if messages is None else messages
+    given = decode(source) if messages is None else messages
     fitted = reshape(given, repairs)
     return source if messages is None and fitted == given else Raw(msgspec.json.encode(fitted))

@@ -27,6 +27,7 @@ from engines.transcript import Events, Transcript, is_continuable
 from engines.truncation import Truncator
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError, drop_tracebacks
+from gateway.runtime import batches
 from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus, Served
 from gateway.runtime.failover import Failover, Quarantine
@@ -76,6 +77,7 @@ class RequestContext:
         self._dispatcher, self._events, self._config = dispatcher, events, config
         self._arrived = monotonic()
         self._wait_seconds = 0.0
+        self._part_tokens = self._batch_bytes = 0
         self._first_token_seconds: float | None = None
         self._prompt_seconds = 0.0
         self._request: RequestId | None = None
@@ -118,7 +120,7 @@ class RequestContext:
         if answer and answer.continuable and Feature.CONTINUATION not in replica.resolved.features:
             self._cannot_continue(answer, dispatch.request)
         media = bool(self._job.outline.media) and Feature.VISION in replica.resolved.features
-        watch = replica.run.stalls.begin(prompt_tokens, media=media)
+        watch = replica.run.stalls.begin(self._part_tokens or prompt_tokens, media=media)
         self._attempt = Attempt(replica, replica.run, dispatch, watch, monotonic())
         return self._attempt
 
@@ -132,6 +134,20 @@ class RequestContext:
             await attempt.watch.wait(prompter.learn(request))
             attempt.began = monotonic()  # Or the scheduler would think the engine slow.
         return prompter
+
+    def begin_part(self, tokens: int, held_bytes: int) -> None:
+        """The next attempt is at this part of a batch, whose results will take `held_bytes`."""
+        self._failover.begin_part()
+        most_bytes = self._config().limits.max_queued_bytes  # so that it can at least wait alone
+        self._part_tokens = tokens
+        self._batch_bytes = min(self._job.size_bytes + held_bytes, most_bytes)
+
+    def end_part(self, route: Route, answer: Embeddings | Ranking) -> batches.Answered:
+        assert self._attempt
+        self.usage = Usage(self.usage.prompt_tokens + answer.usage.prompt_tokens)
+        return batches.Answered(
+            answer, route, self._attempt.replica, monotonic() - self._attempt.began
+        )
 
     def cutting(self, prompter: Prompter) -> Prompter | Truncator:
         """It cuts a long input if the client has asked for that."""
@@ -266,7 +282,7 @@ class RequestContext:
             side_task=job.side_task,
             priority=job.priority,
             client=job.client,
-            size_bytes=job.size_bytes,
+            size_bytes=max(job.size_bytes, self._batch_bytes),
         )
 
     def _end_attempt(self) -> None:
@@ -386,16 +402,14 @@ class Relay:
             if job.quota:
                 lengths = [len(each) for each in inputs]
                 context.meter = Meter(job.quota, batch_tokens(job.prompt_tokens, lengths))
-            return await _call(context, lambda engine: context.cutting(engine).embed(inputs))
+            return await batches.embed(partial(_call_part, context), inputs)
 
     async def rerank(self, job: Job, query: str, documents: Sequence[str]) -> tuple[Route, Ranking]:
         with self._context(job, (query, documents), max_tokens=1) as context:
             if job.quota:
                 lengths = [len(query) + len(each) for each in documents]
                 context.meter = Meter(job.quota, batch_tokens(job.prompt_tokens, lengths))
-            return await _call(
-                context, lambda engine: context.cutting(engine).rerank(query, documents)
-            )
+            return await batches.rerank(partial(_call_part, context), query, documents)
 
     async def count_tokens(self, job: Job, request: Generation) -> tuple[Route, int | None]:
         with self._context(job, request, max_tokens=1) as context:
@@ -483,10 +497,16 @@ async def _call(
             await context.failed(attempt, error)
             continue
         route = context.answering(attempt)
-        if isinstance(answer, Embeddings | Ranking):
-            context.usage = answer.usage
         context.succeeded(attempt, None)
         return route, answer
+
+
+async def _call_part(
+    context: RequestContext, ask: batches.Ask, tokens: int, held_bytes: int
+) -> batches.Answered:
+    context.begin_part(tokens, held_bytes)
+    route, answer = await _call(context, lambda engine: ask(context.cutting(engine)))
+    return context.end_part(route, answer)
 
 
 def _outcome(error: BaseException | None) -> str:
