@@ -1,0 +1,1 @@
+"""What one large request costs the streams beside it, and what a full queue holds."""
