@@ -34,7 +34,9 @@ class Recording:
     def sample(self, keep: float, seed: int) -> "Recording":
         """Keep each whole conversation with this probability, as one GPU's share of a cluster."""
         chance = random.Random(seed)
-        return replace(self, conversations=[c for c in self.conversations if chance.random() < keep])
+        return replace(
+            self, conversations=[c for c in self.conversations if chance.random() < keep]
+        )
 
     def within(self, context: int) -> "Recording":
         """Scale down the prompts of each conversation that is longer than the context."""

@@ -1,4 +1,4 @@
-"""The operator's routes: /metrics and /admin/*. The guards say who may use them."""
+"""The operator's routes: /admin/*. The guards say who may use them."""
 
 import asyncio
 import json
@@ -15,25 +15,11 @@ from gateway.api.validation import parse, read_json
 from gateway.runtime.runtime import Runtime
 from gateway.telemetry.feed import Feed
 from gateway.telemetry.logs import History
-from gateway.telemetry.metrics import CONTENT_TYPE, Metrics
 
 UPDATE_SECONDS = 1.0
 MAX_LOG_LINES = 5000
 
 _UNCACHED = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-
-
-def monitoring_router(runtime: Runtime) -> APIRouter:
-    routes = APIRouter(tags=["monitoring"])
-    figures = Metrics(runtime.status)
-    runtime.events.subscribe(figures.count)
-
-    @routes.get("/metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
-        """Metrics, in Prometheus's text format."""
-        return Response(figures.scrape(), media_type=CONTENT_TYPE)
-
-    return routes
 
 
 class Target(msgspec.Struct, forbid_unknown_fields=True):

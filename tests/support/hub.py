@@ -13,6 +13,7 @@ import io
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -40,6 +41,7 @@ class Hub(ThreadingHTTPServer):
         self.cut_after_bytes = None  # of each reply
         self.allowance_bytes = None  # of all further replies together
         self.honours_ranges = True
+        self.trickle_after_bytes = None  # of all replies together; then 100 kB a second
 
     def publish(self, repo, files, revision="main", token=None):
         tree = [_entry(name, content) for name, content in files.items()]
@@ -161,7 +163,14 @@ class _Handler(BaseHTTPRequestHandler):
             hub.allowance_bytes -= left
         with _open(content) as file:
             file.seek(start)
-            while chunk := file.read(min(left, 1 << 20)):
+            while chunk := file.read(min(left, self._next_chunk_bytes())):
                 left -= len(chunk)
                 hub.sent_bytes += len(chunk)
                 self.wfile.write(chunk)
+
+    def _next_chunk_bytes(self):
+        hub = self.server
+        if hub.trickle_after_bytes is None or hub.sent_bytes < hub.trickle_after_bytes:
+            return 1 << 20
+        time.sleep(0.1)
+        return 10_000

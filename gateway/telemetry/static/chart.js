@@ -2,10 +2,10 @@
 
 import { swatch } from "./colours.js";
 import { h } from "./dom.js";
+import { compact } from "./format.js";
 
 const HEIGHT = 168;
 const MARGIN = { top: 10, right: 12, bottom: 22, left: 34 };
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 
 export class Frame {
   /** `from` and `to` bound the x axis; the y axis runs from 0 to a round number above `peak`. */
@@ -50,7 +50,7 @@ export class Frame {
     const levels = Array.from({ length: this.ceiling / this.step + 1 }, (_, i) => i * this.step);
     const grid = levels.map((level) => [
       h("path", { class: "grid", d: this.path([[this.span.from, level], [this.span.to, level]]) }),
-      h("text", { class: "level", x: MARGIN.left - 8, y: this.y(level) }, COMPACT.format(level)),
+      h("text", { class: "level", x: MARGIN.left - 8, y: this.y(level) }, compact(level)),
     ]);
     const labels = ticks.map(([at, label]) => h("text", { x: this.x(at), y: HEIGHT - 4 }, label));
     const picture = { width: this.width, height: HEIGHT, role: "img", "aria-label": description };

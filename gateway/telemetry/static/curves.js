@@ -3,13 +3,17 @@
 
 import { Frame, legend } from "./chart.js";
 import { distinctVariants, tint } from "./colours.js";
-import { byId, h, render } from "./dom.js";
-import { plural, sum } from "./format.js";
+import { runningOf } from "./conditions.js";
+import { h } from "./dom.js";
+import { plural } from "./format.js";
+import { empty } from "./widgets.js";
 
 const STEPS_PER_DOUBLING = 32;
 
-export function showCurves(model) {
-  const container = byId("curves");
+export const curvesChart = (model) =>
+  h("div", { id: "curves", class: "chart" }, (container) => draw(container, model));
+
+function draw(container, model) {
   const curves = distinctVariants(model)
     .filter((variant) => variant.state !== "unavailable" && Object.keys(variant.speed).length)
     .map((variant) => ({
@@ -17,10 +21,7 @@ export function showCurves(model) {
       style: tint(model, variant.name),
       points: Object.entries(variant.speed).map(([load, speed]) => [Math.log2(load), speed]),
     }));
-  if (!curves.length) {
-    render(container, h("p", { class: "empty" }, "Speeds appear once a variant has answered."));
-    return;
-  }
+  if (!curves.length) return empty("Speeds appear once a variant has answered.");
 
   const all = curves.flatMap((curve) => curve.points);
   const to = Math.max(2, Math.ceil(Math.max(...all.map(([at]) => at))));
@@ -34,22 +35,21 @@ export function showCurves(model) {
   const rings = crossings.map(({ at, winner }) =>
     h("circle", { class: "crossover", cx: frame.x(at), cy: frame.y(speedAt(winner, at)), r: 4.5 }),
   );
-  const load = model.queued + sum(model.variants.map((variant) => variant.running));
+  const load = model.queued + runningOf(model);
   const loadAt = Math.min(Math.log2(load), to);
   const now = load > 0 && [
     frame.rule(loadAt),
     h("text", { class: "now", x: frame.x(loadAt), y: 5 }, "now"),
   ];
 
-  render(
-    container,
+  return [
     frame.draw("Tokens a second by requests at once", ticks, now, lines, rings),
     legend(curves.map(({ name, style, samples }) => ({
       style,
       name: `${name} (${samples ? plural(samples, "answer") : "assumed"})`,
     }))),
     crossings.length > 0 && h("p", { class: "caption" }, `${crossings.map(explain).join("; ")}.`),
-  );
+  ];
 }
 
 const explain = ({ at, loser, winner }) =>

@@ -1,76 +1,106 @@
-// Staying connected to /admin/events, and asking for a key when one is needed.
+// The page's copy of the gateway's state, kept fresh by polling /admin/updates.
 
-import { byId } from "./dom.js";
-import { events, key, request } from "./gateway.js";
+import { seatAll } from "./colours.js";
+import { Decisions } from "./decisions.js";
+import { redraw } from "./dom.js";
+import { requestJson } from "./gateway.js";
+import { Timeline } from "./timeline.js";
 
-const RETRY_MS = 2000;
-// An update is due every second, so this much silence is a dead connection.
-const SILENCE_MS = 15000;
+const POLL_MS = 1000;
+const KEPT_REQUESTS = 1000;
 
-/** Calls `onUpdate(update, isFirst)`. The first update of a connection has the recent history. */
-export async function follow(onUpdate, onLost) {
-  byId("forget-key").onclick = () => {
-    key.forget();
-    location.reload();
-  };
-  for (;;) {
-    const refusal = await listen(onUpdate).catch((error) => error);
-    if (refusal?.status === 401 || refusal?.status === 403) {
-      onLost("Locked");
-      await askForKey(refusal);
-    } else {
-      onLost("Reconnecting");
-      await new Promise((resume) => setTimeout(resume, RETRY_MS));
-    }
-  }
+export const live = {
+  /** "connecting", "live", "lost", or "locked" until an admin's key is given. */
+  connection: "connecting",
+  /** Why it is lost or locked. */
+  refusal: null,
+  /** The gateway's clock at the last update. */
+  time: 0,
+  connectedAt: 0,
+  status: null,
+  /** By name, in the configuration's order. */
+  models: new Map(),
+  /** Oldest first. */
+  requests: [],
+  decisions: new Decisions(),
+};
+
+const timelines = new Map();
+let cursor = "";
+let serial = 0;
+let wake = () => {};
+let waiters = [];
+
+/** A model has one only once it is used or looked at, since most of a library is neither. */
+export function timelineOf(name) {
+  if (!timelines.has(name)) timelines.set(name, new Timeline(live.time));
+  return timelines.get(name);
 }
 
-async function listen(onUpdate) {
-  const connection = new AbortController();
-  let watchdog;
-  const expectMore = () => {
-    clearTimeout(watchdog);
-    watchdog = setTimeout(() => connection.abort(), SILENCE_MS);
-  };
-  try {
-    expectMore();
-    const response = await request("admin/events", { signal: connection.signal });
-    byId("key-form").hidden = true;
-    byId("forget-key").hidden = !key.get();
-    byId("metrics-link").hidden = Boolean(key.get()); // a link cannot carry the key
-    let isFirst = true;
-    for await (const update of events(response)) {
-      expectMore();
-      try {
-        onUpdate(update, isFirst);
-      } catch (error) {
-        reportError(error); // the page's own fault, which reconnecting would only hide
-      }
-      isFirst = false;
-    }
-  } finally {
-    clearTimeout(watchdog);
-    connection.abort();
-  }
-}
-
-function askForKey(refusal) {
-  const isFirstAsk = refusal.status === 401 && !key.get();
-  byId("key-refusal").textContent = isFirstAsk
-    ? "Use one of server.api_keys that has admin: true."
-    : refusal.message;
-  byId("key-refusal").className = isFirstAsk ? "quiet" : "problem";
-  key.forget();
-  byId("log").close();
-  byId("board").hidden = byId("forget-key").hidden = true;
-  byId("key-form").hidden = false;
-  byId("key").focus();
-  return new Promise((resume) => {
-    byId("key-form").onsubmit = (event) => {
-      event.preventDefault();
-      key.set(byId("key").value.trim());
-      event.target.reset();
-      resume();
-    };
+/** Polls now. Resolves once a poll that began after the call has ended. */
+export const refresh = () =>
+  new Promise((resolve) => {
+    waiters.push(resolve);
+    wake();
   });
+
+export async function follow() {
+  document.addEventListener("visibilitychange", () => {
+    cursor = ""; // A hidden tab does not poll, so its charts are rebuilt when it is next seen.
+    if (!document.hidden) refresh();
+  });
+  for (;;) {
+    const served = waiters.splice(0);
+    await poll();
+    redraw();
+    for (const resolve of served) resolve();
+    if (waiters.length) continue;
+    await new Promise((resume) => {
+      wake = resume;
+      if (!document.hidden && live.connection !== "locked") setTimeout(resume, POLL_MS);
+    });
+  }
+}
+
+async function poll() {
+  let update;
+  try {
+    update = await requestJson("admin/updates", { query: { since: cursor } });
+  } catch (error) {
+    live.connection = [401, 403].includes(error.status) ? "locked" : "lost";
+    live.refusal = error;
+    cursor = "";
+    return;
+  }
+  cursor = update.cursor;
+  live.connection = "live";
+  take(update);
+}
+
+function take({ time, whole, status, names, entries }) {
+  if (whole) {
+    Object.assign(live, { connectedAt: time, requests: [], decisions: new Decisions() });
+    timelines.clear();
+  }
+  Object.assign(live, { time, status });
+  if (names) live.models = new Map(names.map((name) => [name, live.models.get(name)]));
+  for (const model of status.models) {
+    live.models.set(model.name, model);
+    if (model.queued || model.variants.some((variant) => variant.running)) timelineOf(model.name);
+  }
+  seatAll(status.models);
+
+  for (const entry of entries) {
+    entry.serial = serial++; // A client may give two requests the same id.
+    live.decisions.note(entry);
+    if (entry.type !== "request") continue;
+    live.requests.push(entry);
+    if (live.models.has(entry.model)) timelineOf(entry.model).note(entry);
+  }
+  live.requests = live.requests.slice(-KEPT_REQUESTS);
+
+  for (const [name, timeline] of timelines) {
+    if (live.models.has(name)) timeline.sample(time, live.models.get(name));
+    else timelines.delete(name);
+  }
 }

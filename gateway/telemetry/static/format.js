@@ -11,6 +11,7 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 
 export function bytes(number) {
   const mib = number / 2 ** 20;
+  if (mib < 1) return `${Math.round(mib * 1024)} KiB`;
   return mib < 1024 ? `${Math.round(mib)} MiB` : `${(mib / 1024).toFixed(1)} GiB`;
 }
 
@@ -28,3 +29,20 @@ const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
 export const clock = (seconds) => CLOCK.format(seconds * 1000);
 
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+
+export const compact = (number) => COMPACT.format(number);
+
+/** The parts that there are, with dots between them. */
+export const facts = (...parts) => parts.filter(Boolean).join(" · ");
+
+const LIST = new Intl.ListFormat("en-GB");
+
+export const listed = (names) => LIST.format(names);
+
+/** True if each word of `query` is in one of `texts`. */
+export function matches(query, ...texts) {
+  const text = texts.join(" ").toLowerCase();
+  return query.toLowerCase().split(/\s+/).every((word) => text.includes(word));
+}

@@ -3,7 +3,11 @@
 // The gateway keeps no samples while nobody watches. So the seconds before the page connected are
 // rebuilt from the timings of requests, which fill in as the ones then running come to an end.
 
+import { sum } from "./format.js";
+
 export const KEPT_SECONDS = 300;
+// A command polls at once, and a rate over so short a time would be noise.
+const MIN_SAMPLE_SECONDS = 0.5;
 
 const blank = (time) => ({ time, queued: 0, running: new Map(), output: new Map() });
 const add = (totals, name, amount) => totals.set(name, (totals.get(name) ?? 0) + amount);
@@ -23,19 +27,25 @@ export class Timeline {
     return [...this.#rebuilt, ...this.#sampled];
   }
 
+  /** Tokens a second, lately. */
+  get output() {
+    return sum([...(this.#sampled.at(-1) ?? this.#rebuilt.at(-1))?.output.values() ?? []]);
+  }
+
   /** The requests that ended in the last minutes, up to a few hundred. */
   get requests() {
     return this.#requests;
   }
 
   sample(now, model) {
+    if (now - this.#previous?.time < MIN_SAMPLE_SECONDS) return;
     const point = { ...blank(now), queued: model.queued };
     const tokens = new Map();
     for (const variant of model.variants) {
       add(point.running, variant.name, variant.running);
       add(tokens, variant.name, variant.output_tokens);
     }
-    if (this.#previous && now > this.#previous.time) {
+    if (this.#previous) {
       for (const [name, total] of tokens) {
         const made = Math.max(0, total - (this.#previous.tokens.get(name) ?? total));
         point.output.set(name, made / (now - this.#previous.time));

@@ -2,7 +2,7 @@
 
 import { Frame, legend } from "./chart.js";
 import { NEUTRAL, distinctVariants, tint } from "./colours.js";
-import { byId, h, render } from "./dom.js";
+import { h } from "./dom.js";
 import { clock, count, rate, sum } from "./format.js";
 import { KEPT_SECONDS } from "./timeline.js";
 
@@ -11,7 +11,8 @@ const WINDOWS = [[60, 15], [120, 30], [KEPT_SECONDS, 60]];
 
 let pointerX = null;
 
-export function showTrends(model, timeline) {
+/** The charts of load and of output. */
+export function trendCharts(model, timeline) {
   const all = timeline.points;
   const now = all.at(-1).time;
   const firstBusy = all.find((point) => point.queued || sum([...point.running.values()]));
@@ -31,16 +32,18 @@ export function showTrends(model, timeline) {
     }));
   const queue = { name: "queued", style: NEUTRAL, read: (point) => point.queued };
   const view = { points, ticks, from: now - seconds, to: now };
-  stack(byId("load"), "Requests over time", [...layers("running"), queue], count, view);
-  stack(byId("output"), "Tokens a second over time", layers("output"), rate, view);
+  const chart = (id, description, layers, format) =>
+    h("div", { id, class: "chart", onpointermove: track, onpointerleave: track },
+      (container) => stack(container, description, layers, format, view),
+    );
+  return [
+    chart("load", "Requests over time", [...layers("running"), queue], count),
+    chart("output", "Tokens a second over time", layers("output"), rate),
+  ];
+}
 
-  for (const chart of [byId("load"), byId("output")]) {
-    chart.onpointermove = chart.onpointerleave = (event) => {
-      const isOver = event.type === "pointermove";
-      pointerX = isOver ? event.clientX - chart.getBoundingClientRect().left : null;
-      showTrends(model, timeline);
-    };
-  }
+function track({ type, clientX, currentTarget }) {
+  pointerX = type === "pointermove" ? clientX - currentTarget.getBoundingClientRect().left : null;
 }
 
 function stack(container, description, layers, format, { points, ticks, from, to }) {
@@ -62,11 +65,10 @@ function stack(container, description, layers, format, { points, ticks, from, to
   const pointed = pointerX !== null && points.find(({ time }) => time >= frame.valueAt(pointerX));
   const shown = pointed || points.at(-1);
   const items = layers.map((layer) => ({ ...layer, figure: format(layer.read(shown)) }));
-  render(
-    container,
+  return [
     frame.draw(description, ticks, areas, pointed ? frame.rule(pointed.time) : null),
     legend(pointed ? [...items, { name: `at ${clock(pointed.time)}` }] : items),
-  );
+  ];
 }
 
 /** The stretches where a layer is above zero. Elsewhere its line would hide the layer below. */
