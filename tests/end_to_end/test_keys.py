@@ -112,6 +112,19 @@ def test_no_listing_names_a_model_that_is_not_the_keys(gateway):
     assert gateway.http.get("/v1/models/other", headers=signed("team")).status_code == 404
 
 
+def test_ollamas_own_routes_keep_to_the_key(gateway):
+    def call(method, route, key, **body):
+        return gateway.http.request(method, f"/api/{route}", json=body, headers=signed(key))
+
+    for key, loaded in [("team", True), ("outsider", False)]:
+        assert ('"chat:latest"' in call("GET", "ps", key).text) is loaded
+        assert call("POST", "show", key, model="chat").status_code == (200 if loaded else 404)
+    assert call("POST", "generate", "outsider", model="chat", keep_alive=0).status_code == 404
+    assert call("DELETE", "delete", "team", model="chat").status_code == 403
+    assert call("POST", "pull", "team").status_code == 403
+    assert use(gateway, "team")["requests"]["forbidden"] == 2
+
+
 def test_a_cancelled_answer_is_charged_the_prompt_as_the_engine_counted_it(gateway):
     asked = {"prompt": "潮汐" * 40, "model": "chat", "temperature": 0}
     prompt_tokens = gateway.chat(**asked).json()["usage"]["prompt_tokens"]

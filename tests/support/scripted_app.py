@@ -61,7 +61,9 @@ class ScriptedRuntime:
 
     def configure(self, **server):
         variants = {"solo": {"engine": "openai", "url": "http://127.0.0.1:9"}}
-        self.config = Config(server=server, models={name: {"variants": variants} for name in TASKS})
+        models = {name: {"variants": variants} for name in TASKS}
+        models["m"]["aliases"] = ["gpt-4o"]
+        self.config = Config(server=server, models=models)
 
     @property
     def job(self):
@@ -80,6 +82,7 @@ class ScriptedRuntime:
         pass
 
     async def model(self, name):
+        name = self.config.names.get(name, name)
         if name not in TASKS:
             raise GatewayError(Code.MODEL_NOT_FOUND, "There is no such model.", param="model")
         return Model(
