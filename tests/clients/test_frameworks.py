@@ -15,7 +15,7 @@ WEATHER = {"Paris": "sunny", "Oslo": "snowing"}
 QUESTIONS = [f"What is the weather in {city}?" for city in WEATHER]
 TASK = json.dumps([*QUESTIONS, WEATHER])
 WAYS = [
-    *(("langchain", way) for way in ("chat", "responses", "messages")),
+    *(("langchain", way) for way in ("chat", "responses", "messages", "ollama")),
     *(("agents_sdk", way) for way in ("input_list", "previous_response_id", "output_type")),
     *(("ai_sdk", way) for way in ("responses", "unstored", "chat", "messages")),
 ]

@@ -104,6 +104,25 @@ def test_a_reply_has_the_shape_of_ollamas(both, case):
     assert outline(ours) == outline(theirs)
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_call_has_the_shape_of_ollamas(both, stream):
+    """SmolLM2 was never taught to call tools, but it copies the calls in its history."""
+    messages = []
+    for city in ("Rome", "Lima", "Cairo", "Oslo"):
+        call = {"function": {"name": "weather", "arguments": {"city": city}}}
+        messages += [
+            {"role": "user", "content": f"Weather in {city}?"},
+            {"role": "assistant", "tool_calls": [call]},
+        ]
+    options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 40}
+    asked = {"messages": messages[:-1], "tools": [TOOL], "options": options, "stream": stream}
+
+    ours, theirs = both("POST chat", SMOL | asked)
+
+    assert '"arguments":{"city":"Oslo"}' in ours.text
+    assert outline(ours) == outline(theirs)
+
+
 @pytest.mark.parametrize("model", ["smol", "mini"])
 def test_a_model_is_shown_as_ollama_shows_it(both, model):
     ours, theirs = (each.json() for each in both("POST show", {"model": model}))

@@ -12,7 +12,12 @@ from tests.support.open_webui import dead_end
 from tests.support.tools import conda_tool
 
 PYTHON_PACKAGES = {
-    "langchain": ["langchain==1.7.1", "langchain-openai==1.8.11", "langchain-anthropic==1.9.3"],
+    "langchain": [
+        "langchain==1.7.1",
+        "langchain-openai==1.8.11",
+        "langchain-anthropic==1.9.3",
+        "langchain-ollama==1.2.0",
+    ],
     "agents_sdk": ["openai-agents==0.30.0"],
 }
 AI_SDK = ["ai@7.1.5", "@ai-sdk/openai@4.0.133", "@ai-sdk/anthropic@4.0.119", "zod@4.6.7"]
@@ -29,6 +34,7 @@ def run(framework, gateway_url, folder, *args):
             "HOME": str(folder),
             "OPENAI_BASE_URL": f"{gateway_url}/v1",
             "ANTHROPIC_BASE_URL": gateway_url,
+            "OLLAMA_HOST": gateway_url,
             **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "-"),
             "OPENAI_AGENTS_DISABLE_TRACING": "1",
             **dict.fromkeys(("http_proxy", "https_proxy"), nowhere),

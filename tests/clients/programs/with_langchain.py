@@ -7,6 +7,7 @@ import openai
 import tiktoken
 from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
+from langchain_ollama import ChatOllama
 from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from langgraph.checkpoint.memory import InMemorySaver
 
@@ -46,6 +47,7 @@ WAYS = {
     "chat": lambda: converse(ChatOpenAI(model="m")),
     "responses": lambda: converse(ChatOpenAI(model="m", use_responses_api=True)),
     "messages": lambda: converse(ChatAnthropic(model="m")),
+    "ollama": lambda: converse(ChatOllama(model="m", reasoning=True, validate_model_on_init=True)),
     "embeddings": embed,
 }
 print(json.dumps(WAYS[sys.argv[2]]()))
