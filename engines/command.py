@@ -17,7 +17,7 @@ class Command(Engine):
     name = "command"
     traits = Traits(
         required=frozenset({"command"}),
-        optional=frozenset({"args", "env", "remote_model", "api_key"}),
+        optional=frozenset({"args", "env", "stop_command", "remote_model", "api_key"}),
     )
 
     def validate(self, spec: Spec) -> None:
@@ -26,8 +26,8 @@ class Command(Engine):
         if len(blanks) != 1:
             raise BadSpec(
                 "`command` (or `env`) must hold either {port} or {socket}, where the server is to "
-                'listen, as in [my-server, --port, "{port}"]. For a server that is already '
-                "running, use `engine: openai`."
+                "listen, as in `my-server --port {port}`. For a server that is already "
+                "running, give its `url`."
             )
 
     def probe(self, spec: Spec) -> str:

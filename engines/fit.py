@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+# A server that finds a GPU too full fails, or spills and is then measured too low. So one of
+# unknown size gets all of it, but for what a desktop takes. RAM can page until it is measured.
+_GPU_SHARE, _RAM_SHARE = 0.95, 0.5
+
 
 class DeviceKind(StrEnum):
     CUDA = "cuda"
@@ -76,6 +80,17 @@ class Fit:
     reason: str = ""
     options: Mapping[str, int | float | str] = field(default_factory=dict)
     """The engine's own settings, from its `fit` to its `start`."""
+    offered_bytes: int | None = None
+    """Set if its size is not known until it has been measured: the memory that it may take."""
+
+    def is_as_roomy_as(self, other: "Fit") -> bool:
+        """False if its size is unknown, and it is left too little of the room that `other` has."""
+        if self.offered_bytes is None:
+            return True
+        if other.offered_bytes is None:
+            return self.offered_bytes >= sum(other.footprint[each.name] for each in other.devices)
+        in_ram = self.devices[0].kind is DeviceKind.CPU
+        return self.offered_bytes >= other.offered_bytes * (_RAM_SHARE if in_ram else _GPU_SHARE)
 
 
 @dataclass(frozen=True)

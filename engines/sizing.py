@@ -120,7 +120,7 @@ def declared_fit(spec: Spec, budget: Budget) -> Fit | NoFit:
     if not budget.compute:
         reason = "It runs elsewhere, and takes no memory here."
     elif spec.memory_bytes is None:
-        reason = f"Runs on {names(budget.compute)}. Set `memory` to reserve room for it."
+        reason = f"Runs on {names(budget.compute)}, sized by what it takes when it starts."
     else:
         reason = f"Fits on {names(budget.compute)}, by its `memory` setting."
     return Fit(

@@ -60,6 +60,7 @@ class Spec:
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     command: tuple[str, ...] = ()
+    stop_command: tuple[str, ...] = field(default=(), repr=False)
     url: str | None = None
     remote_model: str | None = None
     api_key: str | None = field(default=None, repr=False)

@@ -1,13 +1,15 @@
 """A server that the gateway starts, and that only the gateway can reach."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from engines.base import Launch
@@ -16,14 +18,18 @@ from engines.http.client import Endpoint, HttpClient
 from engines.own_trouble import fair_timeout
 from engines.process import Process, device_variables, inherited_variables
 
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.05
+_STOP_SECONDS = 30.0  # `docker stop` gives a container ten, and then kills it.
 _SOCKET_PARENT_BYTES = 70  # A socket's whole path must fit in 104 bytes on macOS, 108 on Linux.
 
 
-@dataclass(frozen=True)
+@dataclass
 class ManagedServer:
     client: HttpClient
     process: Process
+    ask_to_stop: Callable[[], Awaitable[None]] | None = None
 
     @property
     def pid(self) -> int | None:
@@ -35,6 +41,9 @@ class ManagedServer:
     async def stop(self) -> None:
         try:
             await self.client.close()
+            ask, self.ask_to_stop = self.ask_to_stop, None
+            if ask:
+                await ask()
         finally:
             await self.process.stop()
 
@@ -76,15 +85,33 @@ async def _spawn(
         folder, port = None, _free_port()
         endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", None, api_key)
         blank = ("{port}", str(port))
-    process = await Process.spawn(
-        [word.replace(*blank) for word in argv],
-        env=inherited_variables(launch.withheld)
+    variables = (
+        inherited_variables(launch.withheld)
         | device_variables(launch.fit.devices)
-        | {name: value.replace(*blank) for name, value in env.items()},
-        log_file=launch.log_file,
-        folder=folder,
+        | {name: value.replace(*blank) for name, value in env.items()}
     )
-    return ManagedServer(HttpClient(endpoint), process)
+    argv = [word.replace(*blank) for word in argv]
+    process = await Process.spawn(argv, env=variables, log_file=launch.log_file, folder=folder)
+    stop = [w.replace(*blank).replace("{pid}", str(process.pid)) for w in launch.spec.stop_command]
+    ask_to_stop = partial(_run_stop_command, stop, variables) if stop else None
+    return ManagedServer(HttpClient(endpoint), process, ask_to_stop)
+
+
+async def _run_stop_command(argv: Sequence[str], env: Mapping[str, str]) -> None:
+    """Whatever comes of it, the server's own process is ended next."""
+    try:
+        process = await Process.spawn(argv, env=env, log_file=Path(os.devnull))
+    except StartFailed as error:
+        log.warning("A `stop_command` failed. %s", error)
+        return
+    try:
+        ending = await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+        if process.status:
+            log.warning("A `stop_command` failed: %s", ending)
+    except TimeoutError:
+        log.warning("A `stop_command` had not ended after %g s.", _STOP_SECONDS)
+    finally:
+        await process.stop()
 
 
 async def _until_ready(server: ManagedServer, launch: Launch, path: str) -> None:

@@ -65,8 +65,9 @@ def _with_absolute_paths(variant: VariantConfig, folder: Path) -> VariantConfig:
         changes["chat_template"] = _path(variant.chat_template, folder)
     if variant.executable:
         changes["executable"] = _program(variant.executable, folder)
-    if variant.command:
-        changes["command"] = (_program(variant.command[0], folder), *variant.command[1:])
+    for key in ("command", "stop_command"):
+        if words := getattr(variant, key):
+            changes[key] = (_program(words[0], folder), *words[1:])
     return variant.model_copy(update=changes)
 
 

@@ -228,6 +228,8 @@ class VariantConfig(Section):
     """Extra environment for the engine."""
     command: Command = ()
     """For `command`: the program and its arguments, with {port} or {socket} filled in."""
+    stop_command: Command = ()
+    """For `command`: what ends the server, such as `docker stop NAME`, if a signal would not."""
     url: str | None = None
     """For `openai`: the server's base URL, such as http://127.0.0.1:11434/v1."""
     remote_model: str | None = None

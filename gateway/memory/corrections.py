@@ -81,6 +81,8 @@ def seen(
                 error = cache_error
         elif held or reported:
             error = (held + _GROWTH_BYTES if held else reported) - estimate
+        elif fit.offered_bytes is not None and name in measured:
+            error = 0  # A server of the user's that leaves this GPU alone.
         else:
             continue
         # Of a variant with no estimate nothing else is known, so two loads that agree are believed.

@@ -53,6 +53,10 @@ class ResolvedVariant:
     def unavailable(self) -> str | None:
         return self.spec_error or self.missing_engine
 
+    @property
+    def _has_no_estimate(self) -> bool:
+        return self.spec.weights is None and self.spec.memory_bytes is None
+
     def fit(self, room: Mapping[str, int]) -> Fit | NoFit:
         """The best place and settings within the bytes on offer, by device. Pure and quick."""
         if self.spec_error:
@@ -103,6 +107,12 @@ class ResolvedVariant:
             corrections.save(self.identity, self.measured)
 
     def _corrected(self, room: Mapping[str, int], errors: Mapping[str, int]) -> Fit | NoFit:
+        if self._has_no_estimate and not self.chosen_devices:  # It takes the same on any GPU.
+            gpus = [
+                n for n, device in list(self.devices.items()) if device.kind is not DeviceKind.CPU
+            ]
+            if sizes := [errors[name] for name in gpus if name in errors]:
+                errors = {**dict.fromkeys(gpus, max(sizes)), **errors}
         # Only an estimate that proved too low changes the room. One that proved too high gets no
         # larger settings, since those would be a guess.
         room = {name: size - max(0, errors.get(name, 0)) for name, size in room.items()}
@@ -165,9 +175,15 @@ class ResolvedVariant:
             return fit
         footprint, applied = dict(fit.footprint), {}
         offered = {room.device.name: room.free_bytes for room in budget.compute}
+        unsized = [name for name in offered if self._has_no_estimate and name not in errors]
         for device in fit.devices:
             error = errors.get(device.name, 0)
-            if error > 0 and not offered.get(device.name):
+            if device.name in unsized:
+                if not offered[device.name]:
+                    return NoFit(f"Its size is not known yet, and {device.name} has nothing free.")
+                if device.kind is not DeviceKind.CPU:  # It keeps all this, unless measured at less.
+                    error = offered[device.name]
+            elif error > 0 and not offered.get(device.name):
                 need = format_bytes(footprint.get(device.name, 0) + error)
                 return NoFit(f"It last took {need} on {device.name}, and there is less free.")
             if error:
@@ -176,7 +192,8 @@ class ResolvedVariant:
             if isinstance(device, UnifiedDevice):
                 host = host_of(device)
                 footprint[host] = footprint.get(host, 0) + footprint[device.name]
-        return replace(fit, footprint=footprint, corrections=applied)
+        offered_bytes = sum(offered[name] for name in unsized) if unsized else None
+        return replace(fit, footprint=footprint, corrections=applied, offered_bytes=offered_bytes)
 
     def _within_stated(self, size: int, budget: Budget) -> Fit | NoFit:
         """`memory` is the footprint, and the estimate only chooses settings to suit it."""

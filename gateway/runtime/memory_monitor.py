@@ -59,7 +59,8 @@ class MemoryMonitor:
             planned = run.fit.footprint.get(name, 0)
             if size > planned and not plausible(size - planned, planned):
                 held[name] = planned
-        run.measured = {name: size for name, size in held.items() if size > 0}
+        unsized = run.fit.offered_bytes is not None  # Then it matters that it took nothing.
+        run.measured = {name: max(0, size) for name, size in held.items() if size > 0 or unsized}
         return {name: size for name, size in by_difference.items() if size > 0}
 
     async def wait_until_freed(
@@ -74,7 +75,9 @@ class MemoryMonitor:
             unfreed = [
                 f"{format_bytes(size - freed)} on {name}"
                 for name, size in on_gpus.items()
-                if (freed := self._freed(name, before)) is not None and freed < FREED_SHARE * size
+                if size
+                and (freed := self._freed(name, before)) is not None
+                and freed < FREED_SHARE * size
             ]
             if not unfreed:
                 return

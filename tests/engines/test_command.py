@@ -86,5 +86,5 @@ def test_a_missing_program_is_unavailable(tmp_path):
 
 
 def test_a_command_must_say_where_it_listens():
-    with pytest.raises(ConfigError, match="engine: openai"):
+    with pytest.raises(ConfigError, match="give its `url`"):
         spec_of({"engine": "command", "command": ["my-server", "--port", "8080"]})

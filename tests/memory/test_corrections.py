@@ -64,9 +64,9 @@ def test_a_plausible_rise_is_used_but_causes_no_spill_and_lasts_one_load(llamacp
 
 def test_with_no_estimate_it_is_refused_only_once_two_loads_agree():
     load(variant_with(COMMAND), 20)
-    assert footprint(COMMAND, 10) == 0
+    assert footprint(COMMAND, 10) == 10 * GIB
     load(variant_with(COMMAND), 12)
-    assert footprint(COMMAND, 10) == 0
+    assert footprint(COMMAND, 10) == 10 * GIB
     load(variant_with(COMMAND), 12.1)
     assert "last took 12.2 GiB" in variant_with(COMMAND).fit(room(gpu0=10)).reason
 
@@ -75,7 +75,7 @@ def test_even_the_drivers_word_does_not_refuse_it_for_ever():
     load(variant_with(COMMAND), 12, by_process=True)
     assert isinstance(variant_with(COMMAND).fit(room(gpu0=10)), NoFit)
     os.utime(file_of(COMMAND), (time.time() - 31 * 24 * 3600,) * 2)
-    assert (footprint(COMMAND, 10), footprint(COMMAND)) == (0, 12 * GIB + GROWTH)
+    assert (footprint(COMMAND, 10), footprint(COMMAND)) == (10 * GIB, 12 * GIB + GROWTH)
 
 
 @pytest.mark.parametrize(("stored_gib", "used_gib"), [(1, 1), (-1, -1), (12, 0)])

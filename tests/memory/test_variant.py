@@ -174,9 +174,31 @@ def test_a_command_without_memory_is_sized_by_its_last_load():
     assert "last took 5.1 GiB" in resolved.fit(room(gpu0=5)).reason
 
 
+def test_a_command_of_unknown_size_wants_a_whole_gpu_or_half_the_ram():
+    on_gpu, in_ram = variant_with(COMMAND), variant_with(COMMAND, machine("host"))
+    whole = on_gpu.fit(room(gpu0=20))
+    assert whole.footprint == {"gpu0": 20 * GIB}
+    assert not on_gpu.fit(room(gpu0=15)).is_as_roomy_as(whole)
+    assert "nothing free" in on_gpu.fit(room(gpu0=0)).reason
+    assert in_ram.fit(room(host=10)).is_as_roomy_as(in_ram.fit(room(host=20)))
+    assert not in_ram.fit(room(host=9)).is_as_roomy_as(in_ram.fit(room(host=20)))
+
+
+def test_what_a_command_took_on_one_gpu_holds_for_another():
+    resolved = variant_with(COMMAND)
+    resolved.correct(resolved.fit(room(gpu0=20)), Loaded(), {"gpu0": 5 * GIB})
+    assert resolved.fit(room(gpu0=1, gpu1=9)).footprint == {"gpu1": 5 * GIB + 128 * MIB}
+
+
+def test_a_command_that_leaves_the_gpu_alone_claims_none_of_it_again():
+    resolved = variant_with(COMMAND)
+    resolved.correct(resolved.fit(room(gpu0=20)), Loaded(), {"gpu0": 0})
+    assert resolved.fit(room(gpu0=0)).footprint == {"gpu0": 0}
+
+
 @pytest.mark.parametrize("content", ["{", '{"version": 3, "error_bytes": {"gpu0": 9}}'])
 def test_a_stored_correction_that_cannot_be_read_is_ignored(content):
     file = state_dir() / "memory" / f"{variant_with(COMMAND).identity}.json"
     file.parent.mkdir()
     file.write_text(content)
-    assert variant_with(COMMAND).fit(room(gpu0=20)).footprint == {"gpu0": 0}
+    assert variant_with(COMMAND).fit(room(gpu0=20)).offered_bytes == 20 * GIB
