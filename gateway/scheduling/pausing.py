@@ -43,7 +43,8 @@ def remaining_seconds(model: ModelState, ticket: Ticket, now: float) -> float:
     request, replica, written = ticket.request, replica_of(ticket), ticket.written_tokens
     elapsed = running_seconds(ticket, now)
     expected = max(model.demand.typical.output - written, written)
-    seconds = max(answer_seconds(request, expected, replica) - elapsed, elapsed)
+    writing = elapsed - replica.forecast.first_token_seconds(Work(request.prompt_tokens, 0))
+    seconds = max(answer_seconds(request, expected, replica) - elapsed, writing)
     if request.max_tokens is None:
         return seconds
     at_most = answer_seconds(request, request.max_tokens - written, replica) - elapsed
@@ -69,13 +70,9 @@ def protected_seconds(ticket: Ticket, now: float) -> float:
     return max(0.0, max(MIN_PROTECTED_SECONDS, ticket.lost_seconds) - running_seconds(ticket, now))
 
 
-def can_pause(ticket: Ticket, now: float) -> bool:
-    return ticket.pausable and not protected_seconds(ticket, now)
-
-
 def can_move(ticket: Ticket, target: ReplicaState, now: float) -> bool:
     """True if it can be paused now, and go on at the target from where it is."""
-    if not can_pause(ticket, now) or ticket.request.begins_again:
+    if not ticket.pausable or ticket.request.begins_again or protected_seconds(ticket, now):
         return False
     return target.id not in ticket.need.avoid and can_serve(target, need_after_pause(ticket))
 

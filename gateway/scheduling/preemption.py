@@ -14,7 +14,6 @@ from gateway.scheduling.eligibility import Need
 from gateway.scheduling.lifecycle import STARTABLE, Trigger
 from gateway.scheduling.pausing import (
     answer_seconds,
-    can_pause,
     can_serve,
     need_after_pause,
     protected_seconds,
@@ -205,12 +204,14 @@ def _victim_for(model: ModelState, ticket: Ticket, now: float) -> Ticket | None:
         return None
     waited = now - ticket.arrived_at
     holders = [each for each in model.running.values() if replica_of(each) in options.gears]
+    lesser = [each for each in holders if each.request.priority > priority and each.pausable]
+    # It is enough that the oldest of them gets somewhere.
+    if lesser and protected_seconds(lesser[0], now):
+        del lesser[0]
     costs = {
         each: reread_seconds(each, replica_of(each), now)
-        for each in holders
-        if each.request.priority > priority
-        and can_pause(each, now)
-        and running_seconds(each, now) >= min(waited, TIME_SLICE_SECONDS)
+        for each in lesser
+        if running_seconds(each, now) >= min(waited, TIME_SLICE_SECONDS)
     }
     if not costs:
         return None
