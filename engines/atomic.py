@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from engines import activity
 from engines.progress import Progress
 
 # Written last into a folder that is whole. The digit is the version of the cache's layout.
@@ -85,7 +86,10 @@ def locked(path: Path, progress: Progress) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         with progress.step("Waiting for the same work, begun elsewhere"):
-            lock.acquire()
+            while not lock.is_locked:
+                activity.current().check()
+                with suppress(Timeout):
+                    lock.acquire(timeout=1)
     try:
         yield
     finally:

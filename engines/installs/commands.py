@@ -8,8 +8,10 @@ import subprocess
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
+from engines import activity
 from engines.errors import EngineError
 
 log = logging.getLogger(__name__)
@@ -71,9 +73,12 @@ def _started(
             )
         except OSError as error:
             raise CommandFailed(f"{command[0]} cannot be run: {error.strerror}.") from error
+        work = activity.current()
+        work.watch(child.pid)
         with child:
             try:
-                yield child
+                with work.ended_by(partial(_kill_group, group)):
+                    yield child
             finally:
                 child.terminate()
                 with suppress(subprocess.TimeoutExpired):
@@ -93,7 +98,12 @@ def _process_group() -> Iterator[int]:
         try:
             yield tether.pid
         finally:
-            os.killpg(tether.pid, signal.SIGKILL)
+            _kill_group(tether.pid)
+
+
+def _kill_group(group: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def which(name: str) -> Path | None:

@@ -40,6 +40,8 @@ _NOTICE = (
 class Output:
     def __init__(self, log_file: Path) -> None:
         self.log_file = log_file
+        self.lines = 0
+        """How many it has printed, apart from those that log a health check."""
         self._recent = bytearray()
         self._in_a_gap = False
         self._redacts = False
@@ -52,6 +54,7 @@ class Output:
                 lines = (unfinished + data).splitlines(keepends=True)
                 whole = data.endswith((b"\n", b"\r")) or len(lines[-1]) > _LINE_BYTES
                 unfinished = b"" if whole else lines.pop()
+                self.lines += sum(b"GET /" not in line for line in lines)
                 self.write(b"".join(line for line in lines if _IDLE not in line))
         self.write(unfinished)
 

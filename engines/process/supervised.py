@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from engines import activity
 from engines.errors import Shortage, StartFailed
 from engines.fit import Device, DeviceKind
 from engines.own_trouble import despite_shortage
@@ -104,6 +105,7 @@ class Process:
         except BaseException:
             await process.stop()
             raise
+        activity.current().watch(process.pid, lambda: process.output.lines)
         return process
 
     @property

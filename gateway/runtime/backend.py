@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Mapping
+from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,7 +77,8 @@ class Backend:
         await self.fetch(replica.spec)
 
     async def fetch(self, spec: Spec) -> Files:
-        return await in_thread(engine_named(spec.engine).prepare, spec, self._progress)
+        prepare = engine_named(spec.engine).prepare
+        return await in_thread(copy_context().run, prepare, spec, self._progress)
 
     async def start(self, replica: Replica, fit: Fit, config: Config) -> Instance:
         return await self.launch(launch_of(replica, fit, config))

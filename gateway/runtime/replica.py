@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from engines.activity import Activity
 from engines.base import Instance
 from engines.fit import Fit
 from engines.folders import state_dir
 from engines.messages import EngineMetrics
-from engines.spec import Feature, Spec
+from engines.spec import Feature, Spec, Task
 from gateway.config.schema import VariantConfig
 from gateway.memory.variant import ResolvedVariant
 from gateway.runtime.events import Change, Changed
@@ -65,6 +66,8 @@ class Replica:
     role: Role
     resolved: ResolvedVariant
     run: EngineRun | None = None
+    activity: Activity | None = None
+    """Of the supervisor's command that is under way."""
     output_tokens: int = 0
 
     @property
@@ -105,6 +108,7 @@ class Replica:
             features=self.resolved.features,
             feature_problems={Feature.VISION: self.vision_problem} if self.vision_problem else {},
             adapters=frozenset(config.lora),
+            encoder=self.resolved.task is not Task.CHAT,
             prior=Prior(
                 speed=config.speed or traits.speed,
                 prompt_speed=None if config.speed else traits.prompt_speed,

@@ -198,13 +198,15 @@ def model_status(
     scheduler: Scheduler,
 ) -> ModelStatus:
     variants = [_variant_status(replica, scheduler) for replica in entry.replicas] if entry else []
+    replicas = entry.replicas if entry else ()
+    contexts = [scheduler.max_context(replica.id) or replica.spec.context for replica in replicas]
     return ModelStatus(
         name=name,
         aliases=list(config.aliases),
         adapters=config.adapters,
         presets=list(config.presets),
         task=entry.task if entry else config.task or Task.CHAT,
-        context=max((each.context for each in variants if each.context), default=None),
+        context=max(filter(None, contexts), default=None),
         features=sorted(entry.features) if entry else [],
         queued=scheduler.queued(name) if entry else 0,
         variants=variants,

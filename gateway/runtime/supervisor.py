@@ -3,8 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from time import monotonic
 
+from engines import activity
 from engines.errors import EngineError, Fault, OutOfMemory, StartFailed
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher, EngineCommand
@@ -14,9 +16,49 @@ from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.types import Effect, Prepare, Reason, Sleep, Start, Stop, Wake, Why
+from gateway.scheduling.lifecycle import OVERDUE_SECONDS
+from gateway.scheduling.types import (
+    Abort,
+    Effect,
+    MemoryReading,
+    Prepare,
+    Reason,
+    Sleep,
+    Start,
+    Stop,
+    Wake,
+    Why,
+)
 
 log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+# A warden gives up on its engine after a minute, so this is for a warden or a node that has hung.
+STOP_SECONDS = 70.0
+
+
+@dataclass(eq=False)
+class _Work:
+    """A command that is being carried out."""
+
+    command: EngineCommand
+    devices: frozenset[str]
+    activity: "activity.Activity" = field(default_factory=activity.Activity)
+    scope: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))
+    began: bool = False
+    failure: str = ""
+    """Why it has been ended."""
+    withdrawn: Reason | None = None
+    """Set if that was the scheduler's wish, and so no fault."""
+    overlapped: bool = False
+    """Another engine changed on one of its devices meanwhile, as it may beside an overdue one."""
+
+    def end(self, cause: str) -> None:
+        if not self.failure:
+            self.failure = cause
+            self.activity.abort()
+            if self.began:
+                self.scope.reschedule(0)
 
 
 class Supervisor:
@@ -39,35 +81,83 @@ class Supervisor:
         self._events = events
         self._registry = registry
         self._tasks = Tasks()
+        self._work: dict[Replica, _Work] = {}
 
     async def take_commands(self) -> None:
+        self._tasks.every(POLL_SECONDS, self._watch_activity)
         while True:
-            self._tasks.spawn(self._execute(*await self._dispatcher.commands.get()))
+            replica, command = await self._dispatcher.commands.get()
+            if not isinstance(command, Abort):
+                self._tasks.spawn(self._execute(replica, self._begin(replica, command)))
+            elif work := self._work.get(replica):
+                work.withdrawn = command.reason
+                work.end(command.reason.text)
 
     async def close(self) -> None:
         """Stop every engine, ready or not. Cancel `take_commands` first, or more could start."""
         await self._tasks.cancel()
         await asyncio.gather(*map(self._stop_engine, self._dispatcher.replicas.values()))
 
-    async def _execute(self, replica: Replica, command: EngineCommand) -> None:
+    def _begin(self, replica: Replica, command: EngineCommand) -> _Work:
+        fit = command.fit if isinstance(command, Start) else replica.run and replica.run.fit
+        work = _Work(
+            command, frozenset(device.name for device in fit.devices) if fit else frozenset()
+        )
+        for other in self._work.values():
+            if other.devices & work.devices:
+                other.overlapped = work.overlapped = True
+        self._work[replica], replica.activity = work, work.activity
+        return work
+
+    async def _execute(self, replica: Replica, work: _Work) -> None:
+        activity.follow(work.activity)
         try:
-            match command:
-                case Prepare():
-                    await self._backend.prepare(replica)
-                    effects = self._scheduler.prepared(replica.id, monotonic())
-                case Start():
-                    effects = await self._start(replica, command)
-                case Stop():
-                    effects = await self._stop(replica, command)
-                case Sleep():
-                    effects = await self._sleep(replica, command)
-                case Wake():
-                    effects = await self._wake(replica, command)
+            effects = await self._carry_out(replica, work)
         except Exception as error:
             if not isinstance(error, EngineError | OSError):
-                log.exception("%s of `%s` failed", type(command).__name__, replica.spec.variant)
-            effects = await self._fail(replica, error)
+                name = type(work.command).__name__
+                log.exception("%s of `%s` failed", name, replica.spec.variant)
+            effects = await self._fail(replica, work, error)
+        del self._work[replica]
+        replica.activity = None
         self._dispatcher.apply(effects)
+
+    async def _carry_out(self, replica: Replica, work: _Work) -> list[Effect]:
+        if work.failure:
+            raise StartFailed(work.failure)
+        try:
+            async with work.scope:
+                work.began = True
+                match command := work.command:
+                    case Prepare():
+                        await self._backend.prepare(replica)
+                        return self._scheduler.prepared(replica.id, monotonic())
+                    case Start():
+                        return await self._start(replica, command)
+                    case Stop():
+                        return await self._stop(replica, command)
+                    case Sleep():
+                        return await self._sleep(replica, command)
+                    case Wake():
+                        return await self._wake(replica, command)
+        except (TimeoutError, activity.Aborted):
+            if not work.failure:
+                raise
+            raise StartFailed(work.failure) from None
+        finally:
+            work.began = False
+
+    async def _watch_activity(self) -> None:
+        for replica, work in list(self._work.items()):
+            if not isinstance(work.command, Prepare | Start):
+                continue
+            seconds = await in_thread(work.activity.inactive_seconds)
+            if self._work.get(replica) is not work:
+                continue
+            now, limit_seconds = monotonic(), self._registry.config.limits.start_timeout
+            self._dispatcher.apply(self._scheduler.observe_inactivity(replica.id, seconds, now))
+            if isinstance(work.command, Prepare) and seconds >= max(limit_seconds, OVERDUE_SECONDS):
+                work.end(f"Its conversion or install did nothing for {seconds:.0f} s.")
 
     async def _start(self, replica: Replica, command: Start) -> list[Effect]:
         if not await self._registry.confirm(replica):
@@ -81,7 +171,7 @@ class Supervisor:
             return await self._abandon(replica)
         if command.probe:
             await self._health.probe(replica, run)
-        by_difference = await self._memory.measure(run, before)
+        by_difference = await self._measure(replica, run, before)
         await self._remember_footprint(replica, run, by_difference)
         self._publish(replica, "started", command.reason, began)
         for compromise in run.compromises:
@@ -112,7 +202,7 @@ class Supervisor:
     async def _sleep(self, replica: Replica, command: Sleep) -> list[Effect]:
         assert replica.run is not None
         began = monotonic()
-        await self._toggle(replica.run, replica.run.instance.sleep)
+        await self._toggle(replica, replica.run, replica.run.instance.sleep)
         replica.run.metrics = None
         self._publish(replica, "slept", command.reason, began)
         return self._scheduler.slept(replica.id, replica.run.measured, monotonic())
@@ -121,35 +211,51 @@ class Supervisor:
         assert replica.run is not None
         self._publish(replica, "waking", command.reason)
         began, run = monotonic(), replica.run
-        await self._toggle(run, run.instance.wake)
+        await self._toggle(replica, run, run.instance.wake)
         self._publish(replica, "woke", command.reason, began)
         return self._scheduler.started(
             replica.id, run.measured, run.instance.loaded.context, monotonic()
         )
 
-    async def _toggle(self, run: EngineRun, sleep_or_wake: Callable[[], Awaitable[None]]) -> None:
+    async def _toggle(
+        self, replica: Replica, run: EngineRun, sleep_or_wake: Callable[[], Awaitable[None]]
+    ) -> None:
         before = await self._memory.read()
         try:
             async with asyncio.timeout(self._registry.config.limits.start_timeout):
                 await sleep_or_wake()
         except Fault as error:  # The cause is logged, and this engine has seen requests.
             raise StartFailed(error.for_log) from None
-        await self._memory.measure(run, before)
+        await self._measure(replica, run, before)
         if run.lost.is_set():  # the scheduler ignores a crash until this command has an outcome
             raise StartFailed(run.cause)
 
-    async def _fail(self, replica: Replica, error: Exception) -> list[Effect]:
+    async def _measure(
+        self, replica: Replica, run: EngineRun, before: Mapping[str, MemoryReading]
+    ) -> dict[str, int]:
+        """A change in free memory says nothing of an engine unless it alone has changed."""
+        if self._work[replica].overlapped:
+            before, run.measured = {}, {}
+        return await self._memory.measure(run, before)
+
+    async def _fail(self, replica: Replica, work: _Work, error: Exception) -> list[Effect]:
         cause = str(error) or type(error).__name__
         await self._stop_engine(replica)
         await self._memory.read()
-        self._publish(replica, "failed", Reason(Why.FAULT, cause))
+        if work.withdrawn:
+            self._publish(replica, "stopped", work.withdrawn)
+        else:
+            self._publish(replica, "failed", Reason(Why.FAULT, cause))
         out_of_memory = isinstance(error, OutOfMemory)
         return self._scheduler.failed(replica.id, cause, monotonic(), out_of_memory=out_of_memory)
 
     async def _stop_engine(self, replica: Replica) -> None:
         if run := replica.run:
             run.ending = True
-            await self._backend.stop(run.instance)
+            try:
+                await asyncio.wait_for(self._backend.stop(run.instance), STOP_SECONDS)
+            except TimeoutError:  # What it still holds now counts as another program's.
+                self._events.warn(f"{replica.label} has not stopped, and is left as it is.")
             replica.run = None
 
     async def _remember_footprint(

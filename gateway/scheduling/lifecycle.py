@@ -10,6 +10,12 @@ FIRST_BACKOFF_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 120.0
 # Staying up this long resets the count of failures.
 STABLE_AFTER_SECONDS = 60.0
+# Longer than a healthy engine takes to stop, or is ever inactive while it loads. With a stop and a
+# start after it, that keeps another model's wait to about half a minute.
+OVERDUE_SECONDS = 15.0
+# How long a start may be inactive before it gives way to another, at each try in turn. A program
+# that works out of sight, as under `docker run`, looks inactive too, so later tries get longer.
+HANG_SECONDS = (OVERDUE_SECONDS, 45.0, 120.0)
 
 
 class Transition(Enum):
@@ -43,6 +49,8 @@ UP = COMING_UP | {State.READY}
 GOING_DOWN = frozenset({State.DRAINING, State.STOPPING, State.FALLING_ASLEEP})
 CHANGING = COMING_UP | {State.STOPPING, State.FALLING_ASLEEP}
 """Its memory use is changing. One at a time on a device: vLLM aborts a start if memory moves."""
+ABORTABLE = Transition.FAIL.sources
+"""An effect is under way that `Abort` can end."""
 
 
 class Trigger(Enum):
@@ -80,6 +88,8 @@ class StartRequest:
     load: int = 1
     """The replica should have slots for this many requests, if any settings give them."""
     min_context: int = 0
+    wanted_context: int = 0
+    """What the waiting requests seem to need. It is worth an eviction, but never a refusal."""
     away_from: frozenset[str] = frozenset()
     """Devices that it must not use."""
     text: str = ""
@@ -99,6 +109,21 @@ class StopRequest:
 
 
 @dataclass
+class DurationEstimate:
+    prior_seconds: float
+    measured_seconds: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.prior_seconds if self.measured_seconds is None else self.measured_seconds
+
+    def observe(self, seconds: float) -> None:
+        """The latest counts for half, since a first start is often far slower than the rest."""
+        known = self.measured_seconds
+        self.measured_seconds = seconds if known is None else (known + seconds) / 2
+
+
+@dataclass
 class Backoff:
     """A replica's recent failures, and when it may be started again."""
 
@@ -110,6 +135,21 @@ class Backoff:
     """The last failure was of a start, so waiting for the next one is unlikely to help."""
     suspect: bool = False
     """Out of service, where another can serve, until it has started and passed a probe."""
+    hangs: int = 0
+    """Its starts that have had to give way since it was last ready."""
+
+    @property
+    def hang_seconds(self) -> float:
+        return HANG_SECONDS[self.hangs % len(HANG_SECONDS)]
+
+    def started(self) -> None:
+        self.cannot_start, self.suspect, self.hangs = False, False, 0
+
+    def hung(self, cause: str, now: float) -> None:
+        """It may only be slow, so its requests go on waiting until it has had its longest try."""
+        self.failed_to_start(cause, now)
+        self.hangs += 1
+        self.cannot_start = self.hangs % len(HANG_SECONDS) == 0
 
     def failed_to_start(self, cause: str, now: float) -> None:
         self.failures += 1

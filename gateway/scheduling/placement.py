@@ -25,8 +25,14 @@ SPARE_WAIT_SHARE = 0.05
 # a client that sends its next request as soon as it has read the last.
 IDLE_IN_PAUSES = 3.0
 MIN_IDLE_SECONDS = 0.25
-# The cost of evicting a replica halves once it has been unused for this long.
-UNUSED_SECONDS = 60.0
+# The cost of evicting a replica halves once it has been unused for this long: about the time that
+# a person takes to read an answer and write back.
+UNUSED_SECONDS = 300.0
+# It also halves for each so many swaps beside it since its last use. One turn of retrieval makes
+# two or three, and is no sign that the chat model will not be wanted next.
+UNUSED_SWAPS = 4
+# An encoder has no cache to warm and no answer to hold up, so its return counts for less.
+ENCODER_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -93,8 +99,15 @@ class Placement:
         if isinstance(best, NoFit):
             return best
 
+        def cost(victim: ReplicaState) -> tuple[bool, float]:
+            # One that is larger than the newcomer displaces that much more when it returns.
+            bulk = max(1.0, sum(victim.held.values()) / max(1, sum(best.footprint.values())))
+            # All of the wait counts, so one that keeps putting off its eviction is passed over.
+            wait = evictable[victim] - self._start.since if evictable[victim] > now else 0.0
+            return victim.spec.resident, eviction_cost(state, victim, now) * bulk + wait
+
         victims: list[ReplicaState] = []
-        remaining = iter(evictable)
+        remaining = iter(sorted(evictable, key=cost))
         while not self._suffices(self._fit(plus_held(room, victims)), best):
             victims.append(next(remaining))
         for victim in victims[-2::-1]:
@@ -110,7 +123,7 @@ class Placement:
             if (asleep := _while_asleep(victim, room)) and self._suffices(self._fit(asleep), best):
                 sleepers.append(victim)
                 room = asleep
-        return Plan(fit, victims, sleepers, due=all(evictable[victim] for victim in victims))
+        return Plan(fit, victims, sleepers, due=all(evictable[v] <= now for v in victims))
 
     def fit_now(self, planned: Fit) -> Fit | None:
         """Settings within the memory that is free this instant, if they are as good as planned."""
@@ -140,12 +153,12 @@ class Placement:
             return fit
         if devices_of(fit) & self._excluded:
             return NoFit("Each device that it can use has a copy already.")
-        if (fit.context or math.inf) < self._start.min_context:
+        if replica.context_with(fit) < self._start.min_context:
             return NoFit(f"There is no room for a context of {self._start.min_context} tokens.")
         return fit
 
     def _suffices(self, fit: Fit | NoFit, best: Fit) -> bool:
-        """To avoid an eviction, accept fewer slots or a shorter context, but not weights in RAM.
+        """To avoid an eviction, give up slots and context that nobody waits for, but not speed.
 
         A successor's settings outlast the handover, so it takes no less than its forerunner had.
         """
@@ -153,6 +166,7 @@ class Placement:
             isinstance(fit, Fit)
             and pace_of(fit) >= pace_of(best) * SAME_PACE
             and fit.slots >= min(best.slots, self._start.load)
+            and (fit.context or 0) >= min(best.context or 0, self._start.wanted_context)
             and all(_no_worse(fit, old) or _no_worse(fit, best) for old in self._replaced)
         )
 
@@ -168,55 +182,61 @@ def _while_asleep(replica: ReplicaState, room: Mapping[str, int]) -> dict[str, i
 
 def _evictable(
     state: SchedulerState, replica: ReplicaState, start: StartRequest, now: float
-) -> dict[ReplicaState, bool]:
-    """The replicas that the start may evict, cheapest first, and whether each may go now."""
+) -> dict[ReplicaState, float]:
+    """The replicas that the start may evict, and the soonest that each could go."""
     max_wait, preemption = state.limits.max_wait_seconds, start.preemption
     deadline = start.since + max_wait * (1 - SPARE_WAIT_SHARE) - replica.startup_seconds
-    found: dict[ReplicaState, bool] = {}
+    found: dict[ReplicaState, float] = {}
     for other in state.replicas.values() if preemption > Preemption.NONE else ():
         if other is replica or not other.held or other.leaving:
             continue
-        idle, started = _is_idle(state, other, now), other.state not in COMING_UP
+        idle_at, started = _idle_at(state, other, now), other.state not in COMING_UP
         replaceable = preemption is Preemption.SAME_MODEL and started
-        if preemption is Preemption.ANY:
-            found[other] = started
+        if other.hung:
+            found[other] = now
+        elif preemption is Preemption.ANY:
+            found[other] = now if started else idle_at
         elif preemption is Preemption.AFTER_TURN:
-            found[other] = idle or _has_had_its_turn(other, replica, deadline, now)
+            found[other] = min(idle_at, _turn_ends_at(other, replica, deadline))
         elif other.spec.resident and not other.retired:
             continue
-        elif replaceable if other.model == replica.model else idle:
-            found[other] = True
-    order = sorted(found, key=lambda r: (r.spec.resident, not found[r], eviction_cost(r, now)))
-    return {other: found[other] for other in order}
+        elif replaceable if other.model == replica.model else idle_at <= now:
+            found[other] = now
+    return found
 
 
-def eviction_cost(replica: ReplicaState, now: float) -> float:
-    """The time to bring it back, weighted by its present and recent use."""
-    if replica.retired:
+def eviction_cost(state: SchedulerState, replica: ReplicaState, now: float) -> float:
+    """The seconds to bring it and its prompt caches back, weighted by how soon it may be wanted."""
+    if replica.retired or replica.hung:
         return -math.inf
-    unused_seconds = 0.0 if replica.occupancy.running else now - replica.occupancy.used_at
-    use = (1 + replica.occupancy.running) / (1 + unused_seconds / UNUSED_SECONDS)
-    return replica.restart_seconds * use
+    running = replica.occupancy.running
+    in_use = running or replica.state in COMING_UP
+    unused_seconds = 0.0 if in_use else now - replica.occupancy.used_at
+    use = (1 + running) / (1 + unused_seconds / UNUSED_SECONDS)
+    use *= math.exp2(-replica.swaps_unused / UNUSED_SWAPS)
+    return replica.restart_seconds * use * (ENCODER_SHARE if replica.spec.encoder else 1.0)
 
 
-def _is_idle(state: SchedulerState, replica: ReplicaState, now: float) -> bool:
-    if replica.state is not State.READY:
-        return replica.state is State.ASLEEP
+def _idle_at(state: SchedulerState, replica: ReplicaState, now: float) -> float:
+    """When it will count as idle, if its work ends at once and no more comes."""
+    if replica.state is State.ASLEEP:
+        return now
     # Waiting longer for its next request than it takes to restart could not pay.
     pause_seconds = state.models[replica.model].demand.pause_seconds
     patience = min(IDLE_IN_PAUSES * pause_seconds, replica.start_time.seconds)
-    unused_seconds = now - replica.occupancy.used_at
-    return not replica.occupancy.running and unused_seconds >= max(patience, MIN_IDLE_SECONDS)
+    if replica.state in COMING_UP:
+        used_at = max(now, replica.since + replica.start_time.seconds)
+    else:
+        used_at = now if replica.occupancy.running else replica.occupancy.used_at
+    return used_at + max(patience, MIN_IDLE_SECONDS)
 
 
-def _has_had_its_turn(
-    victim: ReplicaState, newcomer: ReplicaState, deadline: float, now: float
-) -> bool:
+def _turn_ends_at(victim: ReplicaState, newcomer: ReplicaState, deadline: float) -> float:
     if victim.state is not State.READY:
-        return False
+        return math.inf
     back = victim.restart_seconds
     # A start time that is only a prior is no reason to keep anyone waiting.
     there = back if newcomer.start_time.measured_seconds is None else newcomer.startup_seconds
     turn_seconds = TURN_IN_STARTS * (back + there) / 2
     over_at = min(victim.ready_at + turn_seconds, deadline)
-    return now >= max(over_at, victim.ready_at + MIN_TURN_SECONDS)
+    return max(over_at, victim.ready_at + MIN_TURN_SECONDS)

@@ -1,11 +1,14 @@
 """Decides which replicas should start or stop, and carries that out as the devices allow."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from engines.fit import Fit, NoFit
 from gateway.scheduling.latency_model import pace_of
 from gateway.scheduling.lifecycle import (
+    ABORTABLE,
+    CHANGING,
     COMING_UP,
     DOWN,
     STARTABLE,
@@ -17,6 +20,7 @@ from gateway.scheduling.lifecycle import (
 )
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import SAME_PACE, Placement, Plan, eviction_cost
+from gateway.scheduling.queue import Ticket
 from gateway.scheduling.replica import ReplicaState, devices_of
 from gateway.scheduling.routing import RouteOptions
 from gateway.scheduling.state import SchedulerState
@@ -28,6 +32,10 @@ EXPECTED_ROUNDS = 50
 PRESSURE_SECONDS = 2.0
 # A failing replica that was not preloaded is retried only while its model has had recent traffic.
 RETRY_WHILE_USED_SECONDS = 300.0
+# A prompt's length is an estimate, and its conversation will grow. Most answers are shorter than
+# the second figure.
+PROMPT_MARGIN = 1.25
+LIKELY_ANSWER_TOKENS = 1024
 
 
 def reconcile(state: SchedulerState, now: float) -> None:
@@ -55,10 +63,13 @@ def _request_starts(state: SchedulerState, model: ModelState, now: float) -> Non
         if not isinstance(options, RouteOptions) or options.gears:
             continue
         usable = [r for r in options.candidates if r.state is not State.FAILED and not r.retired]
-        if any(r.state in COMING_UP and r.context >= need.min_context for r in usable):
+        coming = [r for r in usable if r.state in COMING_UP and r.context >= need.min_context]
+        if any(not (r.overdue or r.aborted) for r in coming):
             continue
+        usable = [r for r in usable if r not in coming and not r.inactive]
         load, since = max(model.demand.load, len(waiting.tickets)), waiting.oldest().arrived_at
-        start = StartRequest(Trigger.DEMAND, Preemption.AFTER_TURN, since, load, need.min_context)
+        contexts = need.min_context, _wanted_context(waiting.tickets.values())
+        start = StartRequest(Trigger.DEMAND, Preemption.AFTER_TURN, since, load, *contexts)
         if replica := next((r for r in usable if r in awaited or _under_way(state, r)), None):
             awaited.add(replica)
             if (earlier := replica.pending_start) and earlier.min_context < need.min_context:
@@ -70,6 +81,14 @@ def _request_starts(state: SchedulerState, model: ModelState, now: float) -> Non
         pending = replica.pending_start
         if pending and pending.trigger is Trigger.DEMAND and replica not in awaited:
             replica.cancel_start()
+
+
+def _wanted_context(tickets: Iterable[Ticket]) -> int:
+    return max(
+        int(max(request.prompt_tokens, request.min_context) * PROMPT_MARGIN)
+        + min(request.max_tokens or LIKELY_ANSWER_TOKENS, LIKELY_ANSWER_TOKENS)
+        for request in (ticket.request for ticket in tickets)
+    )
 
 
 def _under_way(state: SchedulerState, replica: ReplicaState) -> bool:
@@ -134,7 +153,9 @@ def _advance(
         if fit and not devices_of(fit) & (claimed | state.busy_devices()):
             state.effects.append(replica.start(fit, start, now))
             return set()
-    return devices
+    # If it waits for a stop that has hung, those that fit in what is free need not wait with it.
+    hung = (r.devices for r in state.replicas.values() if r.overdue and r.state is State.STOPPING)
+    return devices.difference(*hung)
 
 
 def _start_kept_warm(
@@ -186,7 +207,9 @@ def _cancel_needless_evictions(state: SchedulerState, now: float) -> None:
 
 def _stop_drained(state: SchedulerState, now: float) -> None:
     for replica in state.replicas.values():
-        if (
+        if replica.pending_stop and replica.state in ABORTABLE and not replica.aborted:
+            state.effects.append(replica.abort(replica.pending_stop))
+        elif (
             replica.pending_stop
             and replica.state in (State.DRAINING, State.ASLEEP)
             and not replica.occupancy.running
@@ -199,16 +222,19 @@ def start_successors(state: SchedulerState, now: float) -> None:
     """Covers every retired replica, since a second reload can replace a successor not yet up."""
     for replica in state.replicas.values():
         successor = _successor(state, replica) if replica.retired and replica.state in UP else None
-        if successor and successor.state in (State.STOPPED, State.PREPARING):
-            successor.request_start(StartRequest(Trigger.RELOAD, Preemption.SAME_MODEL, now))
+        if successor and successor.state in (State.STOPPED, State.PREPARING, State.STOPPING):
+            start = StartRequest(Trigger.RELOAD, Preemption.SAME_MODEL, now)
+            if isinstance(Placement(state, successor, start).plan(now), NoFit):
+                start = replace(start, preemption=Preemption.AFTER_TURN)
+            successor.request_start(start)
 
 
 def _drain_replaced(state: SchedulerState, now: float) -> None:
     """A retired replica keeps serving until its successor is ready, or is known not to fit."""
     for replica in [replica for replica in state.replicas.values() if replica.retired]:
         replica.stay_down()
-        if replica.state in DOWN:
-            if replica.state is not State.PREPARING and not replica.occupancy.running:
+        if replica.state in DOWN and replica.state is not State.PREPARING:
+            if not replica.occupancy.running:
                 state.remove(replica)
         elif not replica.pending_stop and replica.state is not State.STOPPING:
             successor = _successor(state, replica)
@@ -225,13 +251,15 @@ def _successor(state: SchedulerState, replica: ReplicaState) -> ReplicaState | N
 
 
 def expire_timers(state: SchedulerState, now: float) -> bool:
-    """End back-offs, and unload replicas past their idle timeout. True if anything changed."""
+    """End back-offs, notice overdue effects, and unload idle replicas. True if any changed."""
     changed = False
     for replica in state.replicas.values():
         if replica.state is State.FAILED and now >= replica.backoff.retry_at:
             quiet_seconds = now - state.models[replica.model].demand.quiet_since
             replica.end_backoff(now, restart=quiet_seconds <= RETRY_WHILE_USED_SECONDS)
             changed = True
+        elif replica.state in CHANGING:
+            changed |= replica.watch_time(now)
         elif _has_timed_out(replica, now):
             replica.unload(Reason(Why.IDLE, f"unused for {replica.idle_seconds:g} s"), now)
             changed = True
@@ -263,6 +291,7 @@ def vacate_devices(state: SchedulerState, now: float) -> bool:
         settled = all(r.state in (State.READY, State.ASLEEP) and not r.pending_stop for r in there)
         if there and settled:
             reason = Reason(Why.MEMORY, f"another program needs the memory of {name}")
-            min(there, key=lambda r: eviction_cost(r, now)).request_stop(StopRequest(reason), now)
+            victim = min(there, key=lambda r: eviction_cost(state, r, now))
+            victim.request_stop(StopRequest(reason), now)
             changed = True
     return changed

@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from engines.fit import DeviceKind, Fit, NoFit
 from gateway.scheduling.latency_model import Forecast, LatencyModel, Work, pace_of
 from gateway.scheduling.lifecycle import (
+    ABORTABLE,
+    CHANGING,
     DOWN,
     GOING_DOWN,
+    OVERDUE_SECONDS,
     Backoff,
+    DurationEstimate,
     StartRequest,
     StopRequest,
     Transition,
@@ -19,6 +23,7 @@ from gateway.scheduling.lifecycle import (
 )
 from gateway.scheduling.load import Occupancy
 from gateway.scheduling.types import (
+    Abort,
     Prepare,
     Reason,
     ReplicaSpec,
@@ -42,21 +47,6 @@ SHRINK = 0.85
 MAX_SHRINKS = 3
 
 
-@dataclass
-class DurationEstimate:
-    prior_seconds: float
-    measured_seconds: float | None = None
-
-    @property
-    def seconds(self) -> float:
-        return self.prior_seconds if self.measured_seconds is None else self.measured_seconds
-
-    def observe(self, seconds: float) -> None:
-        """The latest counts for half, since a first start is often far slower than the rest."""
-        known = self.measured_seconds
-        self.measured_seconds = seconds if known is None else (known + seconds) / 2
-
-
 class ReplicaState:
     def __init__(self, spec: ReplicaSpec, typical: Work, on_change: Callable[[], None]) -> None:
         self.spec = spec
@@ -71,11 +61,17 @@ class ReplicaState:
         self.pending_start: StartRequest | None = None
         self.pending_stop: StopRequest | None = None
         self.last_start: StartRequest | None = None
-        resident = Trigger.RESIDENT if spec.resident else None
-        self.keep_warm = Trigger.PRELOAD if spec.preload else resident
+        self.keep_warm = _kept_warm_by(spec)
         """If set, it is started whenever there is memory to spare."""
         self.idle_seconds = spec.idle_seconds
         """How long it stays up unused. A request may change that, until it next goes down."""
+
+        self.overdue = False
+        """The effect under way has taken far longer than it should."""
+        self.inactive_seconds = 0.0
+        """How long that effect has shown no sign of work, as far as the runtime can see."""
+        self.aborted: StopRequest | None = None
+        """Why that effect has been told to end."""
 
         self.ideal: Fit | NoFit = NoFit("No device has been read yet.")
         """Its settings with the devices to itself."""
@@ -88,8 +84,12 @@ class ReplicaState:
         self.caps: Mapping[str, int] = {}
         """The most bytes to offer it, by device, after a start ran out of memory."""
         self._shrinks = 0
+        self._shortened = 0, 0
+        """The last context that the engine would not give in full, and what it gave."""
 
         self.backoff = Backoff()
+        self._swaps_seen = 0, -math.inf
+        """How many of its neighbours have been swapped in since its use at that time."""
         self.occupancy = Occupancy()
         self.latency_model = LatencyModel(spec.prior)
         self.start_time = DurationEstimate(spec.prior.start_seconds)
@@ -130,7 +130,7 @@ class ReplicaState:
 
     def unload(self, reason: Reason, now: float) -> None:
         self.stay_down()
-        if self.state not in DOWN and self.state is not State.STOPPING:
+        if self.state in ABORTABLE or self.state not in {*DOWN, State.STOPPING}:
             self.request_stop(StopRequest(reason), now)
 
     def keep_alive(self, seconds: float | None) -> None:
@@ -141,8 +141,37 @@ class ReplicaState:
         self.retired = True
         self._on_change()
 
+    def reinstate(self, now: float) -> None:
+        self.retired, self.keep_warm = False, _kept_warm_by(self.spec)
+        self.cancel_stop(now)
+        self._on_change()
+
+    # What the runtime has seen of it.
+
+    def note_inactivity(self, seconds: float) -> None:
+        self.inactive_seconds = seconds
+
+    def note_swap(self) -> None:
+        self._swaps_seen = self.swaps_unused + 1, self.occupancy.used_at
+
+    def note_saving(self, saves_prompts: bool) -> None:
+        self.spec = replace(self.spec, saves_prompts=saves_prompts)
+
     def note_no_room(self, misfit: NoFit) -> None:
         self.detail = misfit.reason
+
+    def watch_time(self, now: float) -> bool:
+        """Notice that an effect is taking too long. True if anything has changed."""
+        if (seconds := now - self.since) < OVERDUE_SECONDS:
+            return False
+        toggling = self.state in (State.WAKING, State.FALLING_ASLEEP)
+        if toggling and seconds >= self.start_time.seconds and not self.pending_stop:
+            text = f"it was still {self.state.replace('_', ' ')} after as long as a start takes"
+            self.request_stop(StopRequest(Reason(Why.FAULT, text)), now)
+            return True
+        usual = {State.STARTING: self.start_time, State.WAKING: self.wake_time}.get(self.state)
+        before, self.overdue = self.overdue, seconds >= 2 * (usual.seconds if usual else 0)
+        return self.overdue != before
 
     # Transitions that give the runtime an effect to carry out.
 
@@ -170,6 +199,10 @@ class ReplicaState:
         self._move(Transition.STOP, now, stop.reason.text)
         return Stop(self.id, stop.reason)
 
+    def abort(self, stop: StopRequest) -> Abort:
+        self.aborted = stop
+        return Abort(self.id, stop.reason)
+
     def crash(self, cause: str, now: float) -> Stop:
         """A dead engine is freeing its memory already, so this stop does not wait its turn."""
         self.backoff.crashed(cause, now - self.ready_at, now)
@@ -181,7 +214,7 @@ class ReplicaState:
     # Transitions for the outcome of an effect.
 
     def finish_preparing(self, now: float) -> None:
-        self.prepared = True
+        self.prepared, self.pending_stop = True, None
         self._move(Transition.FINISH_PREPARING, now, "waiting for memory, or for a need")
         if self.pending_start and self.pending_start.trigger is Trigger.SWITCH:
             # A download can outlast the load that called for it, so the switch is decided again.
@@ -196,9 +229,13 @@ class ReplicaState:
         # RAM is taken as it is touched, so a new engine shows less than it will use.
         in_ram = {name: held for name, held in self.held_awake.items() if name not in self.gpus}
         self.held = self.held_awake = _larger({**self.held_awake, **measured}, in_ram)
+        if context and self.fit and context < (planned := self.fit.context or 0):
+            self._shortened = planned, context
         self.context = context or self.context
+        if self.aborted:  # Too late, so a start that was to follow is not needed.
+            self.pending_start = None
         self.ready_at = self.occupancy.used_at = now
-        self.backoff.cannot_start = self.backoff.suspect = False
+        self.backoff.started()
         self._shrinks = 0
         self._cancel_restart()
         self._move(Transition.FINISH_STARTING, now)
@@ -217,6 +254,9 @@ class ReplicaState:
 
     def fail(self, cause: str, now: float) -> bool:
         """True if a start or its preparation failed. Then `shrink` or `give_up` must follow."""
+        if self.aborted:
+            self._finish_aborting(self.aborted, now)
+            return False
         crashed = self.state in (State.WAKING, State.FALLING_ASLEEP)
         self._go_down(Transition.FAIL, now, cause)
         if crashed:
@@ -224,16 +264,26 @@ class ReplicaState:
             self._back_off(now)
         return not crashed
 
+    def _finish_aborting(self, stop: StopRequest, now: float) -> None:
+        hung, seconds = self.hung and stop.room_for is not None, self.inactive_seconds
+        self._go_down(Transition.FAIL, now, stop.reason.text)
+        if hung:
+            cause = f"It showed no sign of loading for {seconds:.0f} s, and another needed its "
+            self.backoff.hung(f"{cause}memory. If it is only slow, set its `start_time`.", now)
+            self._back_off(now)
+
+    def can_shrink(self, fit: Fit, room: Mapping[str, int]) -> bool:
+        smaller = self.spec.fit(_capped(room, _caps_below(fit)))
+        return self._shrinks < MAX_SHRINKS and isinstance(smaller, Fit) and smaller != fit
+
     def shrink(self, fit: Fit, room: Mapping[str, int]) -> bool:
         """Start again with less memory than `fit`. False if there are no smaller settings."""
-        self._shrinks += 1
-        self.caps = {d.name: int(fit.footprint.get(d.name, 0) * SHRINK) for d in fit.devices}
-        smaller = self.fit_within(room)
-        if self._shrinks <= MAX_SHRINKS and isinstance(smaller, Fit) and smaller != fit:
-            self.keep_warm = self.keep_warm or Trigger.RESTART
-            return True
-        self.caps, self._shrinks = {}, 0
-        return False
+        if not self.can_shrink(fit, room):
+            self.caps, self._shrinks = {}, 0
+            return False
+        self.caps, self._shrinks = _caps_below(fit), self._shrinks + 1
+        self.keep_warm = self.keep_warm or Trigger.RESTART
+        return True
 
     def give_up(self, cause: str, now: float) -> None:
         self.backoff.failed_to_start(cause, now)
@@ -247,6 +297,7 @@ class ReplicaState:
     def _move(self, transition: Transition, now: float, detail: str | None = None) -> None:
         assert self.state in transition.sources, f"{self.label} is {self.state}: {transition.name}"
         self.state, self.since = transition.target, now
+        self.overdue, self.inactive_seconds, self.aborted = False, 0.0, None
         self.detail = self.detail if detail is None else detail
         if self.state in DOWN:
             self.held, self.can_sleep, self.idle_seconds = {}, False, self.spec.idle_seconds
@@ -298,8 +349,13 @@ class ReplicaState:
         return Forecast(self.latency_model, typical, fit.slots, pace)
 
     def fit_within(self, room: Mapping[str, int]) -> Fit | NoFit:
-        capped = {name: max(0, min(free, self.caps.get(name, free))) for name, free in room.items()}
-        return self.spec.fit(capped)
+        return self.spec.fit(_capped(room, self.caps))
+
+    def context_with(self, fit: Fit) -> float:
+        """An engine may give less than was planned, and would do so again."""
+        planned, given = self._shortened
+        context = fit.context or math.inf
+        return min(context, given) if context <= planned else context
 
     def sleeping_footprint(self) -> dict[str, int]:
         """Its weights move to the RAM of its node, and a little stays on each GPU."""
@@ -318,6 +374,27 @@ class ReplicaState:
     @property
     def leaving(self) -> bool:
         return self.pending_stop is not None or self.state in GOING_DOWN
+
+    @property
+    def swaps_unused(self) -> int:
+        """How often a replica on its devices has had to come back since it was last used."""
+        count, used_at = self._swaps_seen
+        return count if used_at == self.occupancy.used_at and not self.occupancy.running else 0
+
+    @property
+    def inactive(self) -> bool:
+        return self.inactive_seconds >= OVERDUE_SECONDS
+
+    @property
+    def holds_devices(self) -> bool:
+        """True if other starts and stops on its devices must wait for it."""
+        return self.state in CHANGING and not (self.overdue or self.inactive)
+
+    @property
+    def hung(self) -> bool:
+        """True if its start may be ended for one that needs the memory."""
+        inactive = self.inactive_seconds >= self.backoff.hang_seconds
+        return self.state is State.STARTING and self.overdue and inactive
 
     @property
     def expires_at(self) -> float:
@@ -400,6 +477,18 @@ class ReplicaState:
 
 def devices_of(fit: Fit) -> frozenset[str]:
     return frozenset(device.name for device in fit.devices)
+
+
+def _kept_warm_by(spec: ReplicaSpec) -> Trigger | None:
+    return Trigger.PRELOAD if spec.preload else Trigger.RESIDENT if spec.resident else None
+
+
+def _caps_below(fit: Fit) -> dict[str, int]:
+    return {d.name: int(fit.footprint.get(d.name, 0) * SHRINK) for d in fit.devices}
+
+
+def _capped(room: Mapping[str, int], caps: Mapping[str, int]) -> dict[str, int]:
+    return {name: max(0, min(free, caps.get(name, free))) for name, free in room.items()}
 
 
 def _larger(held: Mapping[str, int], floor: Mapping[str, int]) -> dict[str, int]:

@@ -10,7 +10,15 @@ from engines.spec import Feature
 from gateway.errors import Code, GatewayError
 from gateway.scheduling.admission import Admission
 from gateway.scheduling.eligibility import Need, capable_of
-from gateway.scheduling.lifecycle import DOWN, UP, Preemption, StartRequest, Transition, Trigger
+from gateway.scheduling.lifecycle import (
+    DOWN,
+    UP,
+    Preemption,
+    StartRequest,
+    StopRequest,
+    Transition,
+    Trigger,
+)
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import Placement
 from gateway.scheduling.preemption import preempt
@@ -75,9 +83,22 @@ class Scheduler:
         start_successors(self._state, now)
         return self._reconcile(now)
 
+    def reinstate(self, ids: Sequence[ReplicaId], now: float) -> list[Effect]:
+        """Undo `retire`, for replicas not yet forgotten. Retire their successors next."""
+        for id in ids:
+            self._replicas[id].reinstate(now)
+        return []
+
+    def abort_hung(self, now: float) -> list[Effect]:
+        """End the starts and preparations that show no sign of work. Requests bring a new try."""
+        for replica in self._replicas.values():
+            if replica.hung or (replica.inactive and replica.state is State.PREPARING):
+                replica.request_stop(StopRequest(Reason(Why.ADMIN, "it had hung")), now)
+        return self._reconcile(now)
+
     def load(self, id: ReplicaId, now: float) -> list[Effect]:
         replica = self._replicas[id]
-        if replica.state in UP:
+        if replica.state in UP and not replica.aborted:
             replica.cancel_stop(now)
             return []
         self.evictions(id, now)  # It raises if the replica cannot start.
@@ -120,6 +141,9 @@ class Scheduler:
         self._replicas[id].finish_preparing(now)
         self._state.refit(self._replicas[id])
         return self._reconcile(now)
+
+    def saves_prompts(self, id: ReplicaId, saves: bool) -> None:
+        self._replicas[id].note_saving(saves)
 
     def can_sleep(self, id: ReplicaId, now: float) -> list[Effect]:
         self._replicas[id].allow_sleep()
@@ -177,6 +201,12 @@ class Scheduler:
             replica.occupancy.observe(metrics, now)
             self._models[replica.model].count_foreign()
         return []
+
+    def observe_inactivity(self, id: ReplicaId, seconds: float, now: float) -> list[Effect]:
+        """Its start or its preparation has shown no sign of work for this long."""
+        replica = self._replicas[id]
+        replica.note_inactivity(seconds)
+        return self._reconcile(now) if replica.inactive else []
 
     def tick(self, now: float) -> list[Effect]:
         period = EVALUATE_EVERY_SECONDS
@@ -257,6 +287,15 @@ class Scheduler:
         """Tokens per request: what it runs with, else the most that it could. `None` if unknown."""
         replica = self._replicas[id]
         return int(replica.context) if replica.settings and replica.context < math.inf else None
+
+    def max_context(self, id: ReplicaId) -> int | None:
+        """Like `context`, but counts what a restart with more memory would give."""
+        return int(self._replicas[id].max_context) if self.context(id) else None
+
+    def can_shrink(self, id: ReplicaId) -> bool:
+        """True if its start, should it run out of memory, will be made again with less."""
+        replica, room = self._replicas[id], self._state.ledger.limits(with_returning=True)
+        return replica.fit is not None and replica.can_shrink(replica.fit, room)
 
     def view(self, id: ReplicaId) -> ReplicaView:
         replica = self._replicas[id]

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 from gateway.scheduling.ledger import Ledger
-from gateway.scheduling.lifecycle import CHANGING
 from gateway.scheduling.load import ShareClock
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.replica import ReplicaState
@@ -40,11 +39,15 @@ class SchedulerState:
         replica.refit(self.ledger.capacities())
 
     def busy_devices(self) -> set[str]:
-        return {name for r in self.replicas.values() if r.state in CHANGING for name in r.devices}
+        return {name for r in self.replicas.values() if r.holds_devices for name in r.devices}
 
     def started(
         self, replica: ReplicaState, measured: Mapping[str, int], context: int | None, now: float
     ) -> None:
+        if replica.ready_at > -math.inf:
+            for other in self.replicas.values():
+                if other.held and other is not replica and other.devices & replica.devices:
+                    other.note_swap()
         replica.finish_starting(measured, context, now)
         self.last_start_at = now
         account = self.ledger.accounts.get(min(replica.devices, default=""))

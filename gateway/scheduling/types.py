@@ -66,6 +66,7 @@ class ReplicaSpec:
     feature_problems: Mapping[Feature, str] = field(default_factory=dict)
     """Why a feature is lacking, where that is known."""
     adapters: frozenset[str] = frozenset()
+    encoder: bool = False
     saves_prompts: bool = False
     """Its prompt cache is saved when it stops, and restored when it starts again."""
     prior: Prior = Prior()
@@ -231,6 +232,13 @@ class Wake(Struct, frozen=True):
     reason: Reason
 
 
+class Abort(Struct, frozen=True):
+    """End the prepare, start, sleep or wake that is under way. That effect is answered as usual."""
+
+    replica: ReplicaId
+    reason: Reason
+
+
 class Shift(Struct, frozen=True):
     """A notification only: a model's requests now go to another variant."""
 
@@ -240,13 +248,13 @@ class Shift(Struct, frozen=True):
 
 
 class Forget(Struct, frozen=True):
-    """A retired replica has drained and stopped, and its id will not be named again."""
+    """A retired replica has drained and stopped, and is known no more unless it is added again."""
 
     replica: ReplicaId
 
 
 Effect: TypeAlias = (
-    Dispatch | Reject | Pause | Prepare | Start | Stop | Sleep | Wake | Shift | Forget
+    Dispatch | Reject | Pause | Prepare | Start | Stop | Sleep | Wake | Abort | Shift | Forget
 )
 
 

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from engines.fit import Device, DeviceKind, Fit, NoFit
 from engines.spec import Feature
 from gateway.errors import Code, GatewayError
+from gateway.scheduling.lifecycle import OVERDUE_SECONDS
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import (
     Dispatch,
@@ -84,7 +85,7 @@ class Machine(RuleBasedStateMachine):
         self.kinds, self.retired, self.dead = {}, set(), set()
         self.others, self.others_read = dict.fromkeys(CARDS, 0), dict.fromkeys(CARDS, 0)
         self.fits, self.held, self.orders, self.serving = {}, {}, {}, set()
-        self.waiting, self.running, self.rejected = {}, {}, {}
+        self.waiting, self.running, self.rejected, self.ordered_at = {}, {}, {}, {}
         self.read()
         self.add(KINDS)
         self.answer_all()
@@ -126,7 +127,7 @@ class Machine(RuleBasedStateMachine):
                     assert id not in self.orders, "two orders at once for one replica"
                     if not isinstance(effect, Prepare):
                         self.check_order(effect, id, urgent=id == crashed)
-                    self.orders[id] = effect
+                    self.orders[id], self.ordered_at[id] = effect, self.now
 
     def check_dispatch(self, request, id):
         kind = self.kinds[id]
@@ -146,6 +147,7 @@ class Machine(RuleBasedStateMachine):
         name = self.device(id)
         if not urgent:
             changing = [i for i, other in self.orders.items() if not isinstance(other, Prepare)]
+            changing = [i for i in changing if self.now - self.ordered_at[i] < OVERDUE_SECONDS]
             assert name not in map(self.device, changing), "two changes at once on one device"
         if isinstance(order, Start | Wake):
             self.held[id] = self.fits[id].footprint[name]
