@@ -61,7 +61,7 @@ def sink():
             eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
             variant = {"engine": "openai", "url": f"http://127.0.0.1:{port}/v1", "slots": 32}
             variant["supports"] = {"continuation": True}
-            yield lambda task="chat", **rest: {"variants": {"v": variant | {"task": task}}, **rest}
+            yield lambda **settings: {"variants": {"v": variant}, **settings}
         finally:
             p.terminate()
 
@@ -84,8 +84,8 @@ def send(url, name):
     with httpx.stream(method, url + path, **options) as reply:
         for piece in reply.iter_raw():
             last = piece
-    assert reply.is_success and b'"error":{' not in last, (reply, last[-300:])
-    return time.monotonic() - began
+    failed = not reply.is_success or b'"error":{' in last
+    return time.monotonic() - began, f", FAILED: {last[-300:]}" if failed else ""
 
 
 class Beside(threading.Thread):
@@ -138,7 +138,7 @@ def pauses(targets, gateway, beside, names, by_cpu):
         for name in names:
             before_mib = psutil.Process(gateway.process.pid).memory_info().rss / MIB
             beside.take()
-            seconds = sender.submit(send, gateway.url, name).result()
+            seconds, failure = sender.submit(send, gateway.url, name).result()
             time.sleep(0.1)  # for the gateway to free the request
             pause, held, most_mib = beside.take()
             grown_mib = max(0, most_mib - before_mib)
@@ -148,7 +148,7 @@ def pauses(targets, gateway, beside, names, by_cpu):
             target, met = f"{LONGEST_PAUSE_MS} ms", (held if by_cpu else pause) <= LONGEST_PAUSE_MS
             if name in bodies.EMBEDDING_BATCHES:
                 target, met = f"{target}, {BATCH_MIB} MiB", met and grown_mib <= BATCH_MIB
-            targets.check(name, figures, f"at most {target}", met=met)
+            targets.check(name, figures + failure, f"at most {target}", met=met and not failure)
 
 
 def full_queue(targets, name):
@@ -190,8 +190,8 @@ def main():
     wanted = re.compile(options.only).search
     with sink() as model:
         if names := [name for name in REQUESTS if wanted(name)]:
-            embedder = model("embedding", accept_token_ids=True)
-            models = {"chat": model(), "embedder": embedder, "reranker": model("rerank")}
+            embedder = model(task="embedding", accept_token_ids=True)
+            models = {"chat": model(), "embedder": embedder, "reranker": model(task="rerank")}
             with streaming(models) as running:
                 pauses(targets, *running, names, options.by_cpu)
         if wanted(SCRAPE):
