@@ -40,7 +40,7 @@ def run(
     """
     log.debug("Running %s", command)
     last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
-    with _started(command, {**os.environ, **(env or {})}) as child:
+    with started(command, {**os.environ, **(env or {})}) as child:
         assert child.stdout is not None
         for line in filter(None, map(str.rstrip, child.stdout)):
             if not consume(line):
@@ -57,9 +57,10 @@ def run(
 
 
 @contextmanager
-def _started(
+def started(
     command: Sequence[str | Path], env: Mapping[str, str]
 ) -> Iterator[subprocess.Popen[str]]:
+    """A process that ends with the block, or with this one. All that it prints is in `stdout`."""
     with _process_group() as group:
         try:
             child = subprocess.Popen(

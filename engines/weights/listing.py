@@ -76,7 +76,8 @@ class RepoListing(msgspec.Struct, frozen=True):
     """All the repository's GGUF files. An older record does not have them."""
 
 
-def fetch_listing(reference: Reference, projector: bool) -> RepoListing:
+def list_files(reference: Reference) -> tuple[str, dict[str, HubFile]]:
+    """The commit that the reference's revision means, and all its files."""
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
@@ -93,6 +94,11 @@ def fetch_listing(reference: Reference, projector: bool) -> RepoListing:
     digests = [commit, *(file.sha256 for file in files.values() if file.sha256)]
     if not all(map(str.isalnum, digests)) or any({"", ".."} & {*n.split("/")} for n in files):
         raise BadWeights(f"The hub's list of the files of {reference.repo} is malformed.")
+    return commit, files
+
+
+def fetch_listing(reference: Reference, projector: bool) -> RepoListing:
+    commit, files = list_files(reference)
     sizes = {name: file.size for name, file in files.items()}
     try:
         chosen = choose(reference.repo, sizes, reference.quant, projector)

@@ -10,7 +10,12 @@ from gateway.config.errors import ConfigError
 from gateway.errors import GatewayError
 
 COMMANDS = {
-    "serve": "Serve a model, or a configuration file.",
+    "serve": "Serve the library, some weights, or a configuration file.",
+    "pull": "Put a model in the library, or update it.",
+    "run": "Chat with a model in the terminal.",
+    "list": "List the library's models, and whether they fit.",
+    "show": "Show one model of the library.",
+    "rm": "Remove a model from the library, and free its files.",
     "plan": "Say what fits, with which settings, and why.",
     "ps": "Show a running server's devices, variants and queues.",
     "bench": "Measure every variant on this hardware.",
@@ -26,7 +31,8 @@ app = App(
 )
 for position, (name, summary) in enumerate(COMMANDS.items()):
     # Named, not imported, so that each command loads only what it needs.
-    app.command(f"gateway.cli.{name}:{name}", name=name, help=summary, sort_key=position)
+    function = "list_models" if name == "list" else name
+    app.command(f"gateway.cli.{name}:{function}", name=name, help=summary, sort_key=position)
 app.register_install_completion_command()
 
 

@@ -23,6 +23,7 @@ from gateway.config.errors import ConfigError
 from gateway.config.load import load_config
 from gateway.config.schema import Server
 from gateway.errors import GatewayError
+from gateway.library.scan import scan
 from gateway.listener import listen
 from gateway.telemetry.logs import printable
 
@@ -65,6 +66,9 @@ def _sections(file: Path | None) -> Iterator[tuple[str, list[Finding]]]:
             config = load_config(file)
             with_checked_defaults(config)
             findings = [Finding(Verdict.GOOD, f"{file} is valid."), *_listening(config.server)]
+            library = scan(config)
+            findings += [Finding(Verdict.ADVICE, cause) for cause in library.unreadable.values()]
+            config = library.added_to(config)
         except ConfigError as error:
             findings = [Finding(Verdict.PROBLEM, line) for line in str(error).splitlines()]
         yield "Configuration", findings

@@ -20,6 +20,7 @@ from gateway.config.errors import ConfigError
 from gateway.config.load import parse_config
 from gateway.config.schema import Config
 from gateway.config.units import parse_size
+from gateway.library.scan import scan
 from gateway.telemetry.logs import printable
 
 _BAR_CELLS = 32
@@ -54,13 +55,13 @@ def plan(
     json
         Print JSON in place of tables.
     """
-    cards = [_size("--vram", size) for text in vram for size in text.split(",")] if vram else None
+    cards = card_sizes(vram)
     ram_bytes = None if ram is None else _size("--ram", ram)
     result = dry_run(_config(weights, config), cards, ram_bytes)
     if json:
         print(dumps(_json(result), indent=2))
     else:
-        print_lines(_tables(result))
+        print_lines(plan_lines(result))
     # Finding that nothing fits is a success. Being unable to read any weights is not.
     if all(each.resolved.spec_error for each in result.variants):
         raise SystemExit(1)
@@ -69,7 +70,8 @@ def plan(
 def _config(weights: Sequence[str], config: Path | None) -> Config:
     files = [lone_config(source) for source in weights]
     if config or not any(files):
-        return config_from(weights, config)
+        written = config_from(weights, config)
+        return scan(written).added_to(written)
     if not all(files):
         raise ConfigError(
             "Plan a config.json that has no weights apart from models that have them."
@@ -82,6 +84,10 @@ def _config(weights: Sequence[str], config: Path | None) -> Config:
         name = file.resolve().parent.name if file.name == "config.json" else file.stem
         models[source if name in models else name] = {"variants": variants}
     return parse_config({"models": models}, "command line")
+
+
+def card_sizes(vram: list[str] | None) -> list[int] | None:
+    return [_size("--vram", size) for text in vram for size in text.split(",")] if vram else None
 
 
 def _size(flag: str, text: str) -> int:
@@ -144,7 +150,7 @@ def _variant_json(planned: VariantPlan) -> dict[str, object]:
     }
 
 
-def _tables(result: DryRun) -> Iterator[Text]:
+def plan_lines(result: DryRun) -> Iterator[Text]:
     offers, planned = result.offers, result.variants
     for offer in offers.values():
         yield describe_device(offer, max(map(len, offers)))

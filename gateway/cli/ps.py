@@ -6,18 +6,19 @@ from typing import Annotated
 import httpx
 import msgspec
 from cyclopts import Parameter
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from engines.sizing import format_bytes
+from engines.sizing import counted, format_bytes
+from gateway.cli.client import USUAL_URL, Key, Url, address_of, client_for
+from gateway.cli.tables import cell, new_table, print_parts
 from gateway.errors import Code, GatewayError
+from gateway.library.details import ModelOrigin
 from gateway.runtime.status import DeviceStatus, ModelStatus, Status, VariantStatus
 from gateway.scheduling.types import State
 from gateway.telemetry.gauges import LOCAL_NODE
 from gateway.telemetry.logs import duration, printable
-
-TIMEOUT_SECONDS = 10
 
 _ELSEWHERE = "give its address with --url or GEARSHIFT_URL"
 
@@ -33,8 +34,8 @@ _STATE_STYLES = {
 
 def ps(
     *,
-    url: Annotated[str, Parameter(env_var="GEARSHIFT_URL")] = "http://127.0.0.1:8000",
-    key: Annotated[str | None, Parameter(env_var="GEARSHIFT_KEY")] = None,
+    url: Url = USUAL_URL,
+    key: Key = None,
     json: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
     """Show the devices, variants, queues and speeds of a running server.
@@ -52,32 +53,14 @@ def ps(
     if json:
         print(msgspec.json.format(msgspec.json.encode(status)).decode())
         return
-    console = Console()
-    if not console.is_terminal:
-        console.width = 1000  # one row a line, for grep
-    for part in report(status):
-        console.print(part)
+    print_parts(report(status))
 
 
 def fetch_status(address: str, key: str | None) -> Status:
-    """`address` may be what an OpenAI client is given, or just a host and a port."""
-    base = address.strip().rstrip("/").removesuffix("/v1")
-    key = (key or "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise GatewayError(Code.INVALID_API_KEY, "The key has characters that no header can carry.")
     try:
-        url = httpx.URL(base if "://" in base else f"http://{base}").copy_with(userinfo=b"")
-        response = httpx.get(
-            f"{url}/admin/status",
-            headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=TIMEOUT_SECONDS,
-            # A proxy would be sent the key, and could not reach this machine's loopback anyway.
-            trust_env=url.host not in ("127.0.0.1", "::1", "localhost"),
-        )
-    except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
-        raise GatewayError(
-            Code.INVALID_REQUEST, "That is not an address. Write it like http://127.0.0.1:8000."
-        ) from None
+        with client_for(address, key) as client:
+            url = address_of(client)
+            response = client.get("/admin/status")
     except httpx.HTTPError as error:
         raise GatewayError(
             Code.NOT_FOUND,
@@ -102,25 +85,35 @@ def fetch_status(address: str, key: str | None) -> Status:
 
 def report(status: Status) -> Iterator[RenderableType]:
     readiness = "ready" if status.ready else "not ready"
-    yield _text(f"Gearshift {status.version}, up {duration(status.uptime_seconds)}, {readiness}")
+    yield cell(f"Gearshift {status.version}, up {duration(status.uptime_seconds)}, {readiness}")
     for problem in status.problems:
-        yield _text(problem, "red")
+        yield cell(problem, "red")
     yield ""
     yield _devices(status.devices)
-    for model in status.models:
+    shown = [model for model in status.models if not _rests_in_library(model)]
+    for model in shown:
         yield ""
         yield from _model(model)
+    if resting := len(status.models) - len(shown):
+        yield ""
+        yield cell(f"Not loaded: {counted(resting, 'model')} of the library.", "dim")
+
+
+def _rests_in_library(model: ModelStatus) -> bool:
+    configured = model.details is None or model.details.origin is ModelOrigin.CONFIGURATION
+    at_rest = all(each.state in (State.STOPPED, State.UNAVAILABLE) for each in model.variants)
+    return at_rest and not (configured or model.queued)
 
 
 def _devices(devices: list[DeviceStatus]) -> Table:
     has_nodes = any(device.node for device in devices)
-    table = _table(["NODE"] * has_nodes + ["DEVICE", ""], ["OURS", "OTHERS", "FREE", "TOTAL"])
+    table = new_table(["NODE"] * has_nodes + ["DEVICE", ""], ["OURS", "OTHERS", "FREE", "TOTAL"])
     for device in devices:
         unclaimed_bytes = device.total_bytes - device.promised_bytes - device.others_bytes
         sizes = (device.promised_bytes, device.others_bytes, unclaimed_bytes, device.total_bytes)
         table.add_row(
-            *[_text(device.node or LOCAL_NODE)] * has_nodes,
-            _text(device.name),
+            *[cell(device.node or LOCAL_NODE)] * has_nodes,
+            cell(device.name),
             _bar(device),
             *(format_bytes(max(size, 0)) for size in sizes),
         )
@@ -140,28 +133,28 @@ def _model(model: ModelStatus) -> Iterator[RenderableType]:
     running = sum(variant.running for variant in model.variants)
     chosen = next((f" on {variant.name}" for variant in model.variants if variant.chosen), "")
     load = f"{chosen}: {running} running, {model.queued} queued"
-    yield Text.assemble(_text(model.name, "bold"), _text(load))
+    yield Text.assemble(cell(model.name, "bold"), cell(load))
     if not model.variants:
-        yield _text("Its weights are being read.", "dim")
+        yield cell("Its weights are being read.", "dim")
         return
     replicated = {variant.name for variant in model.variants if variant.replica}
-    table = _table(["VARIANT", "ENGINE", "STATE", "DEVICE"], ["MEMORY", "LOAD", "TOKENS/S"])
+    table = new_table(["VARIANT", "ENGINE", "STATE", "DEVICE"], ["MEMORY", "LOAD", "TOKENS/S"])
     notes = []
     for variant in model.variants:
         name = variant.name + (f"#{variant.replica}" if variant.name in replicated else "")
         held_bytes = sum(variant.memory_bytes.values())
         table.add_row(
-            _text(name, "bold" if variant.chosen else ""),
-            _text(variant.engine),
-            _text(variant.state.replace("_", " "), _STATE_STYLES.get(variant.state, "yellow")),
-            _text(",".join(variant.devices) or "-"),
+            cell(name, "bold" if variant.chosen else ""),
+            cell(variant.engine),
+            cell(variant.state.replace("_", " "), _STATE_STYLES.get(variant.state, "yellow")),
+            cell(",".join(variant.devices) or "-"),
             format_bytes(held_bytes) if held_bytes else "-",
             f"{variant.running}/{variant.slots or '-'}",
             _speeds(variant),
         )
         if variant.build and variant.pid:
-            notes.append(_text(f"  {name}: served by {variant.build}", "dim"))
-        notes += [_text(f"  {name}: {note}", "yellow") for note in _notes(variant)]
+            notes.append(cell(f"  {name}: served by {variant.build}", "dim"))
+        notes += [cell(f"  {name}: {note}", "yellow") for note in _notes(variant)]
     yield table
     yield from notes
 
@@ -183,17 +176,3 @@ def _notes(variant: VariantStatus) -> Iterator[str]:
     if variant.spilled_bytes:
         yield f"{format_bytes(variant.spilled_bytes)} of weights in RAM"
     yield from variant.compromises
-
-
-def _table(names: list[str], figures: list[str]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for title in names:
-        table.add_column(title, overflow="fold")
-    for title in figures:
-        table.add_column(title, justify="right", no_wrap=True)
-    return table
-
-
-def _text(text: str, style: str = "") -> Text:
-    """Text from the server is never read as markup or as a terminal's control codes."""
-    return Text(printable(text), style)

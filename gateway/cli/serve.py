@@ -13,7 +13,7 @@ from rich.console import Console
 from engines.progress import Progress
 from engines.spec import Task
 from gateway.cli.progress import Bars
-from gateway.cli.source import config_from
+from gateway.cli.source import ModelDirs, advice_for_no_models, config_to_serve
 from gateway.config.schema import Config
 from gateway.runtime.runtime import Runtime
 from gateway.scheduling.types import State
@@ -29,11 +29,12 @@ _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
 def serve(
     *weights: str,
     config: Path | None = None,
+    models_dir: ModelDirs = None,
     name: str | None = None,
     host: str | None = None,
     port: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=65535))] = None,
 ) -> None:
-    """Serve one model from its weights, or all that a configuration file names.
+    """Serve the library, or the models of some weights or of a configuration file.
 
     Parameters
     ----------
@@ -42,6 +43,9 @@ def serve(
         formats pick the engines. Forms of one model share a name, and other models get their own.
     config
         A configuration file, in place of weights.
+    models_dir
+        A folder whose models to serve in place, beside the library's: GGUFs, LM Studio's models,
+        the Hugging Face cache or Ollama's store. Repeat it for more.
     name
         The name that clients ask for, if the weights are all one model. Default: their own.
     host
@@ -52,7 +56,7 @@ def serve(
     flags = {key: value for key, value in {"host": host, "port": port}.items() if value is not None}
 
     def read() -> Config:
-        found = config_from(weights, config, name)
+        found = config_to_serve(weights, config, name, models_dir)
         return found.model_copy(update={"server": found.server.model_copy(update=flags)})
 
     settings = read()
@@ -62,6 +66,10 @@ def serve(
 
 
 def _show_example(runtime: Runtime, url: str) -> None:
+    if not runtime.config.models:
+        for line in advice_for_no_models("serve", runtime.config):
+            runtime.events.warn(line)
+        return
     usable = [
         model
         for model in runtime.status().models
@@ -74,9 +82,10 @@ def _show_example(runtime: Runtime, url: str) -> None:
     model = usable[0]
     route, fields = _EXAMPLES[model.task]
     body = json.dumps({"model": model.name, **fields}, ensure_ascii=False)
+    count = f", with {len(usable)} models" if len(usable) > 1 else ""
     key = ' -H "Authorization: Bearer $KEY"' if runtime.config.server.api_keys else ""
     print(
-        f"\nReady. The status page is at {url}/ and the API at {url}/v1. Try:\n\n"
+        f"\nReady{count}. The status page is at {url}/ and the API at {url}/v1. Try:\n\n"
         f"  curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}\n",
         file=sys.stderr,

@@ -1,19 +1,65 @@
-"""The two ways to say what to serve: a configuration file, or weights on the command line."""
+"""The ways to say what to serve: a configuration file, weights, or else the library."""
 
 import os
-import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from engines.headers import read_model_info
 from engines.headers.comparison import other_shape, trained_apart
-from engines.weights import Weights, is_hub_reference, locate
+from engines.sizing import counted
+from engines.weights import Weights, locate
 from gateway.config.engine_choice import unused
 from gateway.config.errors import ConfigError
 from gateway.config.load import load_config, parse_config, weights_source
 from gateway.config.schema import Config
+from gateway.library.layouts import usual_folders
+from gateway.library.pull import default_name, hub_reference
 
-_FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+ModelDirs = Annotated[list[Path] | None, Parameter(negative=(), consume_multiple=False)]
+
+
+def config_to_serve(
+    weights: Sequence[str], config: Path | None, name: str | None, models_dir: ModelDirs
+) -> Config:
+    """With neither weights nor a file, it is the library."""
+    if name and not (weights or config):
+        raise ConfigError("--name goes with weights; the library's models have their names.")
+    found = config_from(weights, config, name) if weights or config else Config(library=True)
+    folders = [folder.expanduser().absolute() for folder in models_dir or ()]
+    for folder in folders:
+        if not folder.is_dir():
+            raise ConfigError(f"--models-dir: there is no folder {folder}.")
+    return found.model_copy(update={"model_dirs": (*found.model_dirs, *map(str, folders))})
+
+
+def advice_for_no_models(command: str, config: Config) -> Iterator[str]:
+    yield "The library is empty. To get a model: gearshift pull HuggingFaceTB/SmolLM2-360M-Instruct"
+    found = [each for each in usual_folders() if str(each[1]) not in config.model_dirs]
+    if not found:
+        yield f"To use a folder of models where it is: gearshift {command} --models-dir FOLDER"
+    else:
+        yield "These folders hold models, which can be used where they are:"
+    for program, folder, count in found:
+        held = counted(count, "model") if count else "once you may read it"
+        flag = f"--models-dir {shlex.quote(str(folder))}"
+        yield f"  gearshift {command} {flag}    # {program}: {held}"
+    if command == "serve" and Path("gearshift.yaml").is_file() and not config.origin.lines:
+        yield "To serve the configuration in this folder: gearshift serve --config gearshift.yaml"
+
+
+def source_to_pull(text: str) -> str:
+    """An absolute path, or a hub reference in its one spelling."""
+    source = weights_source(text, Path.cwd())
+    is_path = text.startswith((".", "/", "~")) or text.lower().endswith(".gguf")
+    if Path(source).is_absolute() and (
+        is_path or os.path.lexists(source.rpartition(":")[0] or source)
+    ):
+        return source
+    return hub_reference(text)
 
 
 def config_from(weights: Sequence[str], config: Path | None, name: str | None = None) -> Config:
@@ -33,7 +79,7 @@ def config_from(weights: Sequence[str], config: Path | None, name: str | None = 
         read_model_info(locate(source))  # A file may name weights that are missing; this may not.
     models: dict[str, object] = {}
     for forms in [_one_model(sources)] if name else _by_model(sources):
-        models[unused(name or _default_name(forms[0]), models)] = forms
+        models[unused(name or default_name(forms[0]), models)] = forms
     return parse_config({"models": models}, "command line")
 
 
@@ -59,8 +105,3 @@ def _by_model(sources: Sequence[str]) -> list[list[str]]:
         else:
             models.append([source])
     return models
-
-
-def _default_name(source: str) -> str:
-    last_part = Path(os.path.normpath(source)).name
-    return source if is_hub_reference(source) else _FILE_ENDING.sub("", last_part)

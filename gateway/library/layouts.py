@@ -182,8 +182,8 @@ def _has_tensors(files: list[str]) -> bool:
     return "config.json" in files and any(name.endswith(_TENSORS) for name in files)
 
 
-def usual_folders() -> dict[str, Path]:
-    """Where other programs keep their models on this machine, by the program's name."""
+def usual_folders() -> Iterator[tuple[str, Path, int | None]]:
+    """Where programs keep models on this machine, and how many: `None` if that may not be read."""
     from huggingface_hub import constants
 
     home, ollamas = Path.home(), os.environ.get("OLLAMA_MODELS")
@@ -199,10 +199,14 @@ def usual_folders() -> dict[str, Path]:
         "llama.cpp": [home / ".cache/llama.cpp", home / "Library/Caches/llama.cpp"],
         "Your own": [home / "models"],
     }
-    holding = (
-        (program, folder)
-        for program, folders in places.items()
-        for folder in reversed(folders)
-        if FolderWalk(folder).candidates
-    )
-    return dict(holding)
+    for program, folders in places.items():
+        for folder in dict.fromkeys(folders):
+            try:
+                os.scandir(folder).close()
+            except PermissionError:  # Ollama's service has a user of its own.
+                yield program, folder, None
+            except OSError:
+                continue
+            else:
+                if count := len(FolderWalk(folder).candidates):
+                    yield program, folder, count

@@ -82,7 +82,7 @@ def read_manifest(file: Path, store: Path) -> Manifest:
             blob = store / "blobs" / layer.digest.replace(":", "-")
             blobs.setdefault(layer.media_type.removeprefix(_LAYER), []).append(blob)
         if "model" not in blobs:
-            raise BadManifest("it has no GGUF, as a cloud model or one for MLX has not")
+            raise BadManifest(f"{file} has no GGUF, so it may be for the cloud or for MLX")
         weights = blobs["model"][0]
         weights.stat()
         model_keys, variant_keys = _keys(blobs)

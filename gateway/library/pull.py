@@ -6,8 +6,9 @@ So a pull that is killed leaves the model absent or as it was, and another resum
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 from msgspec import structs
@@ -48,6 +49,8 @@ class PullPlan:
     forms: dict[PulledForm, Weights]
     config: ModelConfig
     """Of these forms. The model may have others, which stay as they are."""
+    is_current: bool
+    """The library has these very forms already."""
 
     @property
     def download_bytes(self) -> int:
@@ -115,15 +118,16 @@ def plan_pull(name: str, sources: Sequence[str]) -> PullPlan:
                 f"different models: {difference}. Choose another name.",
                 param="name",
             )
-    return PullPlan(name, forms, model_config(infos))
+    return PullPlan(name, forms, model_config(infos), {*forms} <= {*present.values()})
 
 
 def pull(plan: PullPlan, progress: Progress, configuration: str | None = None) -> bool:
     """False if the model was up to date. `configuration` is the file of a server that asks."""
     with locked(model_lock(plan.name), progress):
         _claim_files(plan)
-        for form, weights in plan.forms.items():
-            _prepare(plan, form, weights, progress)
+        prepare(plan.name, plan.config, progress)
+        for form in plan.forms:
+            locate(form.weights).fetch(progress)
         with changing_records():
             before = record_of(plan.name) or Record(name=plan.name)
             after = _with_forms(before, list(plan.forms), configuration)
@@ -137,6 +141,13 @@ def pull(plan: PullPlan, progress: Progress, configuration: str | None = None) -
     if before.forms and before.forms != after.forms and plan.config.task is Task.EMBEDDING:
         progress.say(f"{plan.name} has new weights: rebuild any index that holds its vectors.")
     return before.forms != after.forms
+
+
+def prepare(name: str, config: ModelConfig, progress: Progress) -> None:
+    """Download and convert each form for the engines that are here. One of them must succeed."""
+    specs = (spec_of(name, config, key, variant) for key, variant in config.variants.items())
+    for _, of_one_form in groupby(specs, lambda spec: spec.weights):
+        _prepare_form(list(of_one_form), progress)
 
 
 def _newest(source: str, present: PulledForm | None) -> tuple[PulledForm, Weights]:
@@ -172,10 +183,9 @@ def _claim_files(plan: PullPlan) -> None:
         save_record(structs.replace(record, awaited=sorted(awaited), owned=owned))
 
 
-def _prepare(plan: PullPlan, form: PulledForm, weights: Weights, progress: Progress) -> None:
-    """Download and convert for each engine that is here. One that succeeds is enough."""
+def _prepare_form(specs: Sequence[Spec], progress: Progress) -> None:
     failures, prepared = [], False
-    for spec in _specs(plan, form):
+    for spec in specs:
         engine = engine_named(spec.engine)
         try:
             engine.probe(spec)
@@ -189,15 +199,8 @@ def _prepare(plan: PullPlan, form: PulledForm, weights: Weights, progress: Progr
             failures.append(error)
     if failures and not prepared:
         raise failures[0]
-    weights.fetch(progress)
     for failure in failures:
-        progress.say(f"Not every engine can serve {form.source}. {failure}")
-
-
-def _specs(plan: PullPlan, form: PulledForm) -> Iterator[Spec]:
-    for name, variant in plan.config.variants.items():
-        if variant.weights == form.weights:
-            yield spec_of(plan.name, plan.config, name, variant)
+        progress.say(f"Not every engine can serve it. {failure}")
 
 
 def _with_forms(record: Record, pulled: list[PulledForm], configuration: str | None) -> Record:

@@ -125,6 +125,5 @@ def _hand_over(path: Path, name: str) -> None:
 
 def _not_pulled(name: str) -> GatewayError:
     names = [record.name for _, record in all_records() if isinstance(record, Record)]
-    hint = suggest(name, names) if names else "none has been."
-    message = f"No model `{name[:200]}` has been pulled; {hint}"
+    message = f"There is no pulled model `{name[:200]}`; {suggest(name, names)}"
     return GatewayError(Code.MODEL_NOT_FOUND, message, param="model")

@@ -17,7 +17,7 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
@@ -34,6 +34,7 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}  # commit -> name -> content
         self.trees = {}  # commit -> the listing of its files
         self.tokens = {}  # gated repository -> the token that opens it
+        self.tags = {}  # repository -> its tags, by which it can be searched for
         self.requests = []
         self.sent_bytes = 0
         self.status = None  # answer everything with this
@@ -99,6 +100,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(unquote(path))
+        if path == "/api/models":
+            wanted = set(parse_qs(urlsplit(self.path).query)["filter"])
+            found = {repo: tags for repo, tags in hub.tags.items() if wanted <= set(tags)}
+            return self._json([{"id": repo, "tags": tags} for repo, tags in found.items()])
         owner, model, *rest = map(unquote, path.removeprefix("/api/models")[1:].split("/"))
         repo, (verb, revision, *name) = (
             f"{owner}/{model}",
@@ -123,7 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
         if verb == "tree":
             return self._json(hub.trees[commit])
         if verb != "resolve":
-            return self._json({"id": repo, "sha": commit})
+            return self._json({"id": repo, "sha": commit, "tags": hub.tags.get(repo, [])})
         # As on the real hub, anyone may list a gated repository.
         if repo in hub.tokens and self.headers["authorization"] != f"Bearer {hub.tokens[repo]}":
             return self._json({}, 401, "GatedRepo")
