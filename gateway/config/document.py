@@ -54,12 +54,12 @@ class YamlDocument:
             return self._mapping(node, path)
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, (*path, i)) for i, item in enumerate(node.value)]
-        if node.tag == _NULL:
-            return None
+        assert isinstance(node, yaml.ScalarNode)
+        return None if node.tag == _NULL else self._scalar(node, path)
+
+    def _scalar(self, node: yaml.ScalarNode, path: KeyPath) -> object:
         text = _VARIABLE.sub(lambda match: self._variable(match[1], path), node.value)
-        if _is_default(path) and not getattr(node, "style", None):
-            return _typed(text)
-        return text
+        return typed(text) if _is_default(path) and not node.style else text
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> object:
         own = [key for key, _ in node.value if key.tag != _MERGE]
@@ -110,7 +110,7 @@ def _is_in_command(path: KeyPath) -> bool:
     return within == ("command",) or (within[::2] == ("variants", "command") and len(within) == 3)
 
 
-def _typed(text: str) -> object:
+def typed(text: str) -> object:
     """A request default has no schema to give it a type, so it is read as JSON would be."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
