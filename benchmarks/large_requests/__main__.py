@@ -36,7 +36,10 @@ QUEUE_SLACK = 1.25  # The allocator keeps some of what reading a request has fre
 BATCH_MIB = 128  # Twice the vectors, as doubles.
 
 REQUESTS = bodies.EMBEDDING_BATCHES | bodies.AT_THE_LIMIT | bodies.LONG_REPLIES
-SCRAPE = f"a scrape of {MODELS} models"
+READINGS = {
+    f"a scrape of {MODELS} models": "/metrics",
+    f"opening the console on {MODELS} models": "/admin/updates",
+}
 MIB = 2**20
 
 
@@ -77,7 +80,7 @@ def encoded(name, make):
 def send(url, name):
     """In a process of its own, so that it cannot hold up the one that times the stream."""
     path, body, headers = (
-        ("/metrics", None, {}) if name == SCRAPE else encoded(name, REQUESTS[name])
+        (READINGS[name], None, {}) if name in READINGS else encoded(name, REQUESTS[name])
     )
     method, began, last = "POST" if body else "GET", time.monotonic(), b""
     options = {"content": body, "headers": headers, "timeout": 280, "trust_env": False}
@@ -194,12 +197,12 @@ def main():
             models = {"chat": model(), "embedder": embedder, "reranker": model(task="rerank")}
             with streaming(models) as running:
                 pauses(targets, *running, names, options.by_cpu)
-        if wanted(SCRAPE):
+        if readings := [name for name in READINGS if wanted(name)]:
             models = {f"model-{number}": model() for number in range(MODELS)}
             with streaming(models) as (gateway, beside):
                 for name in models:  # A model that has served has many more series.
                     gateway.chat(model=name).raise_for_status()
-                pauses(targets, gateway, beside, [SCRAPE], options.by_cpu)
+                pauses(targets, gateway, beside, readings, options.by_cpu)
     for name in bodies.QUEUED:
         if wanted(f"queued {name}"):
             full_queue(targets, name)

@@ -1,4 +1,4 @@
-"""The runtime's events, which feed the log, the metrics and the status page."""
+"""The runtime's events, which feed the log, the metrics and the console."""
 
 from collections.abc import Callable
 from typing import Literal, TypeAlias

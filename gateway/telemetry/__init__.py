@@ -1,1 +1,1 @@
-"""Metrics, logs and the status page."""
+"""Metrics, logs and the console."""

@@ -200,4 +200,4 @@ def test_a_model_is_pulled_chatted_with_and_removed(page, serve, tmp_path, monke
         button(page, "Remove smol").click()
         button(page, "Remove").click()
         expect(page.locator("main")).to_contain_text("no models yet")
-        assert not list((tmp_path / "hf").rglob("*.gguf"))
+        eventually(lambda: not list((tmp_path / "hf").rglob("*.gguf")), 15)
