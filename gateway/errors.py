@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from enum import StrEnum
 
 _LONGEST_NAME = 200  # comparing is quadratic, and a client may send megabytes
+_MOST_CHOICES = 50  # a library may have hundreds
 
 
 class Code(StrEnum):
@@ -70,4 +71,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     choices = {choice.lower(): choice for choice in known}
     if close := get_close_matches(name[:_LONGEST_NAME].lower(), choices, n=1):
         return f"did you mean `{choices[close[0]]}`?"
-    return f"the choices are {', '.join(choices.values())}." if choices else "there are none."
+    listed = ", ".join(list(choices.values())[:_MOST_CHOICES])
+    if (others := len(choices) - _MOST_CHOICES) > 0:
+        listed += f" and {others} more"
+    return f"the choices are {listed}." if choices else "there are none."

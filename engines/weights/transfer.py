@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engines import activity
 from engines.errors import BadWeights
 from engines.weights.listing import HubFile, Patience, RateLimited, Unreachable, explained
 from engines.weights.reference import Reference, endpoint
@@ -34,11 +35,14 @@ class RemoteFile:
     def read(self, start: int, end: int) -> Iterator[bytes]:
         """The bytes from `start` up to `end`, over as many connections as it takes."""
         pauses, patience = iter(_RETRY_SECONDS), Patience()
+        work = activity.current()
         while start < end:
+            work.check()
             try:
                 for chunk in self._request(start, min(end, start + _REQUEST_BYTES)):
                     start += len(chunk)
                     pauses, patience = iter(_RETRY_SECONDS), Patience()
+                    work.check()
                     yield chunk
             except RateLimited as limit:
                 patience.wait(limit)
@@ -54,6 +58,7 @@ class RemoteFile:
             file.seek(0)
             digest = hashlib.sha256()
             while chunk := file.read(1 << 20):
+                activity.current().check()
                 digest.update(chunk)
                 advance(len(chunk))
             for chunk in self.read(file.tell(), self.file.size):

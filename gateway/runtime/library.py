@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from contextvars import copy_context
 from pathlib import Path
 from time import monotonic
 
@@ -162,7 +163,7 @@ class LiveLibrary:
             pulling.pull(plan, pull, configuration)
 
         async def work() -> None:
-            await in_thread(fetch)
+            await in_thread(copy_context().run, fetch)
             self._pulled_here.add(name)
             await self._update()
 

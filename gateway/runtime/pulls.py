@@ -7,16 +7,13 @@ from time import monotonic
 
 from msgspec import structs
 
+from engines import activity
 from engines.errors import EngineError
 from engines.progress import Progress
 from gateway.errors import Code, GatewayError
 from gateway.runtime.status import PullState, PullStatus
 
 REPORT_SECONDS = 0.1
-
-
-class _Cancelled(Exception):
-    """Raised in the pull's thread, at its next report of progress."""
 
 
 class Pull(Progress):
@@ -26,14 +23,15 @@ class Pull(Progress):
         self.ended_at: float | None = None
         self._ended = asyncio.Event()
         self._error: GatewayError | None = None
-        self._cancelled = False
+        self._activity = activity.Activity()
 
     async def run(self, work: Callable[[], Awaitable[object]]) -> None:
         state, code, cause = PullState.FAILED, Code.INTERNAL_ERROR, "The log has the traceback."
+        activity.follow(self._activity)
         try:
             await work()
             state, cause = PullState.DONE, ""
-        except _Cancelled:
+        except activity.Aborted:
             state, code = PullState.CANCELLED, Code.INVALID_REQUEST
             cause = "The pull was cancelled. Pulling again resumes it."
         except asyncio.CancelledError:
@@ -61,19 +59,14 @@ class Pull(Progress):
         yield self.status
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self._activity.abort()
 
     async def ended(self) -> None:
         await self._ended.wait()
 
-    def say(self, message: str) -> None:
-        self._stop_if_cancelled()
-        super().say(message)
-
     @contextmanager
     def step(self, title: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
         def advance(count: int) -> None:
-            self._stop_if_cancelled()
             done_bytes = min(self.status.done_bytes + count, total_bytes or 0)
             self.status = structs.replace(self.status, done_bytes=done_bytes)
 
@@ -82,7 +75,3 @@ class Pull(Progress):
             self.status, step=title, done_bytes=0, total_bytes=total_bytes
         )
         yield advance
-
-    def _stop_if_cancelled(self) -> None:
-        if self._cancelled:
-            raise _Cancelled
