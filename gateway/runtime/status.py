@@ -81,6 +81,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     context: int | None
     features: list[Feature]
     queued: int
+    paused: int = 0
+    """Of those queued, the answers that have begun and wait to go on."""
     variants: list[VariantStatus]
     """Empty while its weights are first being read, when the next two are `None`."""
     fits: bool | None = None
@@ -209,6 +211,7 @@ def model_status(
         context=max(filter(None, contexts), default=None),
         features=sorted(entry.features) if entry else [],
         queued=scheduler.queued(name) if entry else 0,
+        paused=scheduler.queued_paused(name) if entry else 0,
         variants=variants,
         fits=any(scheduler.view(r.id).fit for r in entry.usable) if entry else None,
         details=details_of(found, (r.resolved for r in entry.replicas)) if entry else None,

@@ -1,6 +1,6 @@
 """The rules of a replica's life: its transitions, requests to start or stop it, and back-off."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 
 from gateway.scheduling.types import Reason, ReplicaId, State, Why
@@ -92,12 +92,25 @@ class StartRequest:
     """What the waiting requests seem to need. It is worth an eviction, but never a refusal."""
     away_from: frozenset[str] = frozenset()
     """Devices that it must not use."""
+    patient: bool = False
+    """Only paused answers and low priority wait for it, so it has no deadline."""
     text: str = ""
     """For display, in place of the trigger's own text."""
 
     @property
     def reason(self) -> Reason:
         return Reason(self.trigger.value.why, self.text or self.trigger.value.text)
+
+    def joined_by(self, other: "StartRequest") -> "StartRequest":
+        """This start, changed so that it serves those who wait for the other too."""
+        hurried = self.patient and not other.patient
+        return replace(
+            self,
+            since=other.since if hurried else self.since,
+            patient=self.patient and other.patient,
+            min_context=max(self.min_context, other.min_context),
+            wanted_context=max(self.wanted_context, other.wanted_context),
+        )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engines.fit import Fit, NoFit
-from gateway.scheduling.latency_model import pace_of
+from gateway.scheduling.latency_model import Work, pace_of
 from gateway.scheduling.ledger import plus_held
 from gateway.scheduling.lifecycle import COMING_UP, DOWN, Preemption, StartRequest
 from gateway.scheduling.replica import ReplicaState, devices_of
@@ -19,6 +19,8 @@ SAME_PACE = 0.95
 # most 282 s, inside the default `max_wait`.
 TURN_IN_STARTS = 2.7
 MIN_TURN_SECONDS = 4.0
+# Where nobody can time out, a swap and its reading again take at most a fifth of the time.
+PATIENT_TURN_IN_SWAPS = 4.0
 # A turn is cut short to leave this share of `max_wait` for draining and for a slow start.
 SPARE_WAIT_SHARE = 0.05
 # An engine is idle once it has been unused for this many of its clients' pauses. The minimum covers
@@ -71,6 +73,7 @@ def _no_worse(fit: Fit, than: Fit) -> bool:
         fit.slots >= than.slots
         and (fit.context or 0) >= (than.context or 0)
         and pace_of(fit) >= pace_of(than)
+        and fit.is_as_roomy_as(than)
         and len(fit.compromises) <= len(than.compromises)
     )
 
@@ -165,6 +168,7 @@ class Placement:
         return (
             isinstance(fit, Fit)
             and pace_of(fit) >= pace_of(best) * SAME_PACE
+            and fit.is_as_roomy_as(best)
             and fit.slots >= min(best.slots, self._start.load)
             and (fit.context or 0) >= min(best.context or 0, self._start.wanted_context)
             and all(_no_worse(fit, old) or _no_worse(fit, best) for old in self._replaced)
@@ -184,8 +188,7 @@ def _evictable(
     state: SchedulerState, replica: ReplicaState, start: StartRequest, now: float
 ) -> dict[ReplicaState, float]:
     """The replicas that the start may evict, and the soonest that each could go."""
-    max_wait, preemption = state.limits.max_wait_seconds, start.preemption
-    deadline = start.since + max_wait * (1 - SPARE_WAIT_SHARE) - replica.startup_seconds
+    preemption = start.preemption
     found: dict[ReplicaState, float] = {}
     for other in state.replicas.values() if preemption > Preemption.NONE else ():
         if other is replica or not other.held or other.leaving:
@@ -197,7 +200,7 @@ def _evictable(
         elif preemption is Preemption.ANY:
             found[other] = now if started else idle_at
         elif preemption is Preemption.AFTER_TURN:
-            found[other] = min(idle_at, _turn_ends_at(other, replica, deadline))
+            found[other] = min(idle_at, _turn_ends_at(state, other, replica, start))
         elif other.spec.resident and not other.retired:
             continue
         elif replaceable if other.model == replica.model else idle_at <= now:
@@ -231,12 +234,20 @@ def _idle_at(state: SchedulerState, replica: ReplicaState, now: float) -> float:
     return used_at + max(patience, MIN_IDLE_SECONDS)
 
 
-def _turn_ends_at(victim: ReplicaState, newcomer: ReplicaState, deadline: float) -> float:
+def _turn_ends_at(
+    state: SchedulerState, victim: ReplicaState, newcomer: ReplicaState, start: StartRequest
+) -> float:
     if victim.state is not State.READY:
         return math.inf
-    back = victim.restart_seconds
+    back, max_wait = victim.restart_seconds, state.limits.max_wait_seconds
     # A start time that is only a prior is no reason to keep anyone waiting.
     there = back if newcomer.start_time.measured_seconds is None else newcomer.startup_seconds
-    turn_seconds = TURN_IN_STARTS * (back + there) / 2
-    over_at = min(victim.ready_at + turn_seconds, deadline)
+    if start.patient:
+        tickets = state.models[victim.model].running.values()
+        prompts = (t.request.prompt_tokens for t in tickets if t.slot and t.slot[0] is victim)
+        reading = sum(victim.forecast.first_token_seconds(Work(tokens, 0)) for tokens in prompts)
+        over_at = victim.ready_at + min(max_wait, PATIENT_TURN_IN_SWAPS * (back + there + reading))
+    else:
+        deadline = start.since + max_wait * (1 - SPARE_WAIT_SHARE) - newcomer.startup_seconds
+        over_at = min(victim.ready_at + TURN_IN_STARTS * (back + there) / 2, deadline)
     return max(over_at, victim.ready_at + MIN_TURN_SECONDS)

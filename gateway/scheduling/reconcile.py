@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 
 from engines.fit import Fit, NoFit
 from gateway.scheduling.latency_model import pace_of
@@ -36,6 +37,8 @@ RETRY_WHILE_USED_SECONDS = 300.0
 # the second figure.
 PROMPT_MARGIN = 1.25
 LIKELY_ANSWER_TOKENS = 1024
+# A start is sized for this many of the requests that wait: a batch may have thousands.
+SIZED_FOR_REQUESTS = 64
 
 
 def reconcile(state: SchedulerState, now: float) -> None:
@@ -48,11 +51,17 @@ def reconcile(state: SchedulerState, now: float) -> None:
     # Oldest first, and a start that is under way keeps its devices, so that none is starved.
     pending = [(r, r.pending_start) for r in state.replicas.values() if r.pending_start]
     claimed: set[str] = set()
-    for replica, start in sorted(pending, key=lambda item: item[1].since):
+    for replica, start in sorted(pending, key=lambda item: _waiting_since(state, *item)):
         claimed |= _advance(state, replica, start, claimed, now)
     for model in state.models.values():
         _start_kept_warm(state, model, claimed, now)
     _stop_drained(state, now)
+
+
+def _waiting_since(state: SchedulerState, replica: ReplicaState, start: StartRequest) -> float:
+    """A model that has just been evicted goes last, or it would take back the room that it made."""
+    down = (r for r in state.models[replica.model].replicas if r.state is not State.READY)
+    return max([start.since, *(other.occupancy.used_at for other in down)])
 
 
 def _request_starts(state: SchedulerState, model: ModelState, now: float) -> None:
@@ -67,13 +76,20 @@ def _request_starts(state: SchedulerState, model: ModelState, now: float) -> Non
         if any(not (r.overdue or r.aborted) for r in coming):
             continue
         usable = [r for r in usable if r not in coming and not r.inactive]
-        load, since = max(model.demand.load, len(waiting.tickets)), waiting.oldest().arrived_at
-        contexts = need.min_context, _wanted_context(waiting.tickets.values())
-        start = StartRequest(Trigger.DEMAND, Preemption.AFTER_TURN, since, load, *contexts)
+        expiring = waiting.next_to_expire()
+        start = StartRequest(
+            Trigger.DEMAND,
+            Preemption.AFTER_TURN,
+            since=(expiring or waiting.oldest()).arrived_at,
+            load=max(model.demand.load, len(waiting.tickets)),
+            min_context=need.min_context,
+            wanted_context=_wanted_context(waiting.tickets.values()),
+            patient=expiring is None,
+        )
         if replica := next((r for r in usable if r in awaited or _under_way(state, r)), None):
             awaited.add(replica)
-            if (earlier := replica.pending_start) and earlier.min_context < need.min_context:
-                replica.request_start(replace(earlier, min_context=need.min_context))
+            if earlier := replica.pending_start:
+                replica.request_start(earlier.joined_by(start))
         elif replica := _best_to_start(state, usable, start, now):
             awaited.add(replica)
             replica.request_start(start)
@@ -87,7 +103,7 @@ def _wanted_context(tickets: Iterable[Ticket]) -> int:
     return max(
         int(max(request.prompt_tokens, request.min_context) * PROMPT_MARGIN)
         + min(request.max_tokens or LIKELY_ANSWER_TOKENS, LIKELY_ANSWER_TOKENS)
-        for request in (ticket.request for ticket in tickets)
+        for request in (ticket.request for ticket in islice(tickets, SIZED_FOR_REQUESTS))
     )
 
 
@@ -285,6 +301,9 @@ def vacate_devices(state: SchedulerState, now: float) -> bool:
             replica.request_stop(StopRequest(Reason(Why.FAULT, f"{min(lost)} has gone")), now)
             changed = True
     for name, account in accounts.items():
+        if victim := _over_the_cap(state, name, now):
+            victim.request_stop(StopRequest(Reason(Why.MEMORY, f"{name} is over its limit")), now)
+            changed = True
         if now - account.pressure_since < PRESSURE_SECONDS:
             continue
         there = [replica for replica in state.replicas.values() if name in replica.gpus]
@@ -295,3 +314,16 @@ def vacate_devices(state: SchedulerState, now: float) -> bool:
             victim.request_stop(StopRequest(reason), now)
             changed = True
     return changed
+
+
+def _over_the_cap(state: SchedulerState, device: str, now: float) -> ReplicaState | None:
+    """The one to stop, if a replica of unknown size has proved too large for the room it had."""
+    there = [replica for replica in state.replicas.values() if replica.held.get(device)]
+    if len(there) < 2 or not any(r.fit and r.fit.offered_bytes is not None for r in there):
+        return None
+    settled = all(r.state in (State.READY, State.ASLEEP) and not r.pending_stop for r in there)
+    capacity = state.ledger.accounts[device].reading.capacity_bytes
+    if not settled or sum(replica.held[device] for replica in there) <= capacity:
+        return None
+    earlier = sorted(there, key=lambda replica: replica.ready_at)[:-1]
+    return min(earlier, key=lambda replica: eviction_cost(state, replica, now))

@@ -273,6 +273,8 @@ class ReplicaState:
             self._back_off(now)
 
     def can_shrink(self, fit: Fit, room: Mapping[str, int]) -> bool:
+        if fit.offered_bytes is not None:  # Its size is not known, so it has no smaller settings.
+            return False
         smaller = self.spec.fit(_capped(room, _caps_below(fit)))
         return self._shrinks < MAX_SHRINKS and isinstance(smaller, Fit) and smaller != fit
 
