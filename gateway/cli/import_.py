@@ -12,7 +12,7 @@ from gateway.memory.devices import Devices
 from gateway.telemetry.logs import printable
 
 
-def import_(source: Literal["llama-swap"], file: Path, /) -> None:
+def import_(source: Literal["llama-swap"], file: Path, /, *more: Path) -> None:
     """Print the equivalent of another server's configuration, and say what differs.
 
     Run it on the machine that will serve, since it names that machine's GPUs.
@@ -22,11 +22,13 @@ def import_(source: Literal["llama-swap"], file: Path, /) -> None:
     source
         Whose configuration it is.
     file
-        It is only read.
+        Its file, or a folder of them. It is only read.
+    more
+        Further files or folders of the same configuration.
     """
     with closing(Devices({})) as devices:
         gpus = [name for name, device in devices.all.items() if device.kind is not DeviceKind.CPU]
-    conversion = Conversion(file, gpus, with_checked_defaults)
+    conversion = Conversion([file, *more], gpus, with_checked_defaults)
     print(conversion.text(), end="")
     if not sys.stdout.isatty():  # On a terminal they have just been shown, as comments.
         for note in conversion.notes:

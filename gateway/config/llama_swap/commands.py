@@ -1,11 +1,13 @@
 """What Gearshift must know of a server and llama-swap did not, read from its command."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import PurePath
 
-from gateway.config.llama_swap.source import Unusable
+from gateway.config.llama_swap.source import Section, Unquoted, Unusable
 
 _BLANKS = re.compile(r"\{port\}|\{pid\}|(?<!\$)\$\{\w+\}")
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -20,6 +22,15 @@ _BEFORE_A_PORT = (
     r"[\0 ][\w.]*:",
     r"(?:\.sh|\.py|[\0 ]-p)[\0 ]",
 )
+_SAMPLING_FLAGS = {
+    "temperature": ("--temp", "--temperature"),
+    "top_p": ("--top-p",),
+    "top_k": ("--top-k",),
+    "min_p": ("--min-p",),
+    "repetition_penalty": ("--repeat-penalty",),
+    "presence_penalty": ("--presence-penalty",),
+    "frequency_penalty": ("--frequency-penalty",),
+}
 _LINE_LENGTH = 80
 
 
@@ -56,7 +67,9 @@ class ServerCommand:
             word.split("=", 1) if "=" in word else (word, following)
             for word, following in zip(words, [*words[1:], ""], strict=True)
         ]
-        return next((value for flag, value in reversed(pairs) if flag in flags), "")
+        return next(
+            (value for flag, value in reversed(pairs) if flag.replace("_", "-") in flags), ""
+        )
 
     def has(self, *flags: str) -> bool:
         return any(part in flags for word in self.words for part in _parts(word))
@@ -75,6 +88,15 @@ class ServerCommand:
         embeds = self.has("--embedding", "--embeddings", "--is-embedding")
         return "embedding" if embeds or kind in ("embed", "embedding", "pooling") else None
 
+    def sampling(self) -> Section:
+        """Gearshift sends these with every request, so a flag alone would no longer count."""
+        values = {name: self.value(*flags) for name, flags in _SAMPLING_FLAGS.items()}
+        found: Section = {name: Unquoted(value) for name, value in values.items() if value}
+        with suppress(ValueError, AttributeError):
+            of_vllm = json.loads(self.value("--override-generation-config"))
+            found |= {name: of_vllm[name] for name in of_vllm.keys() & _SAMPLING_FLAGS}
+        return found
+
     def devices(self, gpus: Sequence[str]) -> list[str]:
         """llama-swap lets a server see every GPU, and Gearshift only those that it is given."""
         visible = next((self.env[name] for name in _VISIBLE_DEVICES if name in self.env), None)
@@ -87,7 +109,7 @@ class ServerCommand:
 
 
 def _parts(word: str) -> list[str]:
-    return [part.strip("'\"") for part in word.split()] if " -" in word else [word]
+    return [part.strip("'\"") for part in word.split()] if " --" in word else [word]
 
 
 def as_text(words: Sequence[str]) -> str:

@@ -21,6 +21,7 @@ from gateway.config.llama_swap.source import (
     Unusable,
     as_json,
     expanded,
+    merged,
     read,
     take,
     take_number,
@@ -34,6 +35,8 @@ _PORT = 8080  # llama-swap's own, which its clients have.
 _LOG_LEVELS = {"debug": "debug", "warn": "warning", "error": "error"}
 _THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0", "::1")
 _USUAL_CHECKS = ("", "none", "/health", "/v1/models", "/v1/health")
+_VARIABLES = "chat_template_kwargs"
+_TASK_IN_NAME = {"rerank": "rerank", "embed": "embedding"}
 _BY_MEMORY = "Gearshift measures each model, and keeps loaded as many as fit"
 _WHY_NOT = {
     **dict.fromkeys(("groups", "matrix", "routing"), _BY_MEMORY),
@@ -45,21 +48,24 @@ _WHY_NOT = {
 
 
 class Conversion:
-    def __init__(self, file: Path, gpus: Sequence[str], check: Callable[[Config], object]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], gpus: Sequence[str], check: Callable[[Config], object]
+    ) -> None:
         """`gpus` are this machine's. `check` raises `ConfigError` for defaults that cannot work."""
         self.models: dict[str, Section] = {}
         self._gpus, self._check = gpus, check
         self._notes: dict[str, list[str]] = {}
         self._names: set[str] = set()
-        source = read(file)
-        if not isinstance(source, dict) or not (source.get("models") or source.get("peers")):
-            raise ConfigError(f"{file} has no `models`, so it is no configuration of llama-swap.")
+        origin = ", ".join(map(str, paths))
         try:
+            source = read(paths)
+            if not (source.get("models") or source.get("peers")):
+                raise Unusable("it has no `models`. If they are in other files, name those too")
             self.settings = self._convert(source)
         except Unusable as error:
-            raise ConfigError(f"{file}: {error}.") from None
+            raise ConfigError(f"{origin}: {error}.") from None
         if not self.models:
-            raise ConfigError("\n".join([f"No model of {file} can be carried over.", *self.notes]))
+            raise ConfigError("\n".join([f"{origin}: no model can be carried over.", *self.notes]))
 
     @property
     def notes(self) -> list[str]:
@@ -73,8 +79,14 @@ class Conversion:
         notes = ["Imported from llama-swap.", *(["", "What differs:"] if self._notes else [])]
         notes += [f"- {note}" for note in self.notes]
         head = "".join(f"# {line}".rstrip() + "\n" for line in notes if line.isprintable())
-        body = self.settings | {"models": self.models}
-        return f"{head}\n{yaml.dump(body, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)}"
+        body = yaml.dump(
+            self.settings | {"models": self.models},
+            Dumper=_Dumper,
+            sort_keys=False,
+            allow_unicode=True,
+            width=math.inf,
+        )
+        return f"{head}\n{body}"
 
     def _convert(self, source: Section) -> Section:
         macros, models = take(source, "macros", dict), take(source, "models", dict)
@@ -118,14 +130,23 @@ class Conversion:
             "command": as_text(server.words),
             "stop_command": as_text(words_of(take(source, "cmdStop", str))),
             "env": server.env,
-            "task": "rerank" if take(abilities, "reranker", str) == "true" else server.task,
+            "task": self._task(name, server, abilities),
             "device": server.devices(self._gpus),
             "slots": min((int(n) for n in limits if n.isdecimal() and int(n)), default=None),
             "remote_model": take(source, "useModelName", str),
             "api_key": server.value("--api-key").partition(",")[0],
             "idle_timeout": f"{idle_seconds}s" if idle_seconds > 0 else "never",
         }
-        return self._with_names(name, model, source)
+        return self._with_names(name, model, source, server.sampling())
+
+    def _task(self, name: str, server: ServerCommand, abilities: Section) -> str | None:
+        if task := "rerank" if take(abilities, "reranker", str) == "true" else server.task:
+            return task
+        if task := next(
+            (task for word, task in _TASK_IN_NAME.items() if word in name.lower()), None
+        ):
+            self._note(name, "its `task` is a guess from its name")
+        return task
 
     def _port(self, name: str, proxy: str) -> str:
         try:
@@ -138,18 +159,21 @@ class Conversion:
             self._note(name, f"its server must now have its API at /v1, and not under {url.path}")
         return str(url.port) if proxy else ""
 
-    def _with_names(self, name: str, model: Section, source: Section) -> Section:
-        """Add the aliases, and the defaults and presets that its filters amount to."""
+    def _with_names(self, name: str, model: Section, source: Section, flags: Section) -> Section:
+        """Add the aliases, and the defaults and presets that its `flags` and filters amount to."""
         filters = take(source, "filters", dict)
-        shared = self._defaults(name, model, take(filters, "setParams", dict))
-        by_name = take(filters, "setParamsByID", dict)
+        forced, by_name = take(filters, "setParams", dict), take(filters, "setParamsByID", dict)
+        if forced or by_name:
+            self._note(name, "what `filters` set are defaults now, so a request's own values win")
+        shared = self._defaults(name, model, {}, flags | forced)
         fields = {
-            each: _merged(shared, self._defaults(name, model, take(by_name, each, dict)))
+            each: self._defaults(name, model, shared, take(by_name, each, dict))
             for each in dict.fromkeys([name, *take_texts(source, "aliases"), *by_name])
         }
         own = fields.pop(name)
-        if own or any(fields.values()):
-            self._note(name, "what `filters` set are defaults now, so a request's own values win")
+        for each, defaults in fields.items():
+            if (theirs := defaults.get(_VARIABLES)) and own.get(_VARIABLES, {}).keys() - theirs:
+                self._note(each, f"it also gets the other `{_VARIABLES}` of {name}")
         others = {each: fields[each] for each in fields if self._claim(name, each)}
         self._note_the_rest(name, source | filters)
         return model | {
@@ -162,8 +186,8 @@ class Conversion:
             },
         }
 
-    def _defaults(self, name: str, model: Section, fields: Section) -> Section:
-        kept: Section = {}
+    def _defaults(self, name: str, model: Section, kept: Section, fields: Section) -> Section:
+        """`kept`, and over it those of the `fields` that Gearshift takes."""
         for path, value in as_json(fields).items():
             key, *inner = path.split(".")  # llama-swap reads a key as a path.
             for each in reversed(inner):
@@ -171,7 +195,7 @@ class Conversion:
             if problem := self._problem(name, model | {"defaults": {key: value}}, ".defaults."):
                 self._note(name, f"the parameter {problem}")
             else:
-                kept = _merged(kept, {key: value}) if inner else kept | {key: value}
+                kept = merged(kept, {key: value}) if inner else kept | {key: value}
         return kept
 
     def _peers(self, peers: Section) -> None:
@@ -188,7 +212,7 @@ class Conversion:
             self._names.add(name)
             own = deepcopy(source) | {"aliases": [remote] if alone else []}
             with self._leaving_out(name):
-                self._add(name, self._with_names(name, server | {"remote_model": remote}, own))
+                self._add(name, self._with_names(name, server | {"remote_model": remote}, own, {}))
 
     def _selector(self, name: str, source: Section) -> None:
         first, *others = take_texts(source, "targets") or [""]
@@ -264,11 +288,6 @@ def _settings(source: Section) -> Section:
         key: f"{seconds}s" for key in ("start_timeout", "max_wait") if seconds > getattr(usual, key)
     }
     return _present({"server": _present(server), "limits": limits})
-
-
-def _merged(base: Section, over: Section) -> Section:
-    both = (k for k in over if isinstance(over[k], dict) and isinstance(base.get(k), dict))
-    return base | over | {key: _merged(base[key], over[key]) for key in both}
 
 
 def _difference(preset: Section, inherited: Section) -> Section:

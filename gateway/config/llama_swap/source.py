@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ Section: TypeAlias = dict[str, Any]
 _MACRO = re.compile(r"\$\{([\w-]+)\}", re.ASCII)
 _VARIABLE = re.compile(r"\$\$\{env\.(\w+)\}")
 _LATER = {"PORT": "{port}", "PID": "{pid}"}
-_KINDS = {dict: "a set of `key: value` lines", list: "a list", str: "one value"}
+_KINDS: dict[type, str] = {dict: "a set of `key: value` lines", list: "a list", str: "one value"}
 
 
 class Unusable(Exception):
@@ -32,8 +32,21 @@ class SwapDocument(YamlDocument):
         return node.value if node.style else Unquoted(node.value)
 
 
-def read(file: Path) -> object:
-    return SwapDocument(file).data
+def read(paths: Sequence[Path]) -> Section:
+    """Several files, or a folder of them, are one configuration, as with `-config-dir`."""
+    whole: Section = {}
+    for path in paths:
+        for file in sorted(path.glob("*.y*ml")) if path.is_dir() else [path]:
+            part = SwapDocument(file).data or {}
+            if not isinstance(part, dict):
+                raise Unusable(f"{file.name} should be {_KINDS[dict]}")
+            whole = merged(whole, part)
+    return whole
+
+
+def merged(base: Section, over: Section) -> Section:
+    both = (k for k in over if isinstance(over[k], dict) and isinstance(base.get(k), dict))
+    return base | over | {key: merged(base[key], over[key]) for key in both}
 
 
 def take(section: Section, key: str, kind: type) -> Any:
