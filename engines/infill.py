@@ -3,7 +3,6 @@
 The prompt goes to the engine as token ids, so code that quotes a marker stays code.
 """
 
-import asyncio
 import sys
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -17,6 +16,7 @@ from engines.errors import Unenforceable
 from engines.http import plain
 from engines.infill_formats import END_MARKERS, FILE_MARKERS, FORMATS, REPOSITORY_MARKERS
 from engines.messages import Delta, Finish, Generation, Infill, Tokenization, Tokens, Usage
+from engines.offload import offload
 from engines.templates.control_tokens import ControlTokens, unused_seam
 
 Events: TypeAlias = AsyncGenerator[Delta | Finish, None]
@@ -71,7 +71,7 @@ class Infiller:
         texts = [request.body["prompt"], gap.suffix, *(text for file in gap.files for text in file)]
         most = context * _CHARACTERS_PER_TOKEN if context and gap.may_cut else sys.maxsize
         if sum(map(len, texts)) > _INLINE_CHARACTERS:
-            parts, seam = await asyncio.to_thread(self._seamed, [*texts, request.prefix], most)
+            parts, seam = await offload(self._seamed, [*texts, request.prefix], most)
         else:
             parts, seam = self._seamed([*texts, request.prefix], most)
         files, before, after, written = parts

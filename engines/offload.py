@@ -58,6 +58,14 @@ async def if_large(work: Callable[..., T], *args: object) -> T:
     return await _call_in(_thread_for_huge if size_bytes > _HUGE_BYTES else _threads, work, args)
 
 
+async def compute(work: Callable[..., T], *args: object) -> T:
+    """For seconds of Python, which giving way would slow. It and its arguments must pickle."""
+    if large_bytes.get():
+        return await if_large(apart, work, *args)
+    with doing_own_work():
+        return await asyncio.to_thread(work, *args)
+
+
 def expect(size_bytes: int) -> None:
     """A small request may refer to much more. Call this before working on that."""
     if size_bytes > LARGE_BYTES and not large_bytes.get():

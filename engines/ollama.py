@@ -4,7 +4,6 @@ Only its native API can be told not to. So a request that might not fit is tried
 one token. That costs little, since the prompt is then in its cache.
 """
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from engines.constraints.tools import compilable_tools
 from engines.errors import ContextOverflow, Refused, Unenforceable
 from engines.http import HttpResponse, ServerInstance, plain
 from engines.messages import Constraint, Embeddings, Generation, SchemaConstraint, Usage
-from engines.offload import if_large
+from engines.offload import compute, if_large
 from engines.templates.control_tokens import is_markup
 
 _TEMPLATE_TOKENS = 1024  # An allowance for what its template and a Modelfile add to a prompt.
@@ -57,7 +56,7 @@ class OllamaInstance(ServerInstance):
         if request.kind == "completion":
             raise Unenforceable("Ollama enforces a schema only in chats. Use /v1/chat/completions.")
         if isinstance(wanted, SchemaConstraint):
-            wanted = SchemaConstraint(await asyncio.to_thread(as_plain_schema, wanted))
+            wanted = SchemaConstraint(await compute(as_plain_schema, wanted))
         return await super().constraint_fields(request, wanted)
 
     async def offered(self, tools: Any) -> Any:

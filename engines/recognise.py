@@ -1,6 +1,5 @@
 """Tells which program a server of the user's is, so that its known quirks can be removed."""
 
-import asyncio
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ from engines.errors import Fault, Refused, StartFailed
 from engines.http import EngineServer, HttpResponse, Listing, ServerInstance, read_listing
 from engines.llamacpp.instance import LlamaCppInstance
 from engines.messages import Constraint, Delta, Generation, GrammarConstraint
+from engines.offload import compute
 from engines.ollama import OllamaInstance, names_the_model
 from engines.spec import Spec
 from engines.vllm.instance import VllmInstance
@@ -73,7 +73,7 @@ class UnknownInstance(ServerInstance):
 
     async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
         if isinstance(wanted, GrammarConstraint):
-            grammar = await asyncio.to_thread(as_gbnf, wanted)
+            grammar = await compute(as_gbnf, wanted)
             if await self._passes_grammar_trial():
                 return {"grammar": grammar.text}
         return await super().constraint_fields(request, wanted)

@@ -99,7 +99,7 @@ def batch():
 
 
 def json_schema(schema):
-    return {"type": "json_schema", "json_schema": {"schema": schema, "strict": False}}
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
 EMBEDDING_BATCHES = {
@@ -122,7 +122,9 @@ AT_THE_LIMIT = {
     "chat: messages, continued": lambda: chat(messages=turns()[:-1], continue_final_message=True),
     "chat: parts": lambda: chat(parts()),
     "chat: tools": lambda: chat(tools=tools(functions())),
-    "chat: tools, one required": lambda: chat(tools=tools(functions()), tool_choice="required"),
+    "chat: tools, one required": lambda: chat(
+        tools=tools(functions()[:32]), tool_choice="required"
+    ),
     "chat: one tool": lambda: chat(tools=tools([{"name": "a", "parameters": schema(VALUES // 2)}])),
     "chat: a schema": lambda: chat(response_format=json_schema(schema(30_000))),
     "chat: one image": lambda: chat(images(1)),
@@ -148,6 +150,7 @@ AT_THE_LIMIT = {
     "ollama: messages": lambda: ollama("chat", messages=turns()),
     "ollama: tools": lambda: ollama("chat", messages=said("Hi"), tools=tools(functions())),
     "ollama: one image": lambda: ollama("generate", prompt="Hi", images=[image(BYTES)]),
+    "tokenize: one text": lambda: ("/tokenize", {"model": "chat", "prompt": text()}),
     "embeddings: texts": lambda: embeddings(batch()),
     "embeddings: token ids": lambda: embeddings([[1234] * (VALUES // MAX_INPUTS)] * MAX_INPUTS),
     "rerank: documents": lambda: (RERANK, {"query": "Which?", "documents": batch()}),

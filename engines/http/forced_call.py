@@ -11,9 +11,11 @@ from engines.constraints.subschemas import relocated
 from engines.constraints.tools import bare_tools
 from engines.errors import Refused, Unenforceable
 from engines.messages import Delta, Finish, Generation, SchemaConstraint, ToolCallDelta, new_call_id
-from engines.offload import decode, if_large, offload
+from engines.offload import compute, decode, if_large, large_bytes
 
 Events = AsyncGenerator[Delta | Finish, None]
+
+_MAX_SCHEMA_BYTES = 2**22  # Four times the limit of a constraint; no context holds as much.
 
 _OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\S)')
 
@@ -34,7 +36,7 @@ async def forced_call(generate: Callable[[Generation], Events], request: Generat
             async for event in events:
                 yield event
     except Unenforceable:  # It is raised before the first event.
-        schemas = await if_large(parameters_of, await offload(bare_tools, tools), name)
+        schemas = await if_large(parameters_of, await compute(bare_tools, tools), name)
         async with aclosing(_as_json(generate, request, schemas)) as events:
             async for event in events:
                 yield event
@@ -48,6 +50,11 @@ async def _as_json(
         [(name, schema)] = schemas.items()
     else:
         schema = await if_large(_any_call, schemas)
+    if large_bytes.get() and len(await if_large(msgspec.json.encode, schema)) > _MAX_SCHEMA_BYTES:
+        raise Refused(
+            f"The parameters of the tools that may be called have over {_MAX_SCHEMA_BYTES:,} "
+            "bytes, too many to demand a call. Name one in `tool_choice`, or set it to auto."
+        )
     # The tools stay in the prompt, so that the model knows what they mean.
     # Stop strings are for text, and would cut the arguments short.
     body = request.body | {"tool_choice": "none", "stop": []}

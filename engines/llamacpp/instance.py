@@ -1,6 +1,5 @@
 """A running llama-server, and its departures from what other engines do."""
 
-import asyncio
 import re
 from collections.abc import Collection, Sequence
 from contextlib import aclosing, suppress
@@ -37,6 +36,7 @@ from engines.messages import (
     Tokens,
     Usage,
 )
+from engines.offload import compute, if_large
 
 # Left alone, it keeps the top 40 tokens, applies a min_p, and applies the temperature last.
 NEUTRAL_SAMPLING = {
@@ -139,13 +139,13 @@ class LlamaCppInstance(ServerInstance):
         return LlamaCppParser(alternatives_wanted(request))
 
     async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
-        grammar = await asyncio.to_thread(as_gbnf, wanted)
+        grammar = await compute(as_gbnf, wanted)
         with suppress(Fault):  # A proxy before it may pass only /v1.
             await vocabulary.refuse_unwritable(self.client, self.model, grammar)
         preamble = None if request.prefix else await self._preambles.parsed(request)
         if preamble is None and isinstance(wanted, SchemaConstraint):
             # Only its own converter's grammar can begin in the middle, or knows of this template.
-            schema = await asyncio.to_thread(as_plain_schema, wanted)
+            schema = await compute(as_plain_schema, wanted)
             return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
         if request.prefix:
             raise Unenforceable("llama.cpp can continue an answer only under a JSON schema.")
@@ -166,7 +166,7 @@ class LlamaCppInstance(ServerInstance):
             disliked = "tools" in request.body and _DISLIKED_SCHEMA.search(str(error))
             if not disliked or isinstance(error, ContextOverflow | Unenforceable):
                 raise
-        tools = await asyncio.to_thread(bare_tools, request.body["tools"])
+        tools = await compute(bare_tools, request.body["tools"])
         return await super().send(structs.replace(request, body=request.body | {"tools": tools}))
 
     async def after_cut(self, request: Generation, parser: StreamParser) -> Events:
@@ -278,7 +278,7 @@ class LlamaCppInstance(ServerInstance):
         return False
 
     async def _prompt(self, request: Generation) -> Any:
-        body = self.payload(request)
+        body = await if_large(self.payload, request)
         if request.kind == "completion":
             return plain(body["prompt"])
         if "tools" in body:

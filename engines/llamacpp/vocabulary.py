@@ -8,6 +8,7 @@ from engines.constraints.compiler import Gbnf
 from engines.errors import Refused, Unenforceable
 from engines.http import HttpClient
 from engines.messages import Tokens
+from engines.offload import if_large
 from engines.templates.control_tokens import drop_seams, is_markup
 
 _IDS_AT_ONCE = 16_384  # Their pieces take the event loop about 5 ms to sift.
@@ -52,8 +53,15 @@ async def encode(
 
 
 async def spelt(client: HttpClient, model: str, ids: list[int]) -> Tokens:
-    tokens = await _tokens(client, model, list(set(ids)))
+    tokens = await _tokens(client, model, await if_large(_distinct, ids))
     return Tokens(ids, {token.id: token.as_bytes() for token in tokens})
+
+
+def _distinct(ids: list[int]) -> list[int]:
+    found: set[int] = set()
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        found.update(ids[start : start + _IDS_AT_ONCE])
+    return list(found)
 
 
 async def decode(client: HttpClient, model: str, ids: list[int]) -> str:

@@ -16,6 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engines.messages import Delta, Generation
+from engines.offload import decode, if_large
 
 # Each has no width. The first is the commonest on the web, so most vocabularies have it whole.
 SEAMS = "\u200b\u2060\u2063\u2062\u2061\u2064\u180e\ufeff"
@@ -52,7 +53,7 @@ class ControlTokens:
         source = msgspec.json.encode([texts, request.prefix, request.reasoning])
         if not any(next(_starts(sign, source), None) for sign in self.signs):
             return request
-        texts, prefix, reasoning = msgspec.json.decode(source)
+        texts, prefix, reasoning = decode(source)
         seam = unused_seam(source + msgspec.json.encode(request.constraint))
         seamed = {name: self._within(value, seam) for name, value in texts.items()}
         seamed_prefix = self._in_answer(prefix, seam)
@@ -97,7 +98,7 @@ class ControlTokens:
             return self._in_answer(value, seam)
         if name == "arguments" and isinstance(value, str):  # Engines decode these once more.
             try:
-                arguments = msgspec.json.decode(value)
+                arguments = decode(value)
                 seamed = self._within(arguments, seam)
             except (msgspec.DecodeError, RecursionError):
                 return self.in_text(value, seam)
@@ -131,6 +132,10 @@ async def drop_seams(
         return tokens
     word, seamed = await encode("a"), await encode(f"a{seam}")
     run = seamed[len(word) :] if seamed[: len(word)] == word else []
+    return await if_large(_without, tokens, run)
+
+
+def _without(tokens: list[int], run: list[int]) -> list[int]:
     kept: list[int] = []
     for token in tokens:
         kept.append(token)

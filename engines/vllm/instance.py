@@ -1,8 +1,7 @@
 """A running vLLM, and its departures from what other engines do."""
 
-import asyncio
 import re
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from engines.errors import ContextOverflow, Fault, Unenforceable
 from engines.http import HttpResponse, ServerInstance, plain
 from engines.http.failures import if_routed
 from engines.messages import Constraint, Generation, GrammarConstraint, Tokenization, Tokens
+from engines.offload import compute, decode, if_large
 from engines.vllm.vocabulary import ExactPrompt, VllmTokenizer
 
 _STRUCTURED_OUTPUTS = (0, 11)  # The release that renamed `guided_grammar`.
@@ -57,7 +57,7 @@ class VllmInstance(ServerInstance):
             raise Unenforceable("vLLM cannot hold an answer to a constraint from its middle.")
         if isinstance(wanted, GrammarConstraint) and wanted.syntax == "lark":
             grammar = wanted.grammar
-        elif (gbnf := await asyncio.to_thread(as_gbnf, wanted, for_llamacpp=False)).tokens:
+        elif (gbnf := await compute(partial(as_gbnf, for_llamacpp=False), wanted)).tokens:
             raise Unenforceable("vLLM cannot enforce a `grammar` that names tokens, as `<think>`.")
         else:
             grammar = gbnf.text
@@ -74,18 +74,20 @@ class VllmInstance(ServerInstance):
 
     async def send(self, request: Generation) -> HttpResponse:
         if request.seam:
-            exact = await self._tokenizer.exact(self.payload(request), request.seam)
+            exact = await self._tokenizer.exact(await if_large(self.payload, request), request.seam)
             request = structs.replace(request, body=request.body | {"kv_transfer_params": exact})
         return await super().send(request)
 
     async def render(self, request: Generation) -> str:
-        return await self._tokenizer.text(await self._tokenizer.tokens(self.payload(request)))
+        return await self._tokenizer.text(
+            await self._tokenizer.tokens(await if_large(self.payload, request))
+        )
 
     async def control_tokens(self) -> list[str]:
         return self.known_control_tokens or await self._tokenizer.added_tokens()
 
     async def count_tokens(self, request: Generation) -> int | None:
-        body = self.payload(request)
+        body = await if_large(self.payload, request)
         if request.kind == "completion" and isinstance(prompt := plain(body["prompt"]), list):
             return len(prompt)
 
@@ -97,7 +99,7 @@ class VllmInstance(ServerInstance):
             return None
 
     async def tokenize(self, asked: Tokenization) -> Tokens | None:
-        body, request = self.payload(asked.request), asked.request
+        body, request = await if_large(self.payload, asked.request), asked.request
         if request.kind == "completion":
             body["add_special_tokens"] = asked.add_special
         return await if_routed(self._tokenizer.tokenize(body, request.seam, spelt=asked.spelt))
@@ -121,7 +123,7 @@ class VllmInstance(ServerInstance):
 
 def _not_strict(tools: Any) -> list[_Tool]:
     """vLLM fails on a strict tool that it cannot compile, and the gateway checks the calls."""
-    decoded = msgspec.json.decode(msgspec.json.encode(tools), type=list[_Tool])
+    decoded = decode(msgspec.json.encode(tools), list[_Tool])
     for tool in decoded:
         tool.function.pop("strict", None)
     return decoded

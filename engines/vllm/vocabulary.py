@@ -11,6 +11,7 @@ from msgspec import Struct
 from engines.errors import Fault, Unenforceable
 from engines.http import HttpClient, plain
 from engines.messages import Tokens
+from engines.offload import if_large
 from engines.templates.control_tokens import drop_seams, is_markup
 
 _PROMPT_FIELDS = (
@@ -78,7 +79,7 @@ class VllmTokenizer:
     ) -> Tokens:
         asked = {name: body[name] for name in _PROMPT_FIELDS if name in body}
         if "messages" in body:
-            asked["chat_template_kwargs"] = _variables(body)
+            asked["chat_template_kwargs"] = await if_large(_variables, body)
         reply = await self._client.call("/tokenize", asked | {"return_token_strs": spelt}, _Tokens)
         pieces = {}
         if spelt:
@@ -93,7 +94,8 @@ class VllmTokenizer:
 
     async def exact(self, body: dict[str, Any], seam: str) -> ExactPrompt | None:
         """`None` if the seams must stay: media have no tokens, and a proxy may pass only /v1."""
-        if all(isinstance(message["content"], str) for message in plain(body["messages"])):
+        messages = await if_large(plain, body["messages"])
+        if all(isinstance(message["content"], str) for message in messages):
             with suppress(Fault):
                 return ExactPrompt(await self.tokens(body, seam))
         return None

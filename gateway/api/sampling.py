@@ -147,7 +147,7 @@ def _biases(request: Sampling, raw: RawRequest) -> dict[str, float]:
     """llama.cpp would skip an id that it lacks, and such an id shows that all are foreign."""
     sent, size = request.logit_bias or {}, raw.model.vocabulary
     biases = sent if isinstance(sent, dict) else {str(token): bias for token, bias in sent}
-    if size and (highest := max(map(int, biases))) >= size:
+    if size and (highest := max(int(token) for token in biases)) >= size:
         raise invalid(
             "logit_bias",
             f"The token ids of `{raw.model.name}` end at {size - 1}, so {highest} comes from "

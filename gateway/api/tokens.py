@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
-from engines.messages import Generation, Tokenization
+from engines.messages import Generation, Tokenization, Tokens
+from engines.offload import if_large
 from engines.spec import Task
 from gateway.api.chat.prompt import ChatPrompt, Messages
 from gateway.api.chat.request import Tool, translate_chat
@@ -81,15 +82,18 @@ def tokenize(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitab
     add_special = given == ["prompt"] if asked is None else asked
     wanted = Tokenization(generation, add_special, request.with_pieces or request.return_token_strs)
 
-    async def reply() -> None:
-        route, found = await runtime.tokenize(job, wanted, literal=not request.parse_special)
-        tokens: list[int | Piece] = list(found.ids)
-        if request.with_pieces:
-            tokens = [Piece(id, _as_text_or_bytes(found.pieces[id])) for id in found.ids]
+    def listed(found: Tokens) -> TokenList:
+        pieces = {id: Piece(id, _as_text_or_bytes(piece)) for id, piece in found.pieces.items()}
+        tokens = [pieces[id] if request.with_pieces else id for id in found.ids]
         texts = None
         if request.return_token_strs:
-            texts = [found.pieces[id].decode(errors="replace") for id in found.ids]
-        await responder.json(TokenList(tokens, len(tokens), found.context, texts), of_route(route))
+            spelt = {id: piece.decode(errors="replace") for id, piece in found.pieces.items()}
+            texts = [spelt[id] for id in found.ids]
+        return TokenList(tokens, len(tokens), found.context, texts)
+
+    async def reply() -> None:
+        route, found = await runtime.tokenize(job, wanted, literal=not request.parse_special)
+        await responder.json(await if_large(listed, found), of_route(route))
 
     return reply()
 
@@ -100,8 +104,10 @@ def detokenize(runtime: Runtime, raw: RawRequest, responder: Responder) -> Await
     if size and max(tokens, default=0) >= size:
         raise invalid("tokens", f"The token ids of `{raw.model.name}` end at {size - 1}.")
 
+    job = raw.job(1)
+
     async def reply() -> None:
-        route, text = await runtime.detokenize(raw.job(1), tokens)
+        route, text = await runtime.detokenize(job, tokens)
         await responder.json(TokenText(text, text), of_route(route))
 
     return reply()
