@@ -171,7 +171,7 @@ async def _check_if_cut(request: Generation, text: str, finish: Finish) -> None:
     may_be_cut = request.body.get("stop") or request.body.get("stop_token_ids")
     if not (may_be_cut and isinstance(grammar, GrammarConstraint)):
         return
-    if problem := await offload(problem_of_cut, grammar, text, surely_cut=cut):
+    if problem := await offload(lambda: problem_of_cut(grammar, text, surely_cut=cut)):
         raise Refused(f"The answer {problem}.")
 
 

@@ -123,7 +123,7 @@ class VllmInstance(ServerInstance):
 
 def _not_strict(tools: Any) -> list[_Tool]:
     """vLLM fails on a strict tool that it cannot compile, and the gateway checks the calls."""
-    decoded = decode(msgspec.json.encode(tools), list[_Tool])
+    decoded: list[_Tool] = decode(msgspec.json.encode(tools), list[_Tool])
     for tool in decoded:
         tool.function.pop("strict", None)
     return decoded
