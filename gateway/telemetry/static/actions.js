@@ -17,6 +17,9 @@ const errors = new Map();
 
 export const forgetErrors = () => errors.clear();
 
+/** True if a command for the whole model is under way, or if any has left an error. */
+export const hasAction = (model) => errors.has(model) || pending.has(JSON.stringify({ model }));
+
 /** An error is about the situation in which it arose, and goes when that does. */
 const situation = (name) =>
   JSON.stringify([live.connectedAt, live.models.get(name)?.variants.map((v) => v.state)]);

@@ -18,7 +18,8 @@ export function conversationWith(model) {
   return conversations.get(model);
 }
 
-addEventListener("pagehide", () => {
+// This also comes before a reload, and before a phone discards the tab.
+document.addEventListener("visibilitychange", () => {
   for (const conversation of conversations.values()) conversation.store();
 });
 
@@ -104,8 +105,11 @@ class Conversation {
       redraw();
     };
     const lanes = [...this.lanes];
-    if (shareDevice(this.#model, lanes)) for (const [i, lane] of lanes.entries()) await run(lane, i);
-    else await Promise.all(lanes.map(run));
+    if (shareDevice(this.#model, lanes)) {
+      for (const [index, lane] of lanes.entries()) await run(lane, index);
+    } else {
+      await Promise.all(lanes.map(run));
+    }
     this.#answering = null;
     redraw();
     await refresh();
@@ -196,7 +200,8 @@ async function read(response, answer, model) {
     redraw();
   }
   if (!finish) throw new Error("The connection closed before the answer was finished.");
-  const { context } = live.models.get(model)?.variants.find((v) => v.name === answer.variants.at(-1)) ?? {};
+  const variants = live.models.get(model)?.variants ?? [];
+  const context = variants.find(({ name }) => name === answer.variants.at(-1))?.context;
   const isFull = context && answer.usage?.total_tokens >= context - CONTEXT_MARGIN_TOKENS;
   answer.end = finish === "length" && isFull ? "context" : finish;
 }

@@ -12,9 +12,9 @@ const LOAD = /\d+(?= (?:requests )?at once)/;
 
 const isOfMany = ({ id }) => id !== undefined; // It is about one request.
 
-/** Entries are alike only if one line is true of them all. A line gives the range of their loads. */
+/** Entries are alike only if one line is true of them all. It gives the range of their loads. */
 const likeness = ({ type, variant, source, outcome, reason, cause, continued }) =>
-  JSON.stringify([type, variant, source, outcome, reason?.text.replace(LOAD, ""), cause, continued]);
+  [type, variant, source, outcome, reason?.text.replace(LOAD, ""), cause, continued].join("\n");
 
 export class Decisions {
   #lines = [];

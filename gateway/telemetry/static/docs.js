@@ -26,14 +26,16 @@ function page() {
     )),
     h("main", {},
       h("div", { class: "heading" }, h("h1", {}, "API")),
-      h("p", { class: "quiet" }, "A client's base URL is ", h("code", {}, new URL("v1", location).href), "."),
+      h("p", { class: "quiet" },
+        "A client's base URL is ", h("code", {}, new URL("v1", location).href), ".",
+      ),
       h("div", { class: "toolbar" },
         searchBox("Search routes", query, (text) => (query = text)),
         h("label", { class: "key" }, "API key", h("input", {
           type: "password",
           placeholder: "If the gateway has keys",
           value: key.get() ?? "",
-          oninput: ({ target }) => key.set(target.value.trim()),
+          oninput: ({ target }) => key.set(target.value.replace(/[^ -~]/g, "")),
         })),
       ),
       problem && h("p", { class: "problem", role: "alert" }, problem),
@@ -146,7 +148,8 @@ function indented(text) {
 function routeOf(path, method, operation) {
   const { tags, description, summary, parameters = [], requestBody, responses } = operation;
   const body = requestBody?.content["application/json"];
-  const example = body?.example ?? Object.fromEntries((body?.schema.required ?? []).map((name) => [name, ""]));
+  const blanks = (body?.schema.required ?? []).map((name) => [name, ""]);
+  const example = body?.example ?? Object.fromEntries(blanks);
   return {
     id: `${method} ${path}`,
     method,
@@ -166,7 +169,7 @@ try {
   const { paths, components } = await requestJson("openapi.json");
   useSchemas(components.schemas);
   routes = Object.entries(paths).flatMap(([path, methods]) =>
-    Object.entries(methods).map(([method, operation]) => routeOf(path, method.toUpperCase(), operation)),
+    Object.entries(methods).map(([method, about]) => routeOf(path, method.toUpperCase(), about)),
   );
 } catch (error) {
   problem = `Could not read openapi.json. ${error.message}`;

@@ -13,7 +13,7 @@ let isDue = false;
  * Describes an element. Attributes and children that are null, undefined, false or "" are left out.
  * `key` keeps an element, and its focus, with its subject when a list changes. `follow` keeps it
  * scrolled to its end, unless the reader scrolls away. A child that is a function is given the
- * element, to measure it.
+ * element, to measure it. A description that is given again costs nothing to draw.
  */
 export const h = (tag, attributes = {}, ...children) => ({ tag, attributes, children });
 
@@ -42,7 +42,9 @@ function identify(parent, children, path = "", found = new Map()) {
   children.forEach((given, index) => {
     const child = typeof given === "function" ? given(parent) : given;
     if (Array.isArray(child)) identify(parent, child, `${path}${index}.`, found);
-    else if (isPresent(child)) found.set(`${path}${child.attributes?.key ?? index}<${child.tag}`, child);
+    else if (isPresent(child)) {
+      found.set(`${path}${child.attributes?.key ?? index}<${child.tag}`, child);
+    }
   });
   return found;
 }
@@ -60,9 +62,11 @@ function patchChildren(parent, children) {
     const node = kept.get(id) ?? create(child.tag);
     if (node === next) next = next.nextSibling;
     else parent.insertBefore(node, next);
-    if (child.tag) patchElement(node, child, drawn.get(node)?.attributes ?? {});
+    const before = drawn.get(node)?.child;
+    if (child === before) continue;
+    if (child.tag) patchElement(node, child, before?.attributes ?? {});
     else patchText(node, String(child));
-    drawn.set(node, { id, attributes: child.attributes });
+    drawn.set(node, { id, child });
   }
 }
 
@@ -85,7 +89,8 @@ function patchElement(element, { attributes, children }, before) {
   }
   patchChildren(element, children);
   // An option's value falls back on its text, so it is set even when the two seem equal.
-  if (value !== undefined && (element.value !== value || !("value" in before))) element.value = value;
+  const isNew = !("value" in before);
+  if (value !== undefined && (isNew || element.value !== value)) element.value = value;
   if (follow) keepAtEnd(element);
 }
 
@@ -101,7 +106,7 @@ function setAttribute(element, name, value) {
   if (name.startsWith("on")) element[name] = value ? (event) => handle(value, event) : null;
   // The page's policy forbids style attributes, but not the style object.
   else if (name === "style") element.style.cssText = value || "";
-  else if (name.startsWith("aria-") && typeof value === "boolean") element.setAttribute(name, value);
+  else if (name.startsWith("aria-") && value !== undefined) element.setAttribute(name, value);
   else if (isPresent(value)) element.setAttribute(name, value === true ? "" : value);
   else element.removeAttribute(name);
 }
@@ -128,5 +133,6 @@ addEventListener("click", (event) => {
   }
 }, { capture: true });
 addEventListener("keydown", (event) => {
-  if (event.repeat && event.key === "Enter" && event.target.closest("button")) event.preventDefault();
+  const isHeldDown = event.repeat && event.key === "Enter";
+  if (isHeldDown && event.target.closest("button")) event.preventDefault();
 });

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { live } from "./feed.js";
 import { compact, count, duration, sum } from "./format.js";
-import { bar, empty, table } from "./widgets.js";
+import { bar, empty, table, tableRow } from "./widgets.js";
 
 const COLUMNS = {
   name: "Key",
@@ -50,7 +50,8 @@ function row(key) {
     "number output": count(key.output_tokens),
   };
   const isSpent = key.quotas.some((quota) => quota.used_tokens >= quota.tokens);
-  return { key: key.name, "data-name": key.name, class: isSpent && "broken", cells };
+  const attributes = { key: key.name, "data-name": key.name, class: isSpent && "broken" };
+  return tableRow(COLUMNS, { ...attributes, cells });
 }
 
 function budget({ tokens, period, used_tokens: used, renews_at: renewsAt }) {
@@ -60,7 +61,8 @@ function budget({ tokens, period, used_tokens: used, renews_at: renewsAt }) {
     h("p", { class: "small" },
       h("span", {}, h("b", {}, compact(used)), ` of ${compact(tokens)}/${period}`),
       renewsAt && h("span", { class: share >= 1 && "bad" },
-        `${share >= 1 ? "Spent; renews" : "Renews"} in ${duration(Math.max(1, renewsAt - live.time))}`,
+        share >= 1 ? "Spent; renews in " : "Renews in ",
+        duration(Math.max(1, renewsAt - live.time)),
       ),
     ),
     bar(share, `--colour: var(--${colour})`),

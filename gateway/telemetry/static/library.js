@@ -50,7 +50,8 @@ function pullForm() {
         autofocus: true,
       })),
       h("p", { class: "quiet small" },
-        "Without a quantisation, Gearshift picks one. Several, with spaces between, become variants of one model.",
+        "Without a quantisation, Gearshift picks one. ",
+        "Several, with spaces between, become variants of one model.",
       ),
       h("label", {}, "Name", h("input", { ...plain, name: "called", placeholder: "Optional" })),
       problem && h("p", { class: "problem", role: "alert" }, h("span", {}, message(problem))),
@@ -69,7 +70,8 @@ export function libraryNews() {
     !dismissed.has(name) && (state !== "done" || live.models.has(name)),
   );
   return [
-    shown.length > 0 && h("ul", { id: "pulls", class: "card", "aria-label": "Pulls" }, shown.map(pullRow)),
+    shown.length > 0 &&
+      h("ul", { id: "pulls", class: "card", "aria-label": "Pulls" }, shown.map(pullRow)),
     unreadable.length > 0 && h("details", { id: "unreadable", class: "card" },
       h("summary", { class: "warn" }, `${plural(unreadable.length, "file")} could not be read`),
       unreadable.map((cause) => h("p", { class: "small" }, cause)),
@@ -79,10 +81,12 @@ export function libraryNews() {
 
 function pullRow({ name, weights, state, step, done_bytes: done, total_bytes: total, error }) {
   const act = (verb, work) => () => perform(verb, { model: name }, work);
-  const cancel = act("cancel the pull of", () => request("admin/pull/cancel", { body: { model: name } }));
+  const cancel = act("cancel", () => request("admin/pull/cancel", { body: { model: name } }));
+  const again = act("pull", () => pull(weights, name));
+  const amount = total && `${bytes(done)} of ${bytes(total)}`;
   const isRunning = state === "running";
   const outcome = {
-    running: h("p", { class: "quiet small" }, facts(step, total && `${bytes(done)} of ${bytes(total)}`)),
+    running: h("p", { class: "quiet small" }, facts(step, amount)),
     done: h("p", { class: "good small", role: "status" }, "Pulled, and ready to use."),
     failed: h("p", { class: "bad small", role: "alert" }, message(error)),
     cancelled: h("p", { class: "quiet small" }, "Cancelled. What has arrived is kept."),
@@ -91,12 +95,18 @@ function pullRow({ name, weights, state, step, done_bytes: done, total_bytes: to
     h("div", {},
       h("b", {}, name),
       h("div", { key: state }, outcome[state]),
-      isRunning && h("progress", { key: Boolean(total), max: total, value: total ? done : undefined, "aria-label": `Pulling ${name}` }),
+      isRunning && h("progress", {
+        key: Boolean(total),
+        max: total,
+        value: total ? done : undefined,
+        "aria-label": `Pulling ${name}`,
+      }),
       !live.models.has(name) && actionError(name),
     ),
-    isRunning && h("button", { "aria-label": `Cancel the pull of ${name}`, onclick: cancel }, "Cancel"),
+    isRunning &&
+      h("button", { "aria-label": `Cancel the pull of ${name}`, onclick: cancel }, "Cancel"),
     ["failed", "cancelled"].includes(state) && weights.length > 0 &&
-      h("button", { onclick: act("pull", () => pull(weights, name)) }, state === "failed" ? "Try again" : "Resume"),
+      h("button", { onclick: again }, state === "failed" ? "Try again" : "Resume"),
     state === "done" && live.models.get(name).task === "chat" &&
       h("a", { class: "button", href: linkTo("playground", name) }, "Chat"),
     !isRunning && iconButton("close", "Dismiss", () => dismissed.add(name)),
@@ -110,7 +120,10 @@ export function removeButton(model) {
   return iconButton("remove", `Remove ${name}`, async () => {
     const running = runningOf(model);
     const content = [
-      h("p", {}, `This deletes its ${bytes(details.size_bytes)} of files, but for any that another model uses.`),
+      h("p", {},
+        `This deletes its ${bytes(details.size_bytes)} of files, `,
+        "except any that something else uses.",
+      ),
       running > 0 && h("p", {}, `It has ${plural(running, "request")} under way.`),
     ];
     if (await confirm(`Remove ${name}?`, content, "Remove", "danger")) {
@@ -125,5 +138,7 @@ async function remove(name) {
   const freed = `Removed ${name}, which freed ${bytes(removal.freed_bytes)}.`;
   if (location.hash === linkTo("models", name)) location.hash = linkTo("models");
   if (!removal.kept.length) return announce(freed);
-  openDialog("Some files were kept", () => [freed, ...removal.kept].map((text) => h("p", {}, text)));
+  openDialog("Some files were kept", () =>
+    [freed, ...removal.kept].map((text) => h("p", {}, message(text))),
+  );
 }

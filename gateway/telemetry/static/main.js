@@ -42,7 +42,8 @@ function page() {
 /** The playground's link carries the model that is being looked at. */
 function masthead(shown, model) {
   const tab = ([view, [title]]) => {
-    const href = linkTo(view, view === "playground" && live.models.get(model)?.task === "chat" && model);
+    const carries = view === "playground" && live.models.get(model)?.task === "chat";
+    const href = linkTo(view, carries && model);
     return h("a", { href, "aria-current": view === shown && "page" }, title);
   };
   const forgetKey = () => {
@@ -57,7 +58,9 @@ function masthead(shown, model) {
     h("div", { class: "aside" },
       h("span", { id: "connection", role: "status" }, stateLabel(connection())),
       shown && status &&
-        h("span", { class: "about" }, `v${status.version} · up ${duration(status.uptime_seconds)}`),
+        h("span", { class: "about" },
+          `v${status.version} · up ${duration(status.uptime_seconds)}`,
+        ),
       h("a", { href: "docs" }, "API"),
       // A link cannot carry the key.
       shown && !key.get() && h("a", { href: "metrics" }, "Metrics"),

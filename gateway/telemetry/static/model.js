@@ -14,7 +14,7 @@ import { bytes, count, duration, facts, rate, sentence, sum } from "./format.js"
 import { libraryNews, pullButton, removeButton } from "./library.js";
 import { linkTo } from "./routes.js";
 import { trendCharts } from "./trends.js";
-import { bar, card, empty, figures, message, stateLabel, table } from "./widgets.js";
+import { bar, card, empty, figures, message, stateLabel, table, tableRow } from "./widgets.js";
 
 // Reasons that hold for all of a model's requests, unlike a pin or a cached conversation.
 const OF_THE_MODEL = new Set(["fastest", "only", "loaded", "fallback"]);
@@ -33,13 +33,16 @@ export function modelView(name) {
       h("p", { class: "quiet" }, !isOnly && [back, " / "], description(model)),
       removeButton(model),
       isOnly && pullButton(),
-      model.task === "chat" && h("a", { class: "button primary", href: linkTo("playground", name) }, "Chat"),
+      model.task === "chat" &&
+        h("a", { class: "button primary", href: linkTo("playground", name) }, "Chat"),
     ),
     isOnly && libraryNews(),
     summary(model, timeline),
     card("list wide", "Variants", "",
       actionError(name),
-      table({ id: "variants", "aria-label": "Variants" }, COLUMNS, model.variants.map((v) => row(model, v))),
+      table({ id: "variants", "aria-label": "Variants" }, COLUMNS,
+        model.variants.map((variant) => row(model, variant)),
+      ),
     ),
     card("narrow", "Memory", "", deviceGauges(live.status.devices, [...live.models.values()])),
     card("third", "Load", "requests", load),
@@ -140,7 +143,9 @@ function row(model, variant) {
       bar(running / (slots ?? 1)),
     ],
     actions: [
-      h("button", { "aria-label": `Log of ${title}`, onclick: () => showLog(model, variant) }, "Log"),
+      h("button", { "aria-label": `Log of ${title}`, onclick: () => showLog(model, variant) },
+        "Log",
+      ),
       loadButton(model, variant),
     ],
   };
@@ -156,5 +161,6 @@ function row(model, variant) {
     cautions.length > 0 && h("p", { class: "warn" }, sentence(cautions.join("; "))),
   ];
   const attributes = { key: title, class: chosen && "chosen", style: tint(model, name) };
-  return { ...attributes, "data-name": title, cells, note: notes.some(Boolean) && notes };
+  const note = notes.some(Boolean) && notes;
+  return tableRow(COLUMNS, { ...attributes, "data-name": title, cells, note });
 }

@@ -1,6 +1,6 @@
 // Every model at a glance, beside the devices that they share.
 
-import { actionError, loadButton } from "./actions.js";
+import { actionError, hasAction, loadButton } from "./actions.js";
 import { tint } from "./colours.js";
 import { isUp, modelCondition, runningOf, totalBytes, troubleOf } from "./conditions.js";
 import { deviceGauges } from "./devices.js";
@@ -11,7 +11,7 @@ import { libraryNews, pullButton, removeButton } from "./library.js";
 import { modelView, savedFigure } from "./model.js";
 import { linkTo } from "./routes.js";
 import {
-  bar, card, empty, figures, filters, message, searchBox, stateLabel, table,
+  bar, card, empty, figures, filters, message, searchBox, stateLabel, table, tableRow,
 } from "./widgets.js";
 
 const COLUMNS = {
@@ -30,7 +30,7 @@ const FILTERS = {
 
 let query = "";
 let filter = "All";
-/** Each model keeps its place until the list is next opened, so no row moves from under a finger. */
+/** Each model keeps its place until the list is next opened, so no row moves under a finger. */
 const ranks = new Map();
 
 export const sortAgain = () => ranks.clear();
@@ -66,7 +66,9 @@ export function modelsView() {
 }
 
 const noModels = () =>
-  empty("There are no models yet. Pull one, or add a folder with ", h("code", {}, "--models-dir"), ".");
+  empty(
+    "There are no models yet. Pull one, or add a folder with ", h("code", {}, "--models-dir"), ".",
+  );
 
 function list(models) {
   const found = models.filter((model) => {
@@ -85,9 +87,18 @@ function list(models) {
       filters(choices, filter, (name) => (filter = name)),
     ),
     shown.length
-      ? table({ id: "models", "aria-label": "Models" }, COLUMNS, shown.map(row))
+      ? table({ id: "models", "aria-label": "Models" }, COLUMNS, shown.map(keptRow))
       : empty("No model matches."),
   ];
+}
+
+/** A model that has not changed is the same object, so hundreds of rows cost little to draw. */
+const rows = new WeakMap();
+
+function keptRow(model) {
+  if (hasAction(model.name)) return row(model);
+  if (!rows.has(model)) rows.set(model, row(model));
+  return rows.get(model);
 }
 
 function row(model) {
@@ -124,7 +135,11 @@ function row(model) {
     fit: fitOf(model),
     actions: [
       task === "chat" && !isBroken && variants.length > 0 &&
-        h("a", { class: "button", href: linkTo("playground", name), "aria-label": `Chat with ${name}` }, "Chat"),
+        h("a", {
+          class: "button",
+          href: linkTo("playground", name),
+          "aria-label": `Chat with ${name}`,
+        }, "Chat"),
       loadButton(model),
       removeButton(model),
     ],
@@ -134,7 +149,8 @@ function row(model) {
     message(troubleOf(troubled[0])),
   );
   const note = (cause || error) && [cause, error];
-  return { key: name, "data-name": name, class: isBroken && "broken", cells, note };
+  const attributes = { key: name, "data-name": name, class: isBroken && "broken" };
+  return tableRow(COLUMNS, { ...attributes, cells, note });
 }
 
 /** By its best variant, with the devices to itself. */
@@ -143,6 +159,7 @@ function fitOf({ variants }) {
   const fitting = usable.filter((variant) => variant.footprint_bytes);
   if (!usable.length) return null;
   if (!fitting.length) return h("span", { class: "bad" }, "Does not fit");
-  if (fitting.some(({ compromises }) => !compromises.length)) return h("span", { class: "quiet" }, "Fits");
-  return h("span", { class: "warn", title: sentence(fitting[0].compromises.join("; ")) }, "Tight fit");
+  const { compromises } = fitting.find((variant) => !variant.compromises.length) ?? fitting[0];
+  if (!compromises.length) return h("span", { class: "quiet" }, "Fits");
+  return h("span", { class: "warn", title: sentence(compromises.join("; ")) }, "Tight fit");
 }

@@ -26,6 +26,15 @@ const CUTS = {
   context: "The answer was cut, as the context is full. Older messages will be left out next time.",
   stopped: "Stopped.",
 };
+const TRANSCRIPT = {
+  id: "chat",
+  class: "scroll",
+  role: "log",
+  "aria-label": "Conversation",
+  tabindex: 0,
+  follow: true,
+};
+const IMAGE_FILE = { id: "images", type: "file", accept: "image/*", multiple: true, hidden: true };
 
 let lastModel = "";
 let showsSettings = false; // on a narrow screen; a wide one always has them
@@ -38,15 +47,15 @@ export function playgroundView(name) {
     : named(lastModel) ?? models.find(servingOf) ??
       models.find((each) => !modelCondition(each).isBroken) ?? models[0];
   if (!model) {
-    const text = name ? `There is no model ${name} to chat with. ` : "There is no model to chat with. ";
-    return h("section", { class: "card" }, empty(text, h("a", { href: linkTo("models") }, "All models")));
+    const back = h("a", { href: linkTo("models") }, "All models");
+    return h("section", { class: "card" }, empty(`There is no model ${name} to chat with. `, back));
   }
   lastModel = model.name;
   const chat = conversationWith(model.name);
   return h("div", { class: `playground card ${showsSettings ? "with-settings" : ""}` },
     h("h1", { class: "unseen" }, "Playground"),
     toolbar(models, model, chat),
-    h("div", { key: model.name, id: "chat", class: "scroll", role: "log", tabindex: 0, follow: true, "aria-label": "Conversation" },
+    h("div", { key: model.name, ...TRANSCRIPT },
       chat.turns.length
         ? chat.turns.map((turn) => exchange(model, chat, turn))
         : empty(h("b", {}, model.name), "Send a message to see which variant answers, and why."),
@@ -123,6 +132,7 @@ function composer(model, chat) {
     document.getElementById("chat").scrollTop = Number.MAX_SAFE_INTEGER;
     return chat.send();
   };
+  const stop = () => chat.stop();
   const onkeydown = (event) =>
     event.key === "Enter" && !event.shiftKey && !event.isComposing && send(event);
   const take = (event) => {
@@ -134,14 +144,16 @@ function composer(model, chat) {
     return attached;
   };
   const ondragover = (event) => event.preventDefault();
-  const choose = () => document.getElementById("image-file").click();
+  const choose = () => document.getElementById("images").click();
   return h("form", { class: "composer", onsubmit: send, onpaste: take, ondrop: take, ondragover },
     h("p", { class: "small warn", role: "status" }, draft.problem || warning(model, chat)),
     thumbnails(draft.images, (image) => draft.images.splice(draft.images.indexOf(image), 1)),
     h("div", { class: "entry" },
       sees && [
-        h("input", { id: "image-file", type: "file", accept: "image/*", multiple: true, hidden: true, onchange: take }),
-        h("button", { type: "button", "aria-label": "Attach an image", onclick: choose }, icon("image")),
+        h("input", { ...IMAGE_FILE, onchange: take }),
+        h("button", { type: "button", "aria-label": "Attach an image", onclick: choose },
+          icon("image"),
+        ),
       ],
       h("textarea", {
         rows: 1,
@@ -151,7 +163,7 @@ function composer(model, chat) {
         oninput: ({ target }) => Object.assign(chat.draft, { text: target.value, problem: "" }),
         onkeydown,
       }),
-      h("button", { type: "button", class: "primary", onclick: chat.isAnswering ? () => chat.stop() : send },
+      h("button", { type: "button", class: "primary", onclick: chat.isAnswering ? stop : send },
         chat.isAnswering ? "Stop" : "Send",
       ),
     ),
@@ -191,34 +203,43 @@ function warning(model, chat) {
   const pins = chat.lanes.filter((lane) => !isLoaded(lane)).map(({ pin }) => pin || undefined);
   if (!pins.length || !model.variants.length || chat.isAnswering) return "";
 
-  const question = JSON.stringify([model.name, pins, live.status.devices.map((d) => d.promised_bytes)]);
+  const promised = live.status.devices.map((device) => device.promised_bytes);
+  const question = JSON.stringify([model.name, pins, promised]);
   if (forecast.question !== question) {
     const asked = (forecast = { question, names: [] });
-    const plans = pins.map((variant) => requestJson("admin/plan", { query: { model: model.name, variant } }));
+    const plans = pins.map((variant) =>
+      requestJson("admin/plan", { query: { model: model.name, variant } }),
+    );
     Promise.allSettled(plans).then((results) => {
-      asked.names = [...new Set(results.flatMap(({ value }) => value?.evicts.map(evictedName) ?? []))];
+      const evicts = results.flatMap(({ value }) => value?.evicts ?? []);
+      asked.names = [...new Set(evicts.map(evictedName))];
       redraw();
     });
   }
   if (!forecast.names.length) return "";
-  return `A message loads ${pins[0] ?? model.name}, which stops ${listed(forecast.names)} to make room.`;
+  const stopped = listed(forecast.names);
+  return `A message loads ${pins[0] ?? model.name}, which stops ${stopped} to make room.`;
 }
 
 function exchange(model, chat, turn) {
   const isLast = turn === chat.turns.at(-1);
+  const again = () => {
+    document.getElementById("chat").focus(); // The button is about to go.
+    return chat.answerLast();
+  };
   return h("div", { class: "exchange" },
     thumbnails(turn.images),
     turn.text && h("p", { class: "question" }, turn.text),
     h("div", { class: "answers" }, turn.answers.map((answer) => reply(model, answer))),
-    isLast && !chat.isAnswering &&
-      h("button", { class: "again", onclick: () => chat.answerLast() }, "Answer again"),
+    isLast && !chat.isAnswering && h("button", { class: "again", onclick: again }, "Answer again"),
   );
 }
 
 function reply(model, answer) {
   const { text, reasoning, variants, end, error, leftOut, replaced } = answer;
   const notices = [
-    leftOut > 0 && `The context is full, so the model was not shown the oldest ${plural(leftOut, "exchange")}.`,
+    leftOut > 0 &&
+      `The context is full, so the model was not shown the oldest ${plural(leftOut, "exchange")}.`,
     replaced && `The model was shown a note or a repair in place of: ${replaced}.`,
     CUTS[end],
   ];
@@ -235,7 +256,7 @@ function reply(model, answer) {
     error && h("p", { class: "problem", role: "alert" }, h("span", {}, message(error))),
     notices.map((notice) => notice && h("p", { class: "notice small warn" }, notice)),
     !variants.length && !end && h("p", { class: "state busy" }, waitingFor(model)),
-    variants.length > 0 && h("p", { class: "byline quiet small" }, authors, " · ", timings(answer)),
+    authors.length > 0 && h("p", { class: "byline quiet small" }, authors, " · ", timings(answer)),
   );
 }
 

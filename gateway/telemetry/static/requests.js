@@ -6,7 +6,7 @@ import { live } from "./feed.js";
 import { clock, count, duration, matches, rate, sentence, sum } from "./format.js";
 import { savedFigure } from "./model.js";
 import { linkTo } from "./routes.js";
-import { empty, figures, filters, message, searchBox, table } from "./widgets.js";
+import { empty, figures, filters, message, searchBox, table, tableRow } from "./widgets.js";
 
 const PAGE_ROWS = 50;
 const COLUMNS = {
@@ -69,7 +69,9 @@ export function requestsView() {
         filters(choices, filter, (name) => (filter = name)),
       ),
       shown.length
-        ? table({ id: "requests", "aria-label": "Requests" }, COLUMNS, shown.slice(-rows).reverse().map(row))
+        ? table({ id: "requests", "aria-label": "Requests" }, COLUMNS,
+          shown.slice(-rows).reverse().map(row),
+        )
         : empty(requests.length ? "No request matches." : "Requests appear here as they end."),
       shown.length > rows &&
         h("button", { class: "more", onclick: () => (rows += 4 * PAGE_ROWS) }, "Show older"),
@@ -97,7 +99,8 @@ function summary(requests) {
 }
 
 /** Tokens a second from the first token on, so no wait counts. Null if there is too little. */
-export function writingSpeed({ output_tokens: tokens, first_token_seconds: first, total_seconds: total }) {
+export function writingSpeed(request) {
+  const { output_tokens: tokens, first_token_seconds: first, total_seconds: total } = request;
   return tokens > 1 && first !== null && total > first ? (tokens - 1) / (total - first) : null;
 }
 
@@ -106,11 +109,16 @@ function row(request) {
   const model = live.models.get(name);
   const speed = writingSpeed(request);
   const cells = {
-    time: [h("time", {}, clock(request.time)), h("p", { class: "id", title: request.id }, request.id)],
+    time: [
+      h("time", {}, clock(request.time)),
+      h("p", { class: "id", title: request.id }, request.id),
+    ],
     key: request.client,
     name: [
       model ? h("a", { href: linkTo("models", name) }, name) : name,
-      variant && h("p", { class: "quiet small" }, swatch(model ? tint(model, variant) : NEUTRAL), variant),
+      variant && h("p", { class: "quiet small" },
+        swatch(model ? tint(model, variant) : NEUTRAL), variant,
+      ),
     ],
     outcome: outcome(request),
     "number wait": name && duration(request.wait_seconds),
@@ -121,7 +129,7 @@ function row(request) {
     "number output": variant && count(request.output_tokens),
     "number speed": speed && rate(speed),
   };
-  return { key: request.serial, class: hasFailed(request) && "broken", cells };
+  return tableRow(COLUMNS, { key: request.serial, class: hasFailed(request) && "broken", cells });
 }
 
 function outcome(request) {
@@ -129,7 +137,9 @@ function outcome(request) {
   const label = isOk ? "Answered" : sentence(request.outcome.replaceAll("_", " "));
   const cause = hasFailed(request) && (request.cause || CAUSES[request.outcome]);
   return [
-    h("span", { class: hasFailed(request) && "bad" }, label, request.tools_dropped && ", without its tools"),
+    h("span", { class: hasFailed(request) && "bad" },
+      label, request.tools_dropped && ", without its tools",
+    ),
     cause && h("p", { class: "small" }, message(cause)),
     request.reason && h("p", { class: "quiet small" }, sentence(request.reason.text)),
   ];

@@ -11,10 +11,13 @@ const opened = new Set();
 
 export const useSchemas = (schemas) => (named = schemas);
 
-/** Its content is made only while it is open, since schemas are large and may contain themselves. */
+/** Its content is made only while it is open, since a schema may contain itself. */
 export function disclosure(path, attributes, summary, content) {
   const ontoggle = ({ target }) => (target.open ? opened.add(path) : opened.delete(path));
-  return h("details", { ...attributes, ontoggle }, h("summary", {}, summary), opened.has(path) && content());
+  return h("details", { ...attributes, ontoggle },
+    h("summary", {}, summary),
+    opened.has(path) && content(),
+  );
 }
 
 const nameOf = (schema) => schema.$ref?.split("/").at(-1);
@@ -26,8 +29,10 @@ function typeOf(given) {
   if (schema.properties) return nameOf(given) ?? "object";
   const values = schema.enum ?? ("const" in schema && [schema.const]);
   if (values) return values.map((value) => JSON.stringify(value)).join(" | ");
-  if (choicesOf(schema)) return choicesOf(schema).filter(({ type }) => type !== "null").map(typeOf).join(" | ");
-  if (schema.items) return `array of ${choicesOf(schema.items) ? `(${typeOf(schema.items)})` : typeOf(schema.items)}`;
+  const choices = choicesOf(schema)?.filter(({ type }) => type !== "null");
+  if (choices) return choices.map(typeOf).join(" | ");
+  const item = schema.items && typeOf(schema.items);
+  if (item) return item.includes(" | ") ? `array of (${item})` : `array of ${item}`;
   return schema.type ?? "any";
 }
 
@@ -35,14 +40,16 @@ function typeOf(given) {
 function objectsIn(given) {
   const schema = resolve(given);
   if (schema.properties) return [[nameOf(given), schema]];
-  const inner = [choicesOf(schema), schema.items, schema.contentSchema, schema.additionalProperties];
+  const { items, contentSchema, additionalProperties } = schema;
+  const inner = [choicesOf(schema), items, contentSchema, additionalProperties];
   return inner.flat().filter((each) => each && each !== true).flatMap(objectsIn);
 }
 
 function notes(given) {
   const all = [given, ...(choicesOf(given) ?? [])];
   const first = (name) => all.find((schema) => name in schema)?.[name];
-  const bound = (words, name) => Math.abs(first(name)) < LARGEST_STATED && `${words} ${first(name)}`;
+  const bound = (words, name) =>
+    Math.abs(first(name)) < LARGEST_STATED && `${words} ${first(name)}`;
   const usual = JSON.stringify(given.default ?? null);
   return facts(
     first("description")?.replace(/\.$/, ""),
@@ -61,14 +68,16 @@ export function field(path, name, schema, isRequired) {
     notes(schema) && h("p", { class: "quiet small" }, notes(schema)),
   ];
   const here = `${path}/${name}`;
-  return h("li", {}, objectsIn(schema).length ? disclosure(here, {}, line, () => fields(here, schema)) : line);
+  const isNested = objectsIn(schema).length > 0;
+  return h("li", {}, isNested ? disclosure(here, {}, line, () => fields(here, schema)) : line);
 }
 
 /** The required fields and those of `example` come first, and the rest by the alphabet. */
 export function fields(path, schema, example = {}) {
   const objects = objectsIn(schema);
   return objects.map(([title, { properties, required = [] }]) => {
-    const names = new Set([...Object.keys(example), ...required, ...Object.keys(properties).sort()]);
+    const all = Object.keys(properties).sort();
+    const names = new Set([...Object.keys(example), ...required, ...all]);
     return [
       objects.length > 1 && h("h4", {}, title),
       h("ul", { class: "fields" }, [...names].filter((name) => name in properties).map((name) =>

@@ -11,10 +11,14 @@ const ICONS = {
 };
 
 export const icon = (name) =>
-  h("svg", { class: "icon", viewBox: "0 0 16 16", "aria-hidden": true }, h("path", { d: ICONS[name] }));
+  h("svg", { class: "icon", viewBox: "0 0 16 16", "aria-hidden": true },
+    h("path", { d: ICONS[name] }),
+  );
 
 export const iconButton = (name, label, onclick) =>
-  h("button", { type: "button", class: "bare", "aria-label": label, title: label, onclick }, icon(name));
+  h("button", { type: "button", class: "bare", "aria-label": label, title: label, onclick },
+    icon(name),
+  );
 
 export const brand = (href) =>
   h("a", { class: "brand", href },
@@ -34,12 +38,19 @@ export const message = (text) =>
 export const empty = (...text) => h("p", { class: "empty" }, text);
 
 export const card = (size, title, unit, ...content) =>
-  h("section", { class: `card ${size}` }, h("h2", {}, title, unit && h("small", {}, unit)), content);
+  h("section", { class: `card ${size}` },
+    h("h2", {}, title, unit && h("small", {}, unit)),
+    content,
+  );
 
 /** Each is `{ name, value, note }`. */
 export const figures = (...items) =>
   h("dl", { class: "figures" }, items.filter(Boolean).map(({ name, value, note }) =>
-    h("div", { key: name }, h("dt", {}, name), h("dd", {}, value), note && h("dd", { class: "small" }, note)),
+    h("div", { key: name },
+      h("dt", {}, name),
+      h("dd", {}, value),
+      note && h("dd", { class: "small" }, note),
+    ),
   ));
 
 export const searchBox = (label, value, onchange) =>
@@ -54,7 +65,7 @@ export const searchBox = (label, value, onchange) =>
 
 /** Buttons of which one is pressed. Each is `{ name, total, tone }`. */
 export const filters = (choices, chosen, onchange) =>
-  h("div", { class: "filters", role: "group", "aria-label": "Show" }, choices.map(({ name, total, tone }) =>
+  h("div", { class: "filters", role: "group" }, choices.map(({ name, total, tone }) =>
     h("button", { "aria-pressed": name === chosen, onclick: () => onchange(name) },
       name, " ", h("span", { class: (total && tone) || "quiet" }, total),
     ),
@@ -74,18 +85,20 @@ export function table(attributes, columns, rows) {
   const headings = Object.entries(columns).map(([name, heading]) =>
     h("th", { role: "columnheader", class: name }, h("span", {}, heading)),
   );
-  const row = ({ cells, note, ...rest }) =>
-    h("tr", { role: "row", ...rest },
-      Object.entries(columns).map(([name, heading]) =>
-        h("td", { role: "cell", class: name, "data-label": heading }, cells[name]),
-      ),
-      note && h("td", { role: "cell", class: "notes" }, note),
-    );
   return h("table", { role: "table", ...attributes },
     h("thead", {}, h("tr", { role: "row" }, headings)),
-    h("tbody", {}, rows.map(row)),
+    h("tbody", {}, rows),
   );
 }
+
+/** `cells` has the keys of `columns`, and `note` goes under them all. */
+export const tableRow = (columns, { cells, note, ...attributes }) =>
+  h("tr", { role: "row", ...attributes },
+    Object.entries(columns).map(([name, heading]) =>
+      h("td", { role: "cell", class: name, "data-label": heading }, cells[name]),
+    ),
+    note && h("td", { role: "cell", class: "notes" }, note),
+  );
 
 /** Shows `view(close)` over the page. Resolves to what `close` is given; Escape gives nothing. */
 export function openDialog(title, view, size = "") {
