@@ -18,7 +18,7 @@ from gateway.scheduling.types import State
 
 POLL_SECONDS = 0.05
 
-_IN_TRANSITION = (State.STARTING, State.DRAINING, State.STOPPING)
+_IN_TRANSITION = (State.DRAINING, State.STOPPING)
 
 
 class Eviction(Struct, frozen=True):
@@ -88,13 +88,15 @@ class Controls:
             if variant in (None, replica.spec.variant) and index in (None, replica.index)
         ]
         self._loading -= set(replicas)
-        runs = [(replica, replica.run) for replica in replicas]
+        runs = [(replica, replica.run, replica.activity) for replica in replicas]
         for replica in replicas:
             self._dispatcher.apply(self._scheduler.unload(replica.id, monotonic()))
-        # New requests may start it again at once, so wait for the end of this run only.
+        # New requests may start it again at once, so wait for the end of this run or start only.
         while wait and any(  # noqa: ASYNC110 (the scheduler has no event to wait for)
-            (run and replica.run is run) or self._state(replica) in _IN_TRANSITION
-            for replica, run in runs
+            (run and replica.run is run)
+            or (activity and replica.activity is activity)
+            or self._state(replica) in _IN_TRANSITION
+            for replica, run, activity in runs
         ):
             await asyncio.sleep(POLL_SECONDS)
 

@@ -149,6 +149,24 @@ def test_a_group_of_decisions_says_only_what_is_true_of_all(page, plain):
     )
 
 
+def test_what_routing_has_saved_or_cost_is_marked_as_an_estimate(page, plain):
+    estimate = {"saved_seconds": 300.0, "best_single": "solo"}
+
+    def with_estimate(route):
+        update = plain.http.get("/admin/updates").json()
+        update["status"]["models"][0] |= estimate
+        route.fulfill(json=update)
+
+    page.route("**/admin/updates?*", with_estimate)
+    page.goto(f"{plain.url}/#/requests")
+    figure = page.locator(".figures div").last
+    expect(figure).to_have_text("Waiting saved≈ 5 minEstimate, against solo alone")
+    estimate["saved_seconds"] = -12.0
+    expect(figure).to_contain_text("Waiting added≈ 12 s")
+    estimate["saved_seconds"] = None
+    expect(page.get_by_text("Estimate")).to_have_count(0)
+
+
 def test_an_outage_is_announced_however_far_the_page_is_scrolled(page, serve):
     gateway = serve({"models": {f"m{n}": {"variants": {"v": sim_variant()}} for n in range(30)}})
     page.goto(gateway.url)

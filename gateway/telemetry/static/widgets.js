@@ -22,7 +22,7 @@ export const iconButton = (name, label, onclick) =>
 
 export const brand = (href) =>
   h("a", { class: "brand", href },
-    h("img", { src: "static/icon.svg", alt: "", width: 26, height: 26 }),
+    h("img", { src: "static/icon.svg", alt: true, width: 26, height: 26 }),
     "Gearshift",
   );
 
