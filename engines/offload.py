@@ -29,6 +29,7 @@ MANY_VALUES = 100_000  # At worst, these are decoded in 40 ms.
 large_bytes = ContextVar("large_bytes", default=0)
 """In the tasks that serve a large request, its size. The hot path tests it before `if_large`."""
 
+_LONG_CALL_BYTES = 2**20  # Below this no call is long, and giving way would only slow the work.
 _HUGE_BYTES = 2**22  # Work on more than this may take seconds, and many times its size in memory.
 _TURN_SECONDS = 0.005
 _ROUNDS = 3  # of the loop: one to read a token, one to relay it, and one to write it
@@ -100,7 +101,8 @@ def _giving_way(
             loop.call_soon_threadsafe(_after_rounds, loop, _ROUNDS, served)
             served.wait(_STOPPED_LOOP_SECONDS)
 
-    sys.setprofile(between_calls)
+    if large_bytes.get() > _LONG_CALL_BYTES:
+        sys.setprofile(between_calls)
     try:
         return work(*args)
     finally:

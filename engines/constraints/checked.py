@@ -1,5 +1,6 @@
 """Gets from any engine an answer that fits its constraint, and calls that fit strict tools."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any, TypeAlias
@@ -18,7 +19,6 @@ from engines.messages import (
     ToolCallDelta,
     Usage,
 )
-from engines.offload import offload
 
 Events: TypeAlias = AsyncGenerator[Delta | Finish, None]
 
@@ -44,7 +44,7 @@ class _CheckedAnswer:
 
     async def events(self, request: Generation) -> Events:
         constraint = request.constraint
-        check = await offload(check_for, constraint) if constraint else None
+        check = await asyncio.to_thread(check_for, constraint) if constraint else None
         may_call = "tools" in request.body and request.body.get("tool_choice", "auto") == "auto"
         if may_call and constraint:
             events = self._call_or_answer(request)
@@ -60,7 +60,7 @@ class _CheckedAnswer:
                     pieces.append(event.text)
                     called = called or bool(event.tool_calls)
                 elif check and event.reason == "stop" and not called:
-                    problem = await offload(check, "".join(pieces))
+                    problem = await asyncio.to_thread(check, "".join(pieces))
                     if problem:
                         raise _misfit(f"The answer {problem}", event)
                 elif event.reason == "stop" and not called:
@@ -146,8 +146,8 @@ class _CheckedAnswer:
     async def _fitting(
         self, call: ToolCallDelta, request: Generation, finish: Finish, *, redo: bool
     ) -> ToolCallDelta:
-        check = await offload(_check_of_tool, request, call.name or "")
-        if not check or not (problem := await offload(check, call.arguments)):
+        check = await asyncio.to_thread(_check_of_tool, request, call.name or "")
+        if not check or not (problem := await asyncio.to_thread(check, call.arguments)):
             return call
         if not redo:
             raise _misfit(f"The call to `{call.name}` {problem}", finish)
@@ -171,7 +171,7 @@ async def _check_if_cut(request: Generation, text: str, finish: Finish) -> None:
     may_be_cut = request.body.get("stop") or request.body.get("stop_token_ids")
     if not (may_be_cut and isinstance(grammar, GrammarConstraint)):
         return
-    if problem := await offload(lambda: problem_of_cut(grammar, text, surely_cut=cut)):
+    if problem := await asyncio.to_thread(problem_of_cut, grammar, text, surely_cut=cut):
         raise Refused(f"The answer {problem}.")
 
 

@@ -17,7 +17,6 @@ from gateway.runtime.dispatcher import Dispatcher
 from gateway.runtime.events import EventBus
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.runtime.stalls import SLOWEST_GPU_SPEED
-from gateway.runtime.stalls import StallDetector as StallDetector
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.types import Reason, State, Why
 

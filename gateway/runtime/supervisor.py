@@ -8,13 +8,15 @@ from time import monotonic
 
 from engines import activity
 from engines.errors import EngineError, Fault, OutOfMemory, StartFailed
+from engines.own_trouble import fair_timeout
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher, EngineCommand
 from gateway.runtime.events import Change, EventBus
-from gateway.runtime.health import HealthMonitor, StallDetector
+from gateway.runtime.health import HealthMonitor
 from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.replica import EngineRun, Replica
+from gateway.runtime.stalls import StallDetector
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.scheduling.lifecycle import OVERDUE_SECONDS
 from gateway.scheduling.types import (
@@ -222,7 +224,7 @@ class Supervisor:
     ) -> None:
         before = await self._memory.read()
         try:
-            async with asyncio.timeout(self._registry.config.limits.start_timeout):
+            async with fair_timeout(self._registry.config.limits.start_timeout):
                 await sleep_or_wake()
         except Fault as error:  # The cause is logged, and this engine has seen requests.
             raise StartFailed(error.for_log) from None
