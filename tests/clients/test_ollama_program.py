@@ -7,11 +7,13 @@ import httpx
 import pytest
 
 from tests.support import real
-from tests.support.ollama import PULLABLE, environment, gateway_like_ollama, program, running_ollama
+from tests.support.ollama import environment, gateway_like_ollama, program, running_ollama
 
 pytestmark = pytest.mark.full
 
 CONTEXT = 512
+REPOSITORY = "acme/for-the-command-GGUF"
+PULLABLE = f"{REPOSITORY}:Q4_K_M"
 SMOL = {"model": "smol", "options": {"temperature": 0, "num_predict": 3}}
 HELLO = [{"role": "user", "content": "Say hello."}]
 CHAT, PROMPT = SMOL | {"messages": HELLO}, SMOL | {"prompt": "Say hello."}
@@ -58,7 +60,7 @@ REQUESTS = {
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    with gateway_like_ollama(tmp_path_factory.mktemp("gateway"), CONTEXT) as gateway:
+    with gateway_like_ollama(tmp_path_factory.mktemp("gateway"), CONTEXT, REPOSITORY) as gateway:
         yield gateway
 
 

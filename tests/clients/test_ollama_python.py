@@ -8,16 +8,18 @@ import ollama
 import pytest
 
 from tests.support.gateway import eventually
-from tests.support.ollama import PULLABLE, gateway_like_ollama
+from tests.support.ollama import gateway_like_ollama
 
 CONTEXT = 512
+REPOSITORY = "acme/for-the-client-GGUF"
+PULLABLE = f"{REPOSITORY}:Q4_K_M"
 GREEDY = {"temperature": 0, "num_predict": 6}
 HELLO = [{"role": "user", "content": "Say hello."}]
 
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    with gateway_like_ollama(tmp_path_factory.mktemp("gateway"), CONTEXT) as gateway:
+    with gateway_like_ollama(tmp_path_factory.mktemp("gateway"), CONTEXT, REPOSITORY) as gateway:
         yield gateway
 
 
@@ -143,6 +145,7 @@ def test_a_model_is_pulled_from_the_hub_and_deleted(client):
     steps = list(client.pull(f"hf.co/{PULLABLE}", stream=True))
 
     assert (steps[0].status, steps[-1].status) == ("pulling manifest", "success")
+    assert any(step.total and step.completed == step.total for step in steps)
     assert PULLABLE in [model.model for model in client.list().models]
     assert client.show(f"hf.co/{PULLABLE}").details.quantization_level == "Q4_K_M"
     assert client.pull(PULLABLE).status == "success"

@@ -11,7 +11,6 @@ from tests.support.gateway import running_gateway
 from tests.support.hub import running_hub
 from tests.support.tools import conda_tool, free_port, serving
 
-PULLABLE = "acme/tiny-GGUF:Q4_K_M"
 MODELFILE = '''FROM WEIGHTS
 PARAMETER num_thread 1
 TEMPLATE """<|im_start|>system
@@ -53,13 +52,17 @@ def running_ollama(folder, context, **weights):
 
 
 @contextmanager
-def gateway_like_ollama(folder, context):
-    """`smol` and `mini` on real llama.cpp, and a loopback hub from which to pull `PULLABLE`."""
+def gateway_like_ollama(folder, context, repository=None):
+    """`smol` and `mini` on real llama.cpp, and a loopback hub with a Q4_K_M in `repository`.
+
+    A pull goes into the dev cache, which has the engines. So each test file names its own.
+    """
     chat = real.llamacpp_variant(chat_template=str(real.tool_template()), context=context)
     embedding = real.llamacpp_variant(weights=str(real.minilm_gguf()), context=None)
     models = {"smol": {"variants": {"chat": chat}}, "mini": {"variants": {"embedding": embedding}}}
     made_up.gguf(tiny := folder / "tiny-Q4_K_M.gguf", made_up.TINY)
     with pytest.MonkeyPatch.context() as patch, running_hub(folder, patch) as hub:
-        hub.publish(PULLABLE.partition(":")[0], {tiny.name: tiny})
+        if repository:
+            hub.publish(repository, {tiny.name: tiny})
         with running_gateway(folder, {"models": models}) as gateway:
             yield gateway

@@ -43,7 +43,7 @@ def _meant(asked: str, names: Collection[str]) -> str:
 
 
 def _plain(name: str) -> str:
-    return name.removesuffix(":latest").removeprefix("hf.co/")
+    return name.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
 
 
 async def _progress(statuses: AsyncIterator[PullStatus]) -> AsyncIterator[bytes]:

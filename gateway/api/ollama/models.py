@@ -1,5 +1,6 @@
 """/api/tags, /api/ps and /api/show: the models, described in Ollama's terms."""
 
+import asyncio
 import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -15,12 +16,14 @@ from engines.spec import Feature, Task
 from engines.templates.analysis import markup_of
 from gateway.api.models import STARTED, meant_name
 from gateway.api.ollama.request import Options
+from gateway.errors import GatewayError
 from gateway.runtime.request import Model
 from gateway.runtime.runtime import Runtime
 from gateway.runtime.status import ModelStatus
 from gateway.runtime.tasks import in_thread
 from gateway.scheduling.types import State
 
+_READING_SECONDS = 2.0  # Enough for a large library, and well within any client's timeout.
 _LOADED = (State.READY, State.DRAINING)
 _FOR_EVER_SECONDS = 2**63 / 1e9  # Go's longest duration, which `ollama ps` shows as "Forever".
 _CAPABILITIES = {Feature.TOOLS: "tools", Feature.VISION: "vision", Feature.INFILL: "insert"}
@@ -79,6 +82,14 @@ class ShownModel(Struct, kw_only=True, omit_defaults=True):
     model_info: dict[str, str | int]
     capabilities: list[str]
     modified_at: datetime
+
+
+async def until_read(runtime: Runtime) -> None:
+    """Just after a start, a model has no size or digest until its headers have been read."""
+    with suppress(TimeoutError, GatewayError):
+        async with asyncio.timeout(_READING_SECONDS):
+            for name in list(runtime.config.models):
+                await runtime.model(name)
 
 
 def list_tags(runtime: Runtime, names: Mapping[str, str]) -> ListedModels:

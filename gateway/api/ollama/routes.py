@@ -25,6 +25,7 @@ _ABSENT = {
     "blobs": _PRESETS.format("take uploads"),
     "copy": _PRESETS.format("copy models"),
     "push": "Gearshift does not publish models. Upload the weights with the hub's own tools.",
+    **dict.fromkeys(("me", "signout"), "Gearshift has no account at ollama.com, nor needs one."),
 }
 
 
@@ -77,6 +78,7 @@ def ollama_router(runtime: Runtime) -> APIRouter:
     @routes.get("/tags")
     async def tags(request: Request) -> Response:
         """Every name that a request may use."""
+        await models.until_read(runtime)
         return _json(models.list_tags(runtime, names_for(request.scope, runtime.config)))
 
     @routes.get("/ps")
@@ -108,7 +110,7 @@ def ollama_router(runtime: Runtime) -> APIRouter:
     async def absent(request: Request) -> Response:
         raise GatewayError(Code.NOT_FOUND, _ABSENT[request.scope["path"].split("/")[2]])
 
-    for path in ("/create", "/blobs/{digest}", "/copy", "/push"):
+    for path in ("/blobs/{digest}", *(f"/{name}" for name in _ABSENT)):
         routes.add_api_route(path, absent, methods=["POST", "HEAD"], include_in_schema=False)
     return routes
 

@@ -24,8 +24,8 @@ async def test_every_name_is_listed_with_a_tag_that_every_route_takes(api, chat)
     listed = (await api.http.get("/api/tags")).json()["models"]
 
     names = [model["name"] for model in listed]
-    assert names == ["m:latest", "org/m:latest", "emb:latest", "rank:latest"]
-    assert (await chat(model=names[1])).is_success
+    assert names == ["m:latest", "gpt-4o:latest", "org/m:latest", "emb:latest", "rank:latest"]
+    assert (await chat(model=names[2])).is_success
     assert api.runtime.job.model.name == "org/m"
     assert (await api.chat(model=names[0])).is_success
     assert (await api.http.get(f"/v1/models/{names[0]}")).json()["id"] == "m"
