@@ -31,13 +31,16 @@ from gateway.runtime.profiles import Profiles
 from gateway.runtime.replica import Replica
 from gateway.runtime.request import Model
 from gateway.runtime.resolver import FileChange, Recheck, Resolver
+from gateway.runtime.rollback import put_on_trial, template_problem, with_variant
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.types import Role
+from gateway.scheduling.types import Role, State
 
 # An engine may be installed, or the hub come back, while the gateway runs.
 FIRST_RECHECK_SECONDS = 10.0
 LONGEST_RECHECK_SECONDS = 300.0
 WATCH_SECONDS = 2.0
+# A mistake in an engine's flags shows within this time, even in one that must first import torch.
+TRIAL_REPLY_SECONDS = 15.0
 # Each commit has the scheduler review every model, so a library's models share them.
 MODELS_PER_COMMIT = 25
 
@@ -140,6 +143,8 @@ class ModelRegistry:
         self.config = config
         self.entries: dict[str, ModelEntry] = {}
         """By model. One is missing until its weights have first been read."""
+        self.rollbacks: list[str] = []
+        """What has gone back to its old settings since the last reload, and why."""
         self._dispatcher = dispatcher
         self._backend = backend
         self._events = events
@@ -189,10 +194,56 @@ class ModelRegistry:
             await accepted()
             for replica in (replica for entry in entries for replica in entry.usable):
                 await self._resolver.accept(replica, replacing=True)
+                put_on_trial(replica, self._replicas(replica.spec))
             await self._commit(entries, config)
+            self.rollbacks = []
+            self._dispatcher.apply(self._dispatcher.scheduler.abort_hung(monotonic()))
             # Every vector made after this reload must come from the weights that it has accepted.
             everyone = self._dispatcher.replicas.values()
             self._stop_retired([r for r in everyone if r.resolved.task is Task.EMBEDDING])
+
+    async def await_trials(self) -> list[str]:
+        """Give the starts that a reload has begun a short time to fail. Returns `rollbacks`."""
+        scheduler, deadline = self._dispatcher.scheduler, monotonic() + TRIAL_REPLY_SECONDS
+        trials = [r for entry in self.entries.values() for r in entry.replicas if r.forerunners]
+
+        def is_undecided(replica: Replica) -> bool:
+            if not (replica.forerunners and replica.id in self._dispatcher.replicas):
+                return False
+            return scheduler.is_wanted(replica.id) or scheduler.state(replica.id) is State.STARTING
+
+        while any(map(is_undecided, trials)) and monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        return self.rollbacks
+
+    def started(self, replica: Replica) -> None:
+        replica.has_started = True
+        for copy in self._replicas(replica.spec):
+            if copy.resolved is replica.resolved:
+                copy.forerunners = ()
+
+    async def roll_back(self, failed: Replica, cause: str) -> None:
+        """Put its forerunners back in its place. Requests that wait for it then go to them."""
+        async with self._changing():
+            spec, old = failed.spec, failed.forerunners
+            if not old or failed not in self._replicas(spec):
+                return
+            serves = (
+                any(replica.run for replica in old) and old[0].resolved.task is not Task.EMBEDDING
+            )
+            if not serves and await self._resolver.is_outdated(old[0].resolved):
+                return  # The files that they need have been replaced.
+            config = with_variant(self.config, spec.model, spec.variant, old[0].config)
+            settings = config.models[spec.model]
+            others = [
+                r for r in self.entries[spec.model].replicas if r.spec.variant != spec.variant
+            ]
+            order = list(settings.variants)
+            replicas = sorted([*others, *old], key=lambda r: order.index(r.spec.variant))
+            await self._commit([ModelEntry(spec.model, settings, replicas)], config)
+            message = f"{failed.label} has gone back to its old settings, as the new ones failed."
+            self.rollbacks.append(f"{message} {cause}")
+            self._events.warn(self.rollbacks[-1])
 
     async def change_models(self, models: Mapping[str, ModelConfig], gone: Collection[str]) -> None:
         """Add or replace some models and drop others, and leave the rest as they are."""
@@ -354,17 +405,27 @@ class ModelRegistry:
             return resolved.unavailable or (fit.reason if isinstance(fit, NoFit) else None)
 
         for new in (replica for entry in entries for replica in entry.replicas):
-            works = any(not problem(old.resolved) for old in self._replicas(new.spec)[:1])
-            if works and (cause := problem(new.resolved)):
+            old = next((replica.resolved for replica in self._replicas(new.spec)), None)
+            if old is None or problem(old):
+                continue
+            cause = problem(new.resolved)
+            if not cause and new.spec.chat_template and new.resolved is not old:
+                cause = await in_thread(template_problem, old, new.resolved)
+            if cause:
                 raise GatewayError(Code.INVALID_REQUEST, f"{new.label} would stop working: {cause}")
 
     async def _commit(self, entries: Sequence[ModelEntry], config: Config | None = None) -> None:
         """Put these entries in force, and in the same step any new configuration."""
         dispatcher, scheduler = self._dispatcher, self._dispatcher.scheduler
-        new = [r for entry in entries for r in entry.replicas if r.id not in dispatcher.replicas]
+        current = self._current_ids()
+        coming = [r for entry in entries for r in entry.replicas if r.id not in current]
         await self.save_profiles()
-        profiles = await in_thread(lambda: [self._profiles.load(r.resolved.identity) for r in new])
+        load = self._profiles.load
+        profiles = await in_thread(lambda: {r: load(r.resolved.identity) for r in coming})
 
+        # After a rollback, some of them may be retired replicas that are still known.
+        known = [replica.id for replica in coming if replica.id in dispatcher.replicas]
+        new = [replica for replica in coming if replica.id not in known]
         for replica in (replica for replica in new if replica.index == 0):
             self._announce(replica)
         before = self._current_ids()
@@ -372,7 +433,8 @@ class ModelRegistry:
         self.entries = {name: each for name, each in self.entries.items() if name in config.models}
         self.entries |= {entry.name: entry for entry in entries}
         dispatcher.replicas |= {replica.id: replica for replica in new}
-        specs = list(map(Replica.for_scheduler, new, profiles))
+        specs = [replica.for_scheduler(profiles[replica]) for replica in new]
+        scheduler.reinstate(known, monotonic())
         dispatcher.apply(scheduler.add(specs, monotonic()))
         dispatcher.apply(scheduler.retire(sorted(before - self._current_ids()), monotonic()))
 

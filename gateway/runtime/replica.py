@@ -1,7 +1,7 @@
 """A replica and its running engine. The scheduler, not this, holds the replica's state."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,9 @@ class Replica:
     activity: Activity | None = None
     """Of the supervisor's command that is under way."""
     output_tokens: int = 0
+    has_started: bool = False
+    forerunners: Sequence["Replica"] = ()
+    """Those that a reload has put it in place of, until its own settings are known to work."""
 
     @property
     def spec(self) -> Spec:

@@ -135,7 +135,7 @@ class Runtime:
             version=self._version,
             uptime_seconds=monotonic() - self._started,
             ready=self.ready,
-            problems=self._backend.problems,
+            problems=self._backend.problems + self._registry.rollbacks,
             keys=self.keys.statuses(self.config),
             devices=device_statuses(self._backend.devices, self._memory.readings, scheduler),
             models=self._model_statuses.of(
@@ -163,10 +163,13 @@ class Runtime:
         return max((scheduler.expires_at(r.id, now) - now for r in running), default=0.0)
 
     async def reload(self) -> None:
-        """Put the file's contents and any changed weights in force, or raise and change nothing."""
+        """Put the file's contents and any changed weights in force, or raise with what is not."""
         # Shielded: a client that hangs up must not leave a configuration half applied.
         if problem := await asyncio.shield(self._tasks.spawn(self._reload())):
             raise GatewayError(Code.INVALID_REQUEST, problem)
+        if rollbacks := await self._registry.await_trials():
+            message = f"{' '.join(rollbacks)} The rest of the configuration is in force."
+            raise GatewayError(Code.INVALID_REQUEST, message)
 
     def abort(self) -> None:
         """End every request, queued or running, with an error that its client can see."""

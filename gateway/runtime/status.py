@@ -137,7 +137,7 @@ class Status(Struct, frozen=True, kw_only=True):
     uptime_seconds: float
     ready: bool
     problems: list[str]
-    """Faults of the machine, such as a driver that does not answer."""
+    """Faults of the machine, such as a driver that does not answer; and reloads rolled back."""
     devices: list[DeviceStatus]
     models: list[ModelStatus]
     keys: list[KeyStatus] = []

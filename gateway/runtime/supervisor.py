@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from engines import activity
-from engines.errors import EngineError, Fault, OutOfMemory, StartFailed
-from engines.own_trouble import fair_timeout
+from engines.errors import EngineError, Fault, OutOfMemory, Shortage, StartFailed
+from engines.own_trouble import as_shortage, fair_timeout
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher, EngineCommand
 from gateway.runtime.events import Change, EventBus
@@ -156,10 +156,18 @@ class Supervisor:
             seconds = await in_thread(work.activity.inactive_seconds)
             if self._work.get(replica) is not work:
                 continue
-            now, limit_seconds = monotonic(), self._registry.config.limits.start_timeout
+            now, limits = monotonic(), self._registry.config.limits
             self._dispatcher.apply(self._scheduler.observe_inactivity(replica.id, seconds, now))
-            if isinstance(work.command, Prepare) and seconds >= max(limit_seconds, OVERDUE_SECONDS):
+            if seconds < OVERDUE_SECONDS:
+                continue
+            if isinstance(work.command, Prepare) and seconds >= limits.start_timeout:
                 work.end(f"Its conversion or install did nothing for {seconds:.0f} s.")
+            elif (
+                isinstance(work.command, Start)
+                and replica.forerunners
+                and seconds >= limits.stall_timeout
+            ):
+                work.end(f"It showed no sign of loading for {seconds:.0f} s.")
 
     async def _start(self, replica: Replica, command: Start) -> list[Effect]:
         if not await self._registry.confirm(replica):
@@ -171,7 +179,7 @@ class Supervisor:
         run = replica.run = EngineRun(instance, command.fit, StallDetector())
         if not await self._registry.confirm(replica):  # They may have changed as it loaded them.
             return await self._abandon(replica)
-        if command.probe:
+        if command.probe or replica.forerunners:
             await self._health.probe(replica, run)
         by_difference = await self._measure(replica, run, before)
         await self._remember_footprint(replica, run, by_difference)
@@ -180,6 +188,7 @@ class Supervisor:
             self._events.warn(f"{replica.label}: {compromise}")
         if instance.can_sleep:
             self._dispatcher.apply(self._scheduler.can_sleep(replica.id, monotonic()))
+        self._registry.started(replica)
         self._tasks.spawn(self._health.watch_exit(replica, run))
         return self._scheduler.started(
             replica.id, run.measured, instance.loaded.context, monotonic()
@@ -249,6 +258,11 @@ class Supervisor:
         else:
             self._publish(replica, "failed", Reason(Why.FAULT, cause))
         out_of_memory = isinstance(error, OutOfMemory)
+        tries_again = out_of_memory and self._scheduler.can_shrink(replica.id)
+        ours = isinstance(error.__cause__, Shortage) or as_shortage(error)
+        # It comes first, or the requests that wait for this start would be refused.
+        if replica.forerunners and not (work.withdrawn or tries_again or ours):
+            await self._registry.roll_back(replica, cause)
         return self._scheduler.failed(replica.id, cause, monotonic(), out_of_memory=out_of_memory)
 
     async def _stop_engine(self, replica: Replica) -> None:

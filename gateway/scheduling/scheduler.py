@@ -83,11 +83,10 @@ class Scheduler:
         start_successors(self._state, now)
         return self._reconcile(now)
 
-    def reinstate(self, ids: Sequence[ReplicaId], now: float) -> list[Effect]:
+    def reinstate(self, ids: Sequence[ReplicaId], now: float) -> None:
         """Undo `retire`, for replicas not yet forgotten. Retire their successors next."""
         for id in ids:
             self._replicas[id].reinstate(now)
-        return []
 
     def abort_hung(self, now: float) -> list[Effect]:
         """End the starts and preparations that show no sign of work. Requests bring a new try."""
