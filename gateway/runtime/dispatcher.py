@@ -14,6 +14,7 @@ from gateway.runtime.events import EventBus, Shifted
 from gateway.runtime.replica import Replica
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.types import (
+    Abort,
     Dispatch,
     Effect,
     Forget,
@@ -43,7 +44,7 @@ class Dispatcher:
         self.scheduler = Scheduler(limits)
         self.replicas: dict[ReplicaId, Replica] = {}
         """Every replica that the scheduler knows, including retired ones that still drain."""
-        self.commands: asyncio.Queue[tuple[Replica, EngineCommand]] = asyncio.Queue()
+        self.commands: asyncio.Queue[tuple[Replica, EngineCommand | Abort]] = asyncio.Queue()
         """The effects that take time, for the supervisor."""
         self.refusal: GatewayError | None = None
         self._events = events

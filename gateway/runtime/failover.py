@@ -153,12 +153,11 @@ class Failover:
         if isinstance(error, Shortage):
             cause = str(error)
             raise GatewayError(Code.ENGINE_UNAVAILABLE, cause, retry_seconds=1.0, for_log=cause)
-        self.avoid |= {attempt.replica.id}
         if isinstance(error, ContextOverflow):
-            context = error.context or self._scheduler.context(attempt.replica.id)
-            self.min_context = max(error.prompt_tokens or 0, context or 0) + 1
-            self._try_the_others(attempt.replica, _too_long(attempt.replica, error, context))
-        elif isinstance(error, CannotContinue):
+            self._overflowed(attempt.replica, error)
+            return
+        self.avoid |= {attempt.replica.id}
+        if isinstance(error, CannotContinue):
             # An engine that has failed it is now a better hope than one that cannot go on.
             self.avoid = frozenset({*self._refusals, attempt.replica.id})
             self._try_the_others(attempt.replica, _cannot_continue())
@@ -172,6 +171,17 @@ class Failover:
     async def _fingerprint(self) -> bytes:
         self._digest = self._digest or await if_large(_digest_of, self._job, self._content)
         return self._digest
+
+    def _overflowed(self, replica: Replica, error: ContextOverflow) -> None:
+        running_with = self._scheduler.context(replica.id) or 0
+        longest = self._scheduler.max_context(replica.id) or 0
+        context = error.context or running_with
+        self.min_context = max(error.prompt_tokens or 0, context) + 1
+        if running_with < self.min_context <= longest:
+            return  # Its context was lowered to fit, and the scheduler will restart it with more.
+        self.avoid |= {replica.id}
+        limit = longest if longest > running_with else context
+        self._try_the_others(replica, _too_long(replica, error, limit or None))
 
     def _try_the_others(self, replica: Replica, refusal: GatewayError) -> None:
         self._refusals[replica.id] = refusal

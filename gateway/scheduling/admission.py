@@ -11,6 +11,7 @@ from gateway.scheduling.lifecycle import COMING_UP
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.pausing import note_pause
 from gateway.scheduling.queue import Flow, Ticket
+from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.routing import RouteOptions
 from gateway.scheduling.state import SchedulerState
 from gateway.scheduling.types import Reject, Request, RequestId, Sample, State
@@ -114,6 +115,19 @@ class Admission:
                         lately = now - max(ticket.arrived_at, ticket.paused_at) < max_wait
                         if not (ticket.request.resumed and error.retry_seconds and lately):
                             self._reject(ticket, error, now)
+
+    def reject_waiting_for(self, replica: ReplicaState, now: float) -> None:
+        """Its start has been cancelled. Requests that were admitted before wait for the next."""
+        model = self._state.models[replica.model]
+        message = f"`{replica.label}` was unloaded before it was ready."
+        error = GatewayError(Code.ENGINE_UNAVAILABLE, message)
+        for need, waiting in list(model.queue.by_need.items()):
+            options = model.options(need, now)
+            if isinstance(options, GatewayError) or options.gears:
+                continue
+            if replica in options.candidates:
+                for ticket in [t for t in waiting.tickets.values() if not t.request.retry]:
+                    self._reject(ticket, error, now)
 
     def is_stuck(self, name: str, now: float) -> bool:
         """True if any of the model's requests waits for something other than a slot."""
