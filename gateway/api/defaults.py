@@ -1,8 +1,7 @@
 """Checks each model's `defaults`, by the types that will read them, before any request does."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from difflib import get_close_matches
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,8 +12,9 @@ from engines.spec import Task
 from gateway.api.chat.request import ChatSettings
 from gateway.api.completions import CompletionRequest
 from gateway.api.embeddings import EmbeddingRequest
+from gateway.api.misspellings import MISSPELT, SIMILAR, closest, misspelt_within
 from gateway.api.rerank import RerankRequest
-from gateway.api.spellings import respell, synonym_of
+from gateway.api.spellings import WRAPPERS, respell, synonym_of
 from gateway.api.validation import decode_leniently, with_no_limit
 from gateway.config.errors import ConfigError, KeyPath, Mistake
 from gateway.config.schema import Config, ModelConfig, Preset
@@ -32,10 +32,6 @@ _REQUESTS: tuple[type[Struct], ...] = (
     RerankRequest,
 )
 _NEVER_DEFAULTS = frozenset({"model", "messages"})
-_TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")
-# One slip in a name of eight letters. Real neighbours, such as `top_a` and `top_p`, are below it.
-_MISSPELT = 0.87
-_SIMILAR = 0.7
 
 
 def with_checked_defaults(config: Config) -> Config:
@@ -49,7 +45,7 @@ def with_checked_defaults(config: Config) -> Config:
             mistakes.append(Mistake((*place, "defaults", error.param or ""), _problem(error)))
             return section
         for key, value in defaults.items():
-            at: KeyPath = (*place, "defaults", written.get(key, key))
+            at = (*place, "defaults", *_place_of(written.get(key, key), section.defaults))
             problems = _problems(model, key, value, written)
             mistakes.extend(Mistake(at + path, problem) for path, problem in problems)
         return section.model_copy(update={"defaults": defaults})
@@ -64,6 +60,12 @@ def with_checked_defaults(config: Config) -> Config:
     if mistakes:
         raise ConfigError.listing(mistakes, config.origin.name, config.origin.lines)
     return config.model_copy(update={"models": models})
+
+
+def _place_of(key: str, defaults: Mapping[str, Any]) -> KeyPath:
+    wrappers = (name for name in WRAPPERS if isinstance(defaults.get(name), dict))
+    wrapper = next((name for name in wrappers if key in defaults[name]), None)
+    return (wrapper, key) if wrapper and key not in defaults else (key,)
 
 
 def _respelt(model: ModelConfig, defaults: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -93,8 +95,21 @@ def _problems(
     elif types or key in ENGINE_FIELDS:
         if value is not None:
             yield from _value_problems(key, value, types or [ENGINE_FIELDS[key]])
-    elif key not in (*model.engine_fields, *written.values()) and (advice := _unknown(model, key)):
+    elif key in model.engine_fields:
+        return
+    elif within := list(_untyped_problems(model, key, value)):
+        yield from within
+    elif key not in written.values() and (advice := _unknown(model, key)):
         yield (), f"unknown field; {advice}"
+
+
+def _untyped_problems(model: ModelConfig, key: str, value: object) -> Iterator[tuple[KeyPath, str]]:
+    """What a wrapper still holds was not understood."""
+    if key in WRAPPERS and isinstance(value, dict):
+        for name, member in value.items():
+            yield from (((name, *at), text) for at, text in _problems(model, name, member, {}))
+    else:
+        yield from misspelt_within(key, value, None)
 
 
 def _unknown(model: ModelConfig, key: str) -> str | None:
@@ -103,7 +118,7 @@ def _unknown(model: ModelConfig, key: str) -> str | None:
     any_server = any(fields_read_by(variant.engine) is None for variant in variants)
     known = [name for kind in _REQUESTS for name in kind.__struct_fields__] + [*ENGINE_FIELDS]
     otherwise = "If the engine does read it, list it in the model's `engine_fields`."
-    if meant := _closest(key, known, _MISSPELT if any_server else _SIMILAR):
+    if meant := closest(key, known, MISSPELT if any_server else SIMILAR):
         return f"did you mean `{meant}`? {otherwise}"
     if any_server:
         return None
@@ -124,27 +139,7 @@ def _value_problems(key: str, value: Any, types: list[Any]) -> Iterator[tuple[Ke
     else:
         yield tuple((errors[0].param or "").split(".")[1:]), _problem(errors[0])
         return
-    if isinstance(typed, Struct):
-        for name in value.keys() - typed.__struct_encode_fields__:
-            if meant := _closest(name, typed.__struct_encode_fields__, _SIMILAR):
-                yield (name,), f"unknown field; did you mean `{meant}`?"
-    if key == "chat_template_kwargs":
-        yield from _variable_problems(value)
-
-
-def _variable_problems(variables: Mapping[str, object]) -> Iterator[tuple[KeyPath, str]]:
-    """A template takes any variable, and any text for true: `enable_thinking: off` is on."""
-    for name, value in variables.items():
-        if name == "enable_thinking" and not isinstance(value, int | None):
-            yield (name,), "this should be true or false, without quotes"
-        elif name not in _TEMPLATE_VARIABLES and (
-            meant := _closest(name, _TEMPLATE_VARIABLES, _MISSPELT)
-        ):
-            yield (name,), f"did you mean `{meant}`?"
-
-
-def _closest(name: str, known: Iterable[str], likeness: float) -> str | None:
-    return next(iter(get_close_matches(name.lower(), list(known), 1, likeness)), None)
+    yield from misspelt_within(key, value, typed)
 
 
 def _problem(error: GatewayError) -> str:

@@ -34,7 +34,7 @@ _SYNONYMS = {
 }
 # The SDKs merge `extra_body` into the body, and other clients copy it from the SDKs' examples.
 # Ollama's clients nest their settings in `options`.
-_WRAPPERS = ("extra_body", "options")
+WRAPPERS = ("extra_body", "options")
 _SWITCHES = ("enable_thinking", "think", "thinking", "reasoning")
 # A server at a URL may know these and not Gearshift's names for them, so it is sent both.
 _KEPT = frozenset({"repeat_penalty", *_SWITCHES})
@@ -57,7 +57,7 @@ def respell(kind: type[Struct], sent: Mapping[str, Any]) -> Respelt:
     declared, meanings = kind.__struct_fields__, _meanings(kind)
     fields = {name: _raw(value) for name, value in sent.items()}
     understood = {}
-    for wrapper in _WRAPPERS:
+    for wrapper in WRAPPERS:
         if wrapper in fields and wrapper not in declared:
             _unwrap(fields, wrapper, meanings)
     for name in [name for name in fields if name not in declared]:

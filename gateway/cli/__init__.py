@@ -2,6 +2,7 @@
 
 import sys
 from importlib.metadata import version
+from keyword import iskeyword
 
 from cyclopts import App
 
@@ -21,6 +22,7 @@ COMMANDS = {
     "bench": "Measure every variant on this hardware.",
     "install": "Install an engine in an environment of its own.",
     "check": "Check the configuration, drivers and engines.",
+    "import": "Convert a configuration of llama-swap.",
     "schema": "Print the configuration's JSON Schema.",
 }
 
@@ -31,8 +33,9 @@ app = App(
 )
 for position, (name, summary) in enumerate(COMMANDS.items()):
     # Named, not imported, so that each command loads only what it needs.
-    function = "list_models" if name == "list" else name
-    app.command(f"gateway.cli.{name}:{function}", name=name, help=summary, sort_key=position)
+    module = f"{name}_" if iskeyword(name) else name
+    function = "list_models" if name == "list" else module
+    app.command(f"gateway.cli.{module}:{function}", name=name, help=summary, sort_key=position)
 app.register_install_completion_command()
 
 

@@ -21,7 +21,7 @@ from gateway.cli.plan import describe_device, print_lines
 from gateway.cli.planning import Offer, VariantPlan, dry_run
 from gateway.config.errors import ConfigError
 from gateway.config.load import load_config
-from gateway.config.schema import Server
+from gateway.config.schema import Config, Server, specs_of
 from gateway.errors import GatewayError
 from gateway.library.scan import scan
 from gateway.listener import listen
@@ -81,7 +81,7 @@ def _sections(file: Path | None) -> Iterator[tuple[str, list[Finding]]]:
     yield "Devices", list(_devices(result.offers, result.problems))
     yield "Folders", [_folder(cache_dir(), "CACHE"), _folder(state_dir(), "STATE")]
     if config:
-        yield "Variants", _variants(result.variants)
+        yield "Variants", _variants(result.variants, config)
     else:
         yield "Engines", list(_engines())
 
@@ -131,14 +131,24 @@ def _engines() -> Iterator[Finding]:
             yield from (Finding(Verdict.ADVICE, tip) for tip in engine.advice(spec))
 
 
-def _variants(planned: list[VariantPlan]) -> list[Finding]:
+def _variants(planned: list[VariantPlan], config: Config) -> list[Finding]:
     tips = [
         tip
         for resolved in (each.resolved for each in planned)
         if not resolved.missing_engine
         for tip in resolved.engine.advice(resolved.spec)
     ]
-    findings = [finding for each in planned for finding in _variant(each)]
+    # Of the engines that were inferred for some weights, one is enough.
+    inferred = [spec for spec, variant in specs_of(config) if variant.is_alternative]
+    checked = [(each.resolved.spec, list(_variant(each))) for each in planned]
+    served = {(s.model, s.weights) for s, found in checked if found[0][0] is not Verdict.PROBLEM}
+    findings = [
+        Finding(Verdict.ADVICE, text)
+        if verdict is Verdict.PROBLEM and spec in inferred and (spec.model, spec.weights) in served
+        else Finding(verdict, text)
+        for spec, found in checked
+        for verdict, text in found
+    ]
     builds = {(each.resolved.spec.engine, each.resolved.build): None for each in planned}
     findings += [Finding(Verdict.GOOD, f"{name}: {build}.") for name, build in builds if build]
     return findings + [Finding(Verdict.ADVICE, tip) for tip in dict.fromkeys(tips)]

@@ -55,6 +55,50 @@ def test_a_default_that_would_do_nothing_or_fail_every_request_is_a_mistake(
         checked(defaults)
 
 
+@pytest.mark.parametrize("variant", [MANAGED, OWN_SERVER], ids=["managed", "own server"])
+@pytest.mark.parametrize(
+    ("defaults", "place", "meant"),
+    [
+        (
+            "response_format: {type: json_schema, json_schema: {schema: {}, strct: true}}",
+            "json_schema.strct",
+            "strict",
+        ),
+        (
+            "response_format: {type: json_object, schema: {properties: {a: {tpye: string}}}}",
+            "response_format.schema",
+            "type",
+        ),
+        ("json_schema: {type: object, requierd: [a]}", "json_schema", "required"),
+        (
+            "tools: [{type: function, function: {name: f, paramters: {}}}]",
+            "tools.0.function.paramters",
+            "parameters",
+        ),
+        ("options: {top_k: 5, temprature: 1}", "options.temprature", "temperature"),
+        (
+            "extra_body: {chat_template_kwargs: {enable_thinkng: no}}",
+            "enable_thinkng",
+            "enable_thinking",
+        ),
+        ("reasoning: {efort: high}", "reasoning.efort", "effort"),
+        ("repetition_detection: {min_cont: 3}", "repetition_detection.min_cont", "min_count"),
+    ],
+)
+def test_a_misspelt_key_is_found_at_any_depth(checked, variant, defaults, place, meant):
+    with pytest.raises(ConfigError, match=rf"g\.yaml:6: .*{place}: .*did you mean `{meant}`"):
+        checked(defaults, variant)
+
+
+def test_the_names_of_a_schemas_properties_are_the_users_own(checked):
+    assert checked("json_schema: {properties: {tpye: {type: string, x-order: 1}}}")
+
+
+def test_a_presets_defaults_are_checked_too(checked):
+    with pytest.raises(ConfigError, match=r"g\.yaml:4: models.m.presets.hot.defaults.temprature"):
+        checked("top_k: 1", more="presets: {hot: {defaults: {temprature: 1.5}}}")
+
+
 def test_the_fields_of_engines_and_of_every_task_stay_as_they_are(checked):
     text = "{mirostat: 2, min_tokens: 4, top_k: 20, top_n: 3, min_p: null}"
     wanted = {"mirostat": 2, "min_tokens": 4, "top_k": 20, "top_n": 3, "min_p": None}

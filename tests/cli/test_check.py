@@ -115,3 +115,10 @@ def test_a_folder_that_cannot_be_made_is_a_problem(run, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("GEARSHIFT_STATE_DIR", str(tmp_path / "file" / "state"))
     assert "Set GEARSHIFT_STATE_DIR" in marked(run({"v": COMMAND})[1], "✗")
+
+
+def test_one_of_the_engines_inferred_for_some_weights_is_enough(run, tmp_path):
+    made_up.folder(tmp_path / "tiny", made_up.TINY)
+    status, lines = run({"v": "./tiny"})
+    assert status == 0 and any(line.startswith("! m/v-vllm") for line in lines)
+    assert run({"v": {"weights": "./tiny", "engine": "vllm"}})[0] == 1

@@ -13,7 +13,13 @@ import psutil
 import pytest
 
 from engines.errors import ContextOverflow, Fault, Refused
-from engines.messages import ChoiceConstraint, Generation, RegexConstraint, SchemaConstraint
+from engines.messages import (
+    ChoiceConstraint,
+    Generation,
+    RegexConstraint,
+    SchemaConstraint,
+    Tokenization,
+)
 from engines.spec import Feature
 from engines.truncation import Truncation, Truncator
 from tests.conformance.case import CONTEXT
@@ -171,6 +177,16 @@ async def test_completes_a_bare_prompt_and_continues_it(subject):
     if subject.can(Feature.CONTINUATION) and subject.can("sense"):
         rest = await ask(subject.instance, completion("1, 2, 3, 4,", prefix=" 5,", max_tokens=3))
         assert (whole.text, rest.text) == (" 5, 6,", " 6,")
+
+
+async def test_a_texts_tokens_spell_it_and_a_chats_are_those_billed(subject):
+    subject.needs("count_tokens")
+    text, instance = "A naïve 🦙,\n  twice", subject.instance
+    tokens = await instance.tokenize(Tokenization(completion(text), spelt=True))
+    assert b"".join(tokens.pieces[id] for id in tokens.ids).decode() == text
+    assert await instance.detokenize(tokens.ids) == text
+    billed = (await ask(instance, chat(QUESTION, max_tokens=1))).usage.prompt_tokens
+    assert len((await instance.tokenize(Tokenization(chat(QUESTION)))).ids) == billed
 
 
 async def test_a_prompt_of_token_ids_is_taken_as_it_is(subject):

@@ -31,6 +31,21 @@ async def test_a_socket_is_private_short_and_removed(tmp_path, monkeypatch):
     assert not folder.exists() and not psutil.pid_exists(instance.pid)
 
 
+async def test_a_stop_command_runs_once_while_the_server_is_still_up(tmp_path):
+    note = ["sh", "-c", 'kill -0 "$1" && echo "$2" >> "$0"', f"{tmp_path}/ran", "{pid}", "{socket}"]
+    async with started(launch_of(sim_variant(stop_command=note), tmp_path)) as instance:
+        await instance.stop()
+    assert (tmp_path / "ran").read_text() == f"{instance.client.address}\n"
+    assert not psutil.pid_exists(instance.pid)
+
+
+async def test_a_stop_command_that_fails_leaves_nothing_running(tmp_path, caplog):
+    variant = sim_variant(stop_command=str(tmp_path / "absent"))
+    async with started(launch_of(variant, tmp_path)) as instance:
+        pass
+    assert "`stop_command` failed" in caplog.text and not psutil.pid_exists(instance.pid)
+
+
 async def test_a_port_may_be_given_through_the_environment_and_secrets_are_not(
     tmp_path, monkeypatch
 ):

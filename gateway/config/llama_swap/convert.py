@@ -172,7 +172,9 @@ class Conversion:
         }
         own = fields.pop(name)
         for each, defaults in fields.items():
-            if (theirs := defaults.get(_VARIABLES)) and own.get(_VARIABLES, {}).keys() - theirs:
+            if (theirs := defaults.get(_VARIABLES)) and set(own.get(_VARIABLES) or ()) - set(
+                theirs
+            ):
                 self._note(each, f"it also gets the other `{_VARIABLES}` of {name}")
         others = {each: fields[each] for each in fields if self._claim(name, each)}
         self._note_the_rest(name, source | filters)
