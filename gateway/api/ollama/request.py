@@ -26,7 +26,7 @@ from gateway.api.sampling import (
     present,
 )
 from gateway.api.spellings import Respelt, respell
-from gateway.api.validation import NO_LIMIT, NULL, decode, invalid, parse
+from gateway.api.validation import MAX_FIELDS, NO_LIMIT, NULL, decode, invalid, parse
 
 _ROUTES = {Task.CHAT: "/api/chat", Task.EMBEDDING: "/api/embed", Task.RERANK: "/v1/rerank"}
 # Ollama's, for what neither the request nor the model sets. Its users have tuned prompts to them.
@@ -105,6 +105,10 @@ class OllamaEndpoint(InferenceEndpoint):
         """Where a field is in both places, it counts in the one where it belongs."""
         outer = {name: value for name, value in body.items() if value != NULL}
         options = decode(dict[str, Raw], outer.pop("options", b"{}"), "options")
+        if len(options) > MAX_FIELDS:
+            raise invalid(
+                "options", f"It has {len(options):,} fields; the limit is {MAX_FIELDS:,}."
+            )
         inner = {name: value for name, value in options.items() if value != NULL}
         declared = {name: value for name, value in outer.items() if name in self._declared}
         fields = outer | inner | declared

@@ -70,3 +70,14 @@ async def test_a_system_field_stands_in_for_a_system_message(api, chat):
 async def test_an_unknown_role_is_refused(chat, role):
     response = await chat(messages=[*HELLO, {"role": role, "content": "Hi"}])
     assert ollama_refusal(response).startswith("`messages[1].role`")
+
+
+@pytest.mark.parametrize(
+    ("keep_alive", "options"),
+    [("-1s", {"num_ctx": 8192}), (1800, {"num_ctx": 8192, "num_predict": 4096, "stop": []})],
+    ids=["Home Assistant", "Continue"],
+)
+async def test_what_these_clients_add_to_every_request_is_served(api, chat, keep_alive, options):
+    response = await chat(keep_alive=keep_alive, options=options, tools=[], stream=True)
+    assert ignored(response) == ["num_ctx"]
+    assert len(api.runtime.kept_alive) == 1

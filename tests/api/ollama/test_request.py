@@ -93,6 +93,7 @@ async def test_think_switches_reasoning_and_sets_its_effort(api, chat, think, en
         ({"options": {"repeat_penalty": -1}}, "repeat_penalty"),
         ({"options": {"mirostat": "on"}}, "mirostat"),
         ({"options": "fast"}, "options"),
+        ({"options": dict.fromkeys(map(str, range(2000)), 1)}, "options"),
         ({"format": "xml"}, "format"),
         ({"format": "{unfinished"}, "format"),
         ({"think": "hard"}, "think"),
