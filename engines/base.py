@@ -26,6 +26,7 @@ from engines.messages import (
 )
 from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
+from engines.saved_prompts import SavedPrompts
 from engines.spec import Feature, Spec, Task
 
 _HELLO = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
@@ -76,6 +77,8 @@ class Launch:
     timeout_seconds: float = 600.0
     withheld: frozenset[str] = frozenset()
     """Environment variables of the gateway that hold its secrets."""
+    saved_prompts: SavedPrompts | None = None
+    """Where its prompt cache may wait between runs. An engine that can restores it as it starts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +153,14 @@ class Instance(ABC):
     async def answers(self) -> bool:
         """False if it is deaf to a question that takes no work. Raises only `Shortage`."""
         return True
+
+    @property
+    def saves_prompts(self) -> bool:
+        """True if `save_prompts` is expected to keep its prompt cache for its next run."""
+        return False
+
+    async def save_prompts(self) -> None:  # noqa: B027 (optional)
+        """Only when idle, and just before `stop`. Takes a bounded time, and never raises."""
 
     async def sleep(self) -> None:
         """Give back most device memory and stay alive. Only when idle, and if `can_sleep`."""

@@ -28,6 +28,7 @@ from engines.llamacpp.convert import as_gguf, lora_as_gguf, require_same_vectors
 from engines.llamacpp.devices import confine
 from engines.llamacpp.encoder_limits import require_exact
 from engines.llamacpp.instance import NEUTRAL_SAMPLING, LlamaCppInstance
+from engines.llamacpp.saved_slots import offer_folder
 from engines.llamacpp.startup_log import read_startup_log
 from engines.messages import Generation
 from engines.model_info import Format, ModelInfo
@@ -135,6 +136,17 @@ class LlamaCpp(Engine):
         )
 
     async def start(self, launch: Launch) -> Instance:
+        instance = await self._start_seeing(launch)
+        try:
+            if not isinstance(instance, LlamaCppInstance) or await instance.restore_prompts():
+                return instance
+        except BaseException:
+            await instance.stop()
+            raise
+        await instance.stop()
+        return await self._start_seeing(launch)
+
+    async def _start_seeing(self, launch: Launch) -> Instance:
         try:
             return await self._start_best_build(launch)
         except StartFailed as error:
@@ -224,6 +236,7 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
     env |= await projector.encode_with_blas(program, line, launch)
     if drafts_alone:
         env[_DRAFT_ALONE] = "1"
+    keeps_prompts = not encoder and await offer_folder(line, launch, program)
     key = None
     if ".sock" in help_text or not help_text:
         line.require("--host", "{socket}")
@@ -249,6 +262,8 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
         )
         if info.task is Task.CHAT:
             await instance.test_continuation()
+        if keeps_prompts:
+            instance.keep_prompts(launch)
         if "shared_cache" in fit.options:
             await instance.share_cache(int(fit.options["total_context"]))
         return instance

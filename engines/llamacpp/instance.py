@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, structs
 
-from engines.base import Loaded
+from engines.base import Launch, Loaded
 from engines.constraints.compiler import as_gbnf, as_plain_schema
 from engines.constraints.tools import bare_tools, compilable_tools
 from engines.errors import ContextOverflow, EngineError, Fault, Refused, Unenforceable
@@ -24,6 +24,7 @@ from engines.http.failures import if_routed
 from engines.llamacpp import vocabulary
 from engines.llamacpp.parsers import LlamaCppParser, StoppingParser
 from engines.llamacpp.preamble import Preamble, PreambleFinder, tokenize
+from engines.llamacpp.saved_slots import SavedSlots
 from engines.llamacpp.shared_cache import SharedCache
 from engines.messages import (
     Constraint,
@@ -79,6 +80,7 @@ class LlamaCppInstance(ServerInstance):
         self._may_sleep = may_sleep
         self._has_logprobs = has_logprobs
         self._shared_cache: SharedCache | None = None
+        self._saved_slots: SavedSlots | None = None
         self._preambles = PreambleFinder(self.client, model, self._prompt)
 
     async def test_continuation(self) -> None:
@@ -94,6 +96,22 @@ class LlamaCppInstance(ServerInstance):
             continues_text=self.can_continue,
             continues_reasoning=await self._continues(Generation("chat", _COUNT, reasoning="So")),
         )
+
+    def keep_prompts(self, launch: Launch) -> None:
+        """Call this if the server was given the folder of `launch.saved_prompts`."""
+        self._saved_slots = SavedSlots(self.client, launch, self._prompt)
+
+    @property
+    def saves_prompts(self) -> bool:
+        return self._saved_slots is not None and not self._saved_slots.history.stops_to_skip
+
+    async def save_prompts(self) -> None:
+        if self._saved_slots:
+            await self._saved_slots.save()
+
+    async def restore_prompts(self) -> bool:
+        """False if the server has hung or died of it."""
+        return self._saved_slots is None or await self._saved_slots.restore()
 
     def generate(self, request: Generation) -> Events:
         if self._shared_cache:
@@ -134,9 +152,11 @@ class LlamaCppInstance(ServerInstance):
         return body
 
     def parser(self, request: Generation) -> StreamParser:
-        if stops := request.body.get("stop"):
-            return StoppingParser(alternatives_wanted(request), stops)
-        return LlamaCppParser(alternatives_wanted(request))
+        alternatives, stops = alternatives_wanted(request), request.body.get("stop")
+        parser = StoppingParser(alternatives, stops) if stops else LlamaCppParser(alternatives)
+        if self._saved_slots:
+            self._saved_slots.history.remember(request, parser)
+        return parser
 
     async def constraint_fields(self, request: Generation, wanted: Constraint) -> dict[str, Any]:
         grammar = await compute(as_gbnf, wanted)

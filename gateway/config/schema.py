@@ -151,6 +151,8 @@ class Limits(Section):
     """Total size of the responses kept for `previous_response_id`. 0 keeps none."""
     max_stored_age: Timeout = 86400.0
     """How long a response is kept after its last use."""
+    max_saved_prompt_bytes: Size = 8 * 2**30
+    """Disk for the prompt caches of engines that have been swapped out. 0 saves none."""
     client_timeout: Timeout = 30.0
     """How long a client may take to send a request, or go without reading its answer."""
     start_timeout: Timeout = 600.0

@@ -107,6 +107,7 @@ def launch_of(replica: Replica, fit: Fit, config: Config) -> Launch:
     """Everything but the files, whose paths only the machine that runs it knows."""
     keys = {each.key for each in config.server.api_keys}
     keys |= {spec.api_key for spec, _ in specs_of(config) if spec.api_key}
+    saves = config.limits.max_saved_prompt_bytes and not any(device.node for device in fit.devices)
     return Launch(
         spec=replica.spec,
         info=replica.resolved.info,
@@ -115,6 +116,7 @@ def launch_of(replica: Replica, fit: Fit, config: Config) -> Launch:
         log_file=replica.log_file,
         timeout_seconds=config.limits.start_timeout,
         withheld=frozenset(name for name, value in os.environ.items() if value in keys),
+        saved_prompts=replica.saved_prompts if saves else None,
     )
 
 

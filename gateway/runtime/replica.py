@@ -12,6 +12,7 @@ from engines.base import Instance
 from engines.fit import Fit
 from engines.folders import state_dir
 from engines.messages import EngineMetrics
+from engines.saved_prompts import SavedPrompts
 from engines.spec import Feature, Spec, Task
 from gateway.config.schema import VariantConfig
 from gateway.memory.variant import ResolvedVariant
@@ -69,6 +70,7 @@ class Replica:
     activity: Activity | None = None
     """Of the supervisor's command that is under way."""
     output_tokens: int = 0
+    saved_prompts: SavedPrompts | None = None
     has_started: bool = False
     forerunners: Sequence["Replica"] = ()
     """Those that a reload has put it in place of, until its own settings are known to work."""

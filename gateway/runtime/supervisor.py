@@ -9,6 +9,7 @@ from time import monotonic
 from engines import activity
 from engines.errors import EngineError, Fault, OutOfMemory, Shortage, StartFailed
 from engines.own_trouble import as_shortage, fair_timeout
+from engines.saved_prompts import PromptStore
 from gateway.runtime.backend import Backend
 from gateway.runtime.dispatcher import Dispatcher, EngineCommand
 from gateway.runtime.events import Change, EventBus
@@ -84,9 +85,12 @@ class Supervisor:
         self._registry = registry
         self._tasks = Tasks()
         self._work: dict[Replica, _Work] = {}
+        self._prompts = PromptStore(lambda: registry.config.limits.max_saved_prompt_bytes)
 
     async def take_commands(self) -> None:
+        self._tasks.spawn(in_thread(self._prompts.remove_abandoned))
         self._tasks.every(POLL_SECONDS, self._watch_activity)
+        self._tasks.every(POLL_SECONDS, self._tidy_prompts)
         while True:
             replica, command = await self._dispatcher.commands.get()
             if not isinstance(command, Abort):
@@ -99,6 +103,7 @@ class Supervisor:
         """Stop every engine, ready or not. Cancel `take_commands` first, or more could start."""
         await self._tasks.cancel()
         await asyncio.gather(*map(self._stop_engine, self._dispatcher.replicas.values()))
+        await in_thread(self._prompts.close)
 
     def _begin(self, replica: Replica, command: EngineCommand) -> _Work:
         fit = command.fit if isinstance(command, Start) else replica.run and replica.run.fit
@@ -169,12 +174,18 @@ class Supervisor:
             ):
                 work.end(f"It showed no sign of loading for {seconds:.0f} s.")
 
+    async def _tidy_prompts(self) -> None:
+        """A reload may have removed a replica, or lowered the limit."""
+        replicas = self._dispatcher.replicas.values()
+        await self._prompts.keep_only({replica.saved_prompts for replica in replicas})
+
     async def _start(self, replica: Replica, command: Start) -> list[Effect]:
         if not await self._registry.confirm(replica):
             return await self._abandon(replica)
         self._publish(replica, "starting", command.reason)
         began = monotonic()
         before = await self._memory.read()
+        replica.saved_prompts = self._prompts.share_for(replica.saved_prompts)
         instance = await self._backend.start(replica, command.fit, self._registry.config)
         run = replica.run = EngineRun(instance, command.fit, StallDetector())
         if not await self._registry.confirm(replica):  # They may have changed as it loaded them.
@@ -189,6 +200,7 @@ class Supervisor:
         if instance.can_sleep:
             self._dispatcher.apply(self._scheduler.can_sleep(replica.id, monotonic()))
         self._registry.started(replica)
+        self._scheduler.saves_prompts(replica.id, instance.saves_prompts)
         self._tasks.spawn(self._health.watch_exit(replica, run))
         return self._scheduler.started(
             replica.id, run.measured, instance.loaded.context, monotonic()
@@ -204,6 +216,11 @@ class Supervisor:
         began = monotonic()
         # An engine that died may have freed its memory already, so there is nothing to wait for.
         held = replica.run.measured if replica.run and not replica.run.lost.is_set() else {}
+        if (run := replica.run) and command.may_return and not run.lost.is_set():
+            run.ending = True
+            await run.instance.save_prompts()
+        kept = replica.saved_prompts is not None and bool(replica.saved_prompts.files)
+        self._scheduler.saves_prompts(replica.id, kept)
         before = await self._memory.read()
         await self._stop_engine(replica)
         await self._memory.wait_until_freed(held, before)

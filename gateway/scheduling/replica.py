@@ -197,7 +197,7 @@ class ReplicaState:
             self._move(Transition.SLEEP, now, stop.reason.text)
             return Sleep(self.id, stop.reason)
         self._move(Transition.STOP, now, stop.reason.text)
-        return Stop(self.id, stop.reason)
+        return Stop(self.id, stop.reason, may_return=not self.retired)
 
     def abort(self, stop: StopRequest) -> Abort:
         self.aborted = stop

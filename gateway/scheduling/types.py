@@ -216,6 +216,8 @@ class Stop(Struct, frozen=True):
 
     replica: ReplicaId
     reason: Reason
+    may_return: bool = False
+    """It is healthy and still configured, so its prompt cache is worth saving."""
 
 
 class Sleep(Struct, frozen=True):
