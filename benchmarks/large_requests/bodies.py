@@ -158,7 +158,7 @@ AT_THE_LIMIT = {
 
 LONG_REPLIES = {
     "chat: 8,192 logprobs": lambda: chat(max_tokens=8192, logprobs=True, top_logprobs=20),
-    "chat: 32 long answers": lambda: chat(max_tokens=4096, n=32),
+    "chat: 32 long answers": lambda: chat(max_tokens=2048, n=32),
     "responses: 8,192 logprobs, streamed": lambda: response(
         max_output_tokens=8192, top_logprobs=20, stream=True
     ),

@@ -1,9 +1,10 @@
-"""A simulated llama-server that takes a request of any size, and answers at once.
+"""A simulated llama-server that takes a request of any size, and reads it in no time.
 
 It has the routes that the adapter asks about a vocabulary and a template, so that the gateway does
 all that it would for a real one. Its vectors have 4,096 dimensions.
 """
 
+import asyncio
 import random
 import sys
 
@@ -13,6 +14,7 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 
 DIMENSIONS = 4096
+STEP_TOKENS, STEP_SECONDS = 8, 0.008  # for each answer, which is faster than any engine writes
 CONTROL_TOKEN = "<|im_end|>"
 
 _random = random.Random(0)
@@ -46,8 +48,13 @@ async def generate(request):
     usage = {"prompt_tokens": 1, "completion_tokens": body.max_tokens}
     last = {"choices": [{"delta": {}, "finish_reason": "length"}], "usage": usage}
     token = b"data: %b\n\n" % encode({"choices": [choice]})
-    events = token * body.max_tokens + b"data: %b\n\ndata: [DONE]\n\n" % encode(last)
-    return web.Response(body=events, content_type="text/event-stream")
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    for left in range(body.max_tokens, 0, -STEP_TOKENS):
+        await response.write(token * min(left, STEP_TOKENS))
+        await asyncio.sleep(STEP_SECONDS)
+    await response.write_eof(b"data: %b\n\ndata: [DONE]\n\n" % encode(last))
+    return response
 
 
 async def embed(request):

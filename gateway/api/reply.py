@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from starlette.types import Receive, Send
 
 from engines.messages import Delta, Finish, Generation, Logprob, ToolCallDelta
-from engines.offload import LARGE_BYTES, large_bytes, offload
+from engines.offload import large_bytes, offload
 from engines.spec import Feature
 from gateway.api import headers
 from gateway.api.errors import for_client
@@ -25,6 +25,7 @@ KEEP_ALIVE_SECONDS = 10.0  # Well under the 60 s after which nginx and most prox
 
 _PIECE_BYTES = 2**20
 _LONG_ANSWER_TOKENS = 512  # With 20 alternatives each, these take 20 ms to write out.
+_MOST_TOKEN_BYTES = 1500
 _JSON_HEADER = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
@@ -256,9 +257,8 @@ async def _send_whole(
     def write() -> Struct:
         return reply.whole([(_joined(deltas), finish) for _, deltas, finish in results])
 
-    if sum([len(deltas) for _, deltas, _ in results]) > _LONG_ANSWER_TOKENS:
-        large_bytes.set(large_bytes.get() or LARGE_BYTES)
-    whole = await offload(write) if large_bytes.get() else write()
+    tokens = sum([len(deltas) for _, deltas, _ in results])
+    whole = await offload(write) if _is_large_after(tokens) else write()
     if reply.next_round:
         await _send_whole(runtime, reply.next_round, reply, responder)
     else:
@@ -284,7 +284,7 @@ async def _send_stream(
         reply.variant = variant
         if several:
             await stream.flush(reply.finish(index, finish))
-        elif large or (finish.usage and finish.usage.completion_tokens > _LONG_ANSWER_TOKENS):
+        elif _is_large_after(finish.usage.completion_tokens if finish.usage else 0):
             stream.buffer(await offload(reply.finish, index, finish))  # It may repeat everything.
         else:  # A lone answer's end shares a write with the end of the reply.
             stream.buffer(reply.finish(index, finish))
@@ -312,6 +312,13 @@ async def _send_stream(
                 raise
             ending = reply.fail(for_client(error, translation.answers[0][0].id))
         await stream.flush(ending, last=True)
+
+
+def _is_large_after(tokens: int) -> bool:
+    """A long answer makes a request large, as a long body does."""
+    if tokens > _LONG_ANSWER_TOKENS:
+        large_bytes.set(large_bytes.get() + tokens * _MOST_TOKEN_BYTES)
+    return large_bytes.get() > 0
 
 
 async def _each_answer(

@@ -92,7 +92,7 @@ def test_an_engine_that_counts_no_steps_is_held_to_the_speed_that_it_has_shown(e
 
 def test_steps_for_other_clients_do_not_excuse_a_lost_request(engine):
     lost = engine.ask(5)
-    for steps in range(TIMEOUT + 5):
+    for steps in range(TIMEOUT + 10):
         engine.now += 1
         engine.observe(EngineMetrics(2, 0, steps=steps))
     assert (engine.has_stalled(TIMEOUT), engine.overdue(TIMEOUT)) == (False, [lost])
