@@ -11,7 +11,7 @@ from gateway.scheduling.eligibility import Need
 from gateway.scheduling.latency_model import Work
 from gateway.scheduling.queue import Ticket
 from gateway.scheduling.replica import ReplicaState
-from gateway.scheduling.types import Request, Role, Sample
+from gateway.scheduling.types import Priority, Request, Role, Sample
 
 if TYPE_CHECKING:
     from gateway.scheduling.model import ModelState
@@ -75,6 +75,19 @@ def can_move(ticket: Ticket, target: ReplicaState, now: float) -> bool:
     if not ticket.pausable or ticket.request.begins_again or protected_seconds(ticket, now):
         return False
     return target.id not in ticket.need.avoid and can_serve(target, need_after_pause(ticket))
+
+
+def is_lasting_batch(request: Request) -> bool:
+    """True of a low-priority answer that would keep its slot, whoever else wanted it."""
+    return request.priority is Priority.LOW and not request.pausable and request.max_tokens != 1
+
+
+def must_leave_slot(model: ModelState, ticket: Ticket, replica: ReplicaState) -> bool:
+    """Such answers do not get all of a replica's slots, so that an urgent request finds one."""
+    if not is_lasting_batch(ticket.request):
+        return False
+    alike = (each for each in model.running.values() if is_lasting_batch(each.request))
+    return 0 < replica.forecast.slots - 1 <= sum(replica_of(each) is replica for each in alike)
 
 
 def need_after_pause(ticket: Ticket, *, begun: bool = True) -> Need:

@@ -16,6 +16,7 @@ from gateway.scheduling.types import (
     Dispatch,
     Forget,
     MemoryReading,
+    Pause,
     Prepare,
     Prior,
     Priority,
@@ -86,6 +87,7 @@ class Machine(RuleBasedStateMachine):
         self.others, self.others_read = dict.fromkeys(CARDS, 0), dict.fromkeys(CARDS, 0)
         self.fits, self.held, self.orders, self.serving = {}, {}, {}, set()
         self.waiting, self.running, self.rejected, self.ordered_at = {}, {}, {}, {}
+        self.requests, self.pausing, self.paused_on, self.unpausable = {}, set(), {}, set()
         self.read()
         self.add(KINDS)
         self.answer_all()
@@ -120,6 +122,14 @@ class Machine(RuleBasedStateMachine):
                 case Reject(id, error):
                     del self.waiting[id]
                     self.rejected[id] = error
+                    if error.code in (Code.QUEUE_TIMEOUT, Code.QUEUE_FULL):
+                        assert id not in self.paused_on, "a paused answer was refused a slot"
+                    if error.code is Code.QUEUE_TIMEOUT:
+                        assert self.requests[id].priority is not Priority.LOW
+                case Pause(id):
+                    assert id in self.running and self.requests[id].pausable
+                    assert id not in self.pausing | self.unpausable
+                    self.pausing.add(id)
                 case Forget(id):
                     assert id in self.retired and id not in self.held and id not in self.orders
                     del self.kinds[id]
@@ -135,6 +145,7 @@ class Machine(RuleBasedStateMachine):
         assert list(self.running.values()).count(id) < self.fits[id].slots
         assert kind["model"] == request.model and request.pin in (None, kind["name"])
         assert request.needs <= kind.get("features", frozenset())
+        assert not request.seeded or self.paused_on.get(request.id) in (None, kind["name"])
         assert request.min_context <= self.fits[id].context
 
     def check_order(self, order, id, urgent):
@@ -168,15 +179,28 @@ class Machine(RuleBasedStateMachine):
                 {"side_task": True},
                 {"conversation": 7},
                 {"priority": Priority.LOW, "client": "other"},
+                {"priority": Priority.HIGH},
                 {"avoid": frozenset({0}), "retry": True},
+                {"seeded": True, "begins_again": True},
             ]
         ),
+        pausable=st.sampled_from([True, True, False]),
     )
-    def arrive(self, model, many, twist):
+    def arrive(self, model, many, twist, pausable):
         for _ in range(many):
-            request = Request(id=next(self.ids), model=model, prompt_tokens=100, **twist)
-            self.waiting[request.id] = request
+            id = next(self.ids)
+            request = Request(id=id, model=model, prompt_tokens=100, pausable=pausable, **twist)
+            self.waiting[id] = self.requests[id] = request
             self.apply(self.scheduler.submit(request, self.now))
+
+    @rule(first=st.sampled_from("abc"), second=st.sampled_from("abc"), pausable=st.booleans())
+    def contend(self, first, second, pausable):
+        """Chance alone seldom has an answer run for long while another request waits."""
+        for model, many, priority in ((first, 2, Priority.LOW), (second, 1, Priority.HIGH)):
+            self.arrive(model, many, {"priority": priority}, pausable)
+            self.arrive(first, 1, {}, pausable=True)
+            self.answer_all()
+            self.wait(30)
 
     @precondition(lambda self: self.waiting)
     @rule(number=picks)
@@ -188,6 +212,7 @@ class Machine(RuleBasedStateMachine):
     @rule(number=picks, tokens=st.sampled_from([0, 1, 300]), seconds=st.floats(1e-6, 1e4))
     def finish(self, number, tokens=100, seconds=1.0):
         del self.running[id := pick(self.running, number)]
+        self.pausing.discard(id)
         sample = Sample(
             prompt_tokens=number,
             cached_tokens=number // 2,
@@ -196,6 +221,21 @@ class Machine(RuleBasedStateMachine):
             total_seconds=seconds,
         )
         self.apply(self.scheduler.release(id, sample, self.now))
+
+    @precondition(lambda self: self.pausing)
+    @rule(number=picks, outcome=st.sampled_from([0, 50, 50, "begins again", "cannot"]))
+    def pause(self, number, outcome):
+        """A number is how many tokens it had written."""
+        self.pausing.remove(id := pick(self.pausing, number))
+        if isinstance(outcome, str):
+            self.unpausable |= {id} if outcome == "cannot" else set()
+            self.scheduler.cannot_continue(id, begins_again=outcome != "cannot")
+            return
+        self.paused_on[id] = self.kinds[self.running.pop(id)]["name"]
+        self.waiting[id] = self.requests[id]
+        times = {"first_token_seconds": 0.1, "total_seconds": 0}
+        sample = Sample(prompt_tokens=100, cached_tokens=0, output_tokens=outcome, **times)
+        self.apply(self.scheduler.paused(id, sample if outcome else None, self.now))
 
     @precondition(lambda self: self.orders)
     @rule(number=picks, outcome=st.sampled_from(["ok", "ok", "failed", "out of memory"]))
@@ -280,6 +320,8 @@ class Machine(RuleBasedStateMachine):
         for id in self.kinds:
             assert self.scheduler.view(id).running == list(self.running.values()).count(id)
         assert sum(map(self.scheduler.queued, "abc")) == len(self.waiting)
+        paused = self.waiting.keys() & self.paused_on
+        assert sum(map(self.scheduler.queued_paused, "abc")) == len(paused)
         for name, total in CARDS.items():
             assert self.used(name) <= self.scheduler.device_view(name).promised_bytes <= total
 
