@@ -24,8 +24,8 @@ from gateway.runtime.tasks import Tasks, in_thread
 # Polling needs nothing of the file system, so it works over NFS and in containers too.
 POLL_SECONDS = 1.0
 LONGEST_POLL_SECONDS = 30.0
-STATS_PER_SECOND = 500
-"""A large library is polled less often. This many cost under 1% of a core."""
+STATS_PER_SECOND = 250
+"""A large library is polled less often. This many cost a few thousandths of a core."""
 REFRESH_SECONDS = 3.0
 """The longest that a request for an unknown name waits for a look at the library."""
 SHOWN_SECONDS = 300.0
