@@ -85,7 +85,7 @@ def _show_example(runtime: Runtime, url: str) -> None:
     count = f", with {len(usable)} models" if len(usable) > 1 else ""
     key = ' -H "Authorization: Bearer $KEY"' if runtime.config.server.api_keys else ""
     print(
-        f"\nReady{count}. The status page is at {url}/ and the API at {url}/v1. Try:\n\n"
+        f"\nReady{count}. The console is at {url}/ and the API at {url}/v1. Try:\n\n"
         f"  curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}\n",
         file=sys.stderr,

@@ -52,7 +52,7 @@ BACKFILL = Reason(Why.BACKFILL, "its engine has to finish a long answer anyway")
 
 
 def preempt(state: SchedulerState, now: float) -> None:
-    for model in state.models.values():
+    for model in state.in_use.values():
         if not model.running:
             continue
         for replica in model.replicas:

@@ -43,7 +43,7 @@ SIZED_FOR_REQUESTS = 64
 
 def reconcile(state: SchedulerState, now: float) -> None:
     _drain_replaced(state, now)
-    for model in state.models.values():
+    for model in state.in_use.values():
         _request_starts(state, model, now)
     _cancel_needless_evictions(state, now)
     _stop_drained(state, now)
@@ -53,7 +53,7 @@ def reconcile(state: SchedulerState, now: float) -> None:
     claimed: set[str] = set()
     for replica, start in sorted(pending, key=lambda item: _waiting_since(state, *item)):
         claimed |= _advance(state, replica, start, claimed, now)
-    for model in state.models.values():
+    for model in state.in_use.values():
         _start_kept_warm(state, model, claimed, now)
     _stop_drained(state, now)
 
@@ -269,7 +269,7 @@ def _successor(state: SchedulerState, replica: ReplicaState) -> ReplicaState | N
 def expire_timers(state: SchedulerState, now: float) -> bool:
     """End back-offs, notice overdue effects, and unload idle replicas. True if any changed."""
     changed = False
-    for replica in state.replicas.values():
+    for replica in state.replicas_in_use():
         if replica.state is State.FAILED and now >= replica.backoff.retry_at:
             quiet_seconds = now - state.models[replica.model].demand.quiet_since
             replica.end_backoff(now, restart=quiet_seconds <= RETRY_WHILE_USED_SECONDS)

@@ -86,6 +86,7 @@ class Scheduler:
     def reinstate(self, ids: Sequence[ReplicaId], now: float) -> None:
         """Undo `retire`, for replicas not yet forgotten. Retire their successors next."""
         for id in ids:
+            self._state.use(self._replicas[id].model)
             self._replicas[id].reinstate(now)
 
     def abort_hung(self, now: float) -> list[Effect]:
@@ -101,6 +102,7 @@ class Scheduler:
             replica.cancel_stop(now)
             return []
         self.evictions(id, now)  # It raises if the replica cannot start.
+        self._state.use(replica.model)
         replica.load(_admin_start(now), now)
         return self._reconcile(now)
 
@@ -116,6 +118,7 @@ class Scheduler:
     # Requests. These two run for every request, and seldom need to reconcile.
 
     def submit(self, request: Request, now: float) -> list[Effect]:
+        self._state.use(request.model)
         effects = self._reconcile(now) if self._admission.admit(request, now) else []
         self._admission.enforce_limits(request, now)
         return effects + self._take_effects()
@@ -210,17 +213,18 @@ class Scheduler:
     def tick(self, now: float) -> list[Effect]:
         period = EVALUATE_EVERY_SECONDS
         seconds, self._ticked_at = min(now - self._ticked_at, period), now
-        for model in self._models.values():
+        for model in self._state.in_use.values():
             if model.active:
                 model.tick(seconds, now)
         self._admission.expire(now)
         due = expire_timers(self._state, now)
         if evaluating := now - self._evaluated_at >= period:
             seconds, self._evaluated_at = min(now - self._evaluated_at, 2 * period), now
-            for switcher, scaler in self._planners.values():
+            self._state.set_aside_resting()
+            for switcher, scaler in map(self._planners.__getitem__, self._state.in_use.values()):
                 switcher.evaluate(seconds, now)
                 scaler.evaluate(now)
-        for replica in self._replicas.values():
+        for replica in self._state.replicas_in_use():
             if replica.pending_start:
                 # A new start may only be waiting for a replica to count as idle, which is soon.
                 due |= evaluating or now - replica.pending_start.since < period

@@ -7,7 +7,7 @@ from gateway.scheduling.ledger import Ledger
 from gateway.scheduling.load import ShareClock
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.replica import ReplicaState
-from gateway.scheduling.types import Effect, Forget, QueueLimits, ReplicaId, ReplicaSpec
+from gateway.scheduling.types import Effect, Forget, QueueLimits, ReplicaId, ReplicaSpec, State
 
 
 class SchedulerState:
@@ -15,6 +15,8 @@ class SchedulerState:
         self.limits = limits
         self.replicas: dict[ReplicaId, ReplicaState] = {}
         self.models: dict[str, ModelState] = {}
+        self.in_use: dict[str, ModelState] = {}
+        """The models that time can change. Most of a library is at rest, and costs nothing."""
         self.ledger = Ledger(self.replicas.values())
         self.effects: list[Effect] = []
         self.last_start_at = -math.inf
@@ -26,6 +28,20 @@ class SchedulerState:
         replica = self.replicas[spec.id] = ReplicaState(spec, model.demand.typical, model.changed)
         model.set_replicas([*model.replicas, replica])
         self.refit(replica)
+        self.use(spec.model)
+
+    def use(self, name: str) -> None:
+        """Comes before anything that could start one of the model's replicas, or queue for it."""
+        if name not in self.in_use and name in self.models:
+            self.in_use[name] = self.models[name]
+
+    def set_aside_resting(self) -> None:
+        for model in list(self.in_use.values()):
+            if not (model.active or model.running) and all(map(_is_resting, model.replicas)):
+                del self.in_use[model.name]
+
+    def replicas_in_use(self) -> list[ReplicaState]:
+        return [replica for model in self.in_use.values() for replica in model.replicas]
 
     def remove(self, replica: ReplicaState) -> None:
         del self.replicas[replica.id]
@@ -33,6 +49,7 @@ class SchedulerState:
         model.set_replicas([other for other in model.replicas if other is not replica])
         if not model.replicas:
             del self.models[replica.model]
+            self.in_use.pop(replica.model, None)
         self.effects.append(Forget(replica.id))
 
     def refit(self, replica: ReplicaState) -> None:
@@ -75,3 +92,8 @@ class SchedulerState:
         room = self.ledger.limits(with_returning=True)
         if was_starting and not (out_of_memory and fit and replica.shrink(fit, room)):
             replica.give_up(cause, now)
+
+
+def _is_resting(replica: ReplicaState) -> bool:
+    is_down = replica.state in (State.STOPPED, State.UNAVAILABLE)
+    return is_down and not (replica.pending_start or replica.keep_warm)
