@@ -130,7 +130,7 @@ def undeclared(raw: RawRequest, request: OllamaRequest) -> dict[str, Raw]:
 
 def ignore(responder: Responder, names: Collection[str]) -> None:
     if names:
-        responder.send = naming_ignored(responder.send, names, None)
+        responder.send = naming_ignored(responder.send, list(names), None)
 
 
 def read_settings(raw: RawRequest, request: AnswerRequest, responder: Responder) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def read_settings(raw: RawRequest, request: AnswerRequest, responder: Responder)
         ignore(responder, ["top_logprobs"])
     ignore(responder, unknown)
     if for_engines:
-        responder.send = naming_ignored(responder.send, for_engines, raw.config)
+        responder.send = naming_ignored(responder.send, list(for_engines), raw.config)
     return {
         **_defaults(raw.model.defaults),
         **for_engines,
