@@ -45,7 +45,7 @@ def with_checked_defaults(config: Config) -> Config:
             mistakes.append(Mistake((*place, "defaults", error.param or ""), _problem(error)))
             return section
         for key, value in defaults.items():
-            at = (*place, "defaults", *_place_of(written.get(key, key), section.defaults))
+            at: KeyPath = (*place, "defaults", *_place_of(written.get(key, key), section.defaults))
             problems = _problems(model, key, value, written)
             mistakes.extend(Mistake(at + path, problem) for path, problem in problems)
         return section.model_copy(update={"defaults": defaults})

@@ -19,6 +19,7 @@ PYTHON_PACKAGES = {
         "langchain-ollama==1.2.0",
     ],
     "agents_sdk": ["openai-agents==0.30.0"],
+    "lm_eval": ["lm-eval[api]==0.4.13", "transformers==5.27.1"],
 }
 AI_SDK = ["ai@7.1.5", "@ai-sdk/openai@4.0.133", "@ai-sdk/anthropic@4.0.119", "zod@4.6.7"]
 NODE = "nodejs=26"  # The AI SDK needs a newer one than many machines have.
@@ -37,6 +38,7 @@ def run(framework, gateway_url, folder, *args):
             "OLLAMA_HOST": gateway_url,
             **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "-"),
             "OPENAI_AGENTS_DISABLE_TRACING": "1",
+            "HF_HUB_OFFLINE": "1",
             **dict.fromkeys(("http_proxy", "https_proxy"), nowhere),
             "no_proxy": "127.0.0.1",
             "NODE_USE_ENV_PROXY": "1",
