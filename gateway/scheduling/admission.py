@@ -60,7 +60,7 @@ class Admission:
         ticket = self._tickets.get(request.id)
         if ticket is None or ticket.slot or request.retry:
             return
-        models, limits = self._state.models, self._state.limits
+        models, limits = self._state.in_use, self._state.limits
         while request.id in self._tickets:
             flows = [flow for model in models.values() for flow in model.queue.flows.values()]
             too_many_bytes = f"{limits.max_queued_bytes} bytes may wait (`limits.max_queued_bytes`)"
@@ -105,7 +105,7 @@ class Admission:
     def review(self, now: float) -> None:
         """After replicas have changed: dispatch what now can go, and reject what never will."""
         max_wait = self._state.limits.max_wait_seconds
-        for model in self._state.models.values():
+        for model in self._state.in_use.values():
             model.refresh()
             model.serve(now)
             for need, waiting in list(model.queue.by_need.items()):
@@ -137,7 +137,7 @@ class Admission:
 
     def expire(self, now: float) -> None:
         max_wait = self._state.limits.max_wait_seconds
-        for model in self._state.models.values():
+        for model in self._state.in_use.values():
             for waiting in list(model.queue.by_need.values()):
                 while (ticket := waiting.next_to_expire()) and now - ticket.arrived_at >= max_wait:
                     states = dict.fromkeys(f"{r.name} is {r.state}" for r in model.replicas)
