@@ -77,16 +77,16 @@ def can_move(ticket: Ticket, target: ReplicaState, now: float) -> bool:
     return target.id not in ticket.need.avoid and can_serve(target, need_after_pause(ticket))
 
 
-def is_lasting_batch(request: Request) -> bool:
+def _is_lasting_batch(request: Request) -> bool:
     """True of a low-priority answer that would keep its slot, whoever else wanted it."""
     return request.priority is Priority.LOW and not request.pausable and request.max_tokens != 1
 
 
 def must_leave_slot(model: ModelState, ticket: Ticket, replica: ReplicaState) -> bool:
     """Such answers do not get all of a replica's slots, so that an urgent request finds one."""
-    if not is_lasting_batch(ticket.request):
+    if not _is_lasting_batch(ticket.request):
         return False
-    alike = (each for each in model.running.values() if is_lasting_batch(each.request))
+    alike = (each for each in model.running.values() if _is_lasting_batch(each.request))
     return 0 < replica.forecast.slots - 1 <= sum(replica_of(each) is replica for each in alike)
 
 

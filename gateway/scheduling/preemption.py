@@ -15,7 +15,7 @@ from gateway.scheduling.lifecycle import STARTABLE, Trigger
 from gateway.scheduling.pausing import (
     answer_seconds,
     can_serve,
-    is_lasting_batch,
+    must_leave_slot,
     need_after_pause,
     protected_seconds,
     remaining_seconds,
@@ -191,7 +191,7 @@ def _free_slots(model: ModelState, now: float) -> None:
         for ticket in islice(flow.tickets.values(), len(model.running)):
             if ticket.need in in_vain or now - ticket.preempted_at < PREEMPT_AGAIN_SECONDS:
                 continue
-            if _is_behind_a_batch(model, ticket):
+            if _is_behind_a_batch(model, ticket, now):
                 model.queue.promote(ticket)
             if (victim := _victim_for(model, ticket, now)) is None:
                 in_vain.add(ticket.need)
@@ -201,9 +201,11 @@ def _free_slots(model: ModelState, now: float) -> None:
             model.pause(victim, URGENT)
 
 
-def _is_behind_a_batch(model: ModelState, ticket: Ticket) -> bool:
-    """True if the next turn is that of a request that may have to leave the last slot free."""
-    return is_lasting_batch(model.queue.by_need[ticket.need].head()[2].request)
+def _is_behind_a_batch(model: ModelState, ticket: Ticket, now: float) -> bool:
+    """True if the next turn is that of a request that has to leave the last slot free."""
+    options, head = model.options(ticket.need, now), model.queue.by_need[ticket.need].head()[2]
+    gears = options.gears if isinstance(options, RouteOptions) else ()
+    return any(must_leave_slot(model, head, gear) for gear in gears)
 
 
 def _victim_for(model: ModelState, ticket: Ticket, now: float) -> Ticket | None:
