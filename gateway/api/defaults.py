@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -17,12 +17,10 @@ from gateway.api.rerank import RerankRequest
 from gateway.api.spellings import WRAPPERS, respell, synonym_of
 from gateway.api.validation import decode_leniently, with_no_limit
 from gateway.config.errors import ConfigError, KeyPath, Mistake
-from gateway.config.schema import Config, ModelConfig, Preset
+from gateway.config.schema import Config, ModelConfig
 from gateway.errors import GatewayError
 
 log = logging.getLogger(__name__)
-
-S = TypeVar("S", ModelConfig, Preset)
 
 # A model's task may not be known yet, so the fields of every task are allowed.
 _REQUESTS: tuple[type[Struct], ...] = (
@@ -38,25 +36,29 @@ def with_checked_defaults(config: Config) -> Config:
     """Gives every default its own name. One that could do nothing is a `ConfigError`."""
     mistakes: list[Mistake] = []
 
-    def checked(model: ModelConfig, section: S, *place: str) -> S:
+    def checked(model: ModelConfig, given: dict[str, Any], *place: str) -> dict[str, Any]:
+        """The change to make to the model or preset that has these defaults."""
         try:
-            defaults, written = _respelt(model, section.defaults)
+            defaults, written = _respelt(model, given)
         except GatewayError as error:
             mistakes.append(Mistake((*place, "defaults", error.param or ""), _problem(error)))
-            return section
+            return {}
         for key, value in defaults.items():
-            at: KeyPath = (*place, "defaults", *_place_of(written.get(key, key), section.defaults))
+            at: KeyPath = (*place, "defaults", *_place_of(written.get(key, key), given))
             problems = _problems(model, key, value, written)
             mistakes.extend(Mistake(at + path, problem) for path, problem in problems)
-        return section.model_copy(update={"defaults": defaults})
+        return {"defaults": defaults}
 
     models = {}
     for name, model in config.models.items():
         presets = {
-            key: checked(model, preset, "models", name, "presets", key)
+            key: preset.model_copy(
+                update=checked(model, preset.defaults, "models", name, "presets", key)
+            )
             for key, preset in model.presets.items()
         }
-        models[name] = checked(model, model, "models", name).model_copy(update={"presets": presets})
+        change = checked(model, model.defaults, "models", name) | {"presets": presets}
+        models[name] = model.model_copy(update=change)
     if mistakes:
         raise ConfigError.listing(mistakes, config.origin.name, config.origin.lines)
     return config.model_copy(update={"models": models})

@@ -80,11 +80,12 @@ def streamed(client, path, **body):
 
 @pytest.mark.parametrize("indent", [0, 12])
 def test_infill_gives_what_llama_server_does_and_finds_its_model_unnamed(http, alone, indent):
-    ours, theirs = (post(each, "/infill", **EDITOR, n_indent=indent) for each in (http, alone))
+    asked = EDITOR | {"n_indent": indent, "n_predict": 24, "ignore_eos": True}
+    ours, theirs = (post(each, "/infill", **asked) for each in (http, alone))
     for name in ("content", "stop", "stop_type", "tokens_evaluated", "truncated"):
         assert ours[name] == theirs[name]
     assert ours["model"] == "coder" and ours["content"]
-    assert (ours["tokens_predicted"] < 12) is bool(indent)
+    assert (ours["tokens_predicted"] < 24) is bool(indent)
     assert ours.keys() <= theirs.keys() and ours["timings"].keys() <= theirs["timings"].keys()
 
 

@@ -39,9 +39,9 @@ async def prompt_of(markers, before, gap, context=4096, written=""):
             "completion", {"prompt": before, "max_tokens": 10}, written, infill=gap
         )
         filled, was_cut = await infiller.fill(request)
-    spell = byte_vocabulary(*markers).text_of
-    pieces = (spell(id) if id < 256 else f"({spell(id)})" for id in filled.body["prompt"])
-    return "".join(pieces).removeprefix("(<s>)"), was_cut
+    spell = byte_vocabulary(*markers).bytes_of
+    pieces = (spell(id) if id < 256 else b"(%b)" % spell(id) for id in filled.body["prompt"])
+    return b"".join(pieces).decode().removeprefix("(<s>)"), was_cut
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=range(len(FORMATS)))
