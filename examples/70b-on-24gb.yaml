@@ -11,12 +11,10 @@ models:
   llama3.3-70b:
     variants:
       quick:
-        engine: llamacpp
         weights: bartowski/Llama-3.3-70B-Instruct-GGUF:IQ2_XS
         context: 8192
         preload: true
       careful:
-        engine: llamacpp
         weights: bartowski/Llama-3.3-70B-Instruct-GGUF:Q4_K_M
         context: 8192
         role: pinned

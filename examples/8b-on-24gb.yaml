@@ -9,18 +9,15 @@ models:
   llama3-8b:
     variants:
       solo:
-        engine: exllamav2
         weights: turboderp/Llama-3-8B-Instruct-exl2@4.0bpw
         context: 8192
         slots: 2
         preload: true
       batch:
-        engine: vllm
         weights: casperhansen/llama-3-8b-instruct-awq
         context: 8192
         slots: 32
       lean:
-        engine: llamacpp
         weights: bartowski/Meta-Llama-3-8B-Instruct-GGUF:Q4_K_M
         context: 8192
         role: fallback

@@ -7,21 +7,16 @@ models:
   llama3-8b:
     variants:
       solo:
-        engine: exllamav2
         weights: turboderp/Llama-3-8B-Instruct-exl2@4.0bpw
         device: gpu0
         context: 8192
         preload: true
       batch:
-        engine: vllm
         weights: casperhansen/llama-3-8b-instruct-awq
         device: gpu1
         context: 8192
 
   llama3.3-70b:
-    variants:
-      split:
-        engine: llamacpp
-        weights: bartowski/Llama-3.3-70B-Instruct-GGUF:Q4_K_M
-        device: [gpu0, gpu1]
-        context: 8192
+    weights: bartowski/Llama-3.3-70B-Instruct-GGUF:Q4_K_M
+    device: [gpu0, gpu1]
+    context: 8192

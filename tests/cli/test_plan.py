@@ -167,7 +167,7 @@ def example(plan, weights, tmp_path, monkeypatch):
 
 
 def test_the_laptop_example_leaves_most_of_the_ram_free(example):
-    chat, embedder = example("laptop.yaml")
+    chat, embedder, _ = example("laptop.yaml")
     assert (chat["task"], embedder["task"]) == ("chat", "embedding")
     assert chat["device_bytes"] + embedder["device_bytes"] < 5 * GIB
 
