@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,18 +79,22 @@ def taken_by_another_client(path: Path) -> bool:
 
 
 def delete(path: Path) -> bool:
-    """Delete a conversion or a download. False, and it stays, if a snapshot still links to it."""
-    if path.is_dir() and not path.is_symlink():
+    """False, and it stays, unless it is a conversion or a download that no snapshot links to."""
+    if path.parent.name == "converted" and not path.is_symlink():
         unseal(path)
         shutil.rmtree(path)
         return True
     repo = _repo_of(path)
-    if repo and path.parent == repo / "blobs" and _links_to(path.resolve(), repo):
+    if not repo or (path.parent == repo / "blobs" and _links_to(path.resolve(), repo)):
         return False
     path.unlink(missing_ok=True)
-    if repo:
-        _tidy(repo)
     return True
+
+
+def tidy_after(deleted: Iterable[Path]) -> None:
+    for repo in filter(None, set(map(_repo_of, deleted))):
+        if not any(repo.glob("blobs/*.incomplete")):  # A download has made its folders already.
+            _tidy(repo)
 
 
 def _repo_of(path: Path) -> Path | None:

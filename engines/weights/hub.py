@@ -134,13 +134,13 @@ class HubWeights(Weights):
         file, store, entry = self.listing.files[name], self._store(name), self._snapshot / name
         locks = self._folder.parent / ".locks" / self._folder.name
         with locked(locks / f"{file.sha256 or fingerprint(name)}.lock", progress):
-            for folder in (store.parent, entry.parent):
-                folder.mkdir(parents=True, exist_ok=True)
+            store.parent.mkdir(parents=True, exist_ok=True)
             if _size(store) == file.size:
                 advance(file.size)
             else:
                 self._remote(name).download(store, advance)
             if not self.has(name):
+                entry.parent.mkdir(parents=True, exist_ok=True)
                 entry.unlink(missing_ok=True)
                 entry.symlink_to(os.path.relpath(store, entry.parent))
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # The hub answers in well under a second. Beyond this, it is better to say that it is unreachable.
-_ANSWER_SECONDS = 15
+ANSWER_SECONDS = 15
 _LISTED_REVISIONS = 30
 # The hub counts requests in windows of five minutes, so this outlasts two.
 _RATE_LIMIT_SECONDS = 630
@@ -83,7 +83,7 @@ def list_files(reference: Reference) -> tuple[str, dict[str, HubFile]]:
 
     api = HfApi(endpoint=endpoint())
     with explained(reference):
-        info = api.model_info(reference.repo, revision=reference.revision, timeout=_ANSWER_SECONDS)
+        info = api.model_info(reference.repo, revision=reference.revision, timeout=ANSWER_SECONDS)
         commit = info.sha or ""
         files = {
             entry.path: HubFile(entry.size, entry.blob_id, entry.lfs.sha256 if entry.lfs else None)

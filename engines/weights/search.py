@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from engines.errors import BadWeights
 from engines.weights.choice import NoWeights, choose, is_gguf_name, models_among, quant_of, stem_of
-from engines.weights.listing import explained, list_files
+from engines.weights.listing import ANSWER_SECONDS, explained, list_files
 from engines.weights.reference import Reference, endpoint
 
 # The hub gives a repository this tag from the `base_model` in its card.
@@ -38,7 +38,7 @@ def base_of(reference: Reference) -> str:
     from huggingface_hub import HfApi
 
     with explained(reference):
-        info = HfApi(endpoint=endpoint()).model_info(reference.repo)
+        info = HfApi(endpoint=endpoint()).model_info(reference.repo, timeout=ANSWER_SECONDS)
     tags = (tag for tag in info.tags or () if tag.startswith(_QUANTISED_FROM))
     return next(tags, info.id).removeprefix(_QUANTISED_FROM)
 

@@ -109,7 +109,7 @@ def plan_pull(name: str, sources: Sequence[str]) -> PullPlan:
             forms[form] = weights
     infos = {form.weights: read_model_info(weights) for form, weights in forms.items()}
     staying = [form for source, form in present.items() if source not in sources]
-    first, *others = [*forms.values(), *(locate(form.weights) for form in staying[:1])]
+    first, *others = [*forms.values(), *(locate(form.weights) for form in staying)]
     for other in others:
         if difference := other_shape(first, other):
             raise GatewayError(

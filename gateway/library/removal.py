@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from msgspec import Struct, structs
 
 from engines.sizing import format_bytes
-from engines.stored import bytes_in, delete, stored_for, taken_by_another_client
+from engines.stored import bytes_in, delete, stored_for, taken_by_another_client, tidy_after
 from gateway.errors import Code, GatewayError, suggest
 from gateway.library.details import ModelOrigin
 from gateway.library.in_use import files_in_use
@@ -105,6 +105,7 @@ def free_unneeded(record: Record, borrowed: Collection[str] = ()) -> Removal:
             kept[_SHARED] += size_bytes
         else:
             freed_bytes += size_bytes
+    tidy_after({*map(Path, record.owned)} - owned)
     save_record(structs.replace(record, owned=sorted(map(str, owned))))
     sentences = [
         f"{format_bytes(size)} of files stay: {why}." for why, size in kept.items() if size

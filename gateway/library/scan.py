@@ -1,5 +1,6 @@
 """Reads the whole library: each model with a name of its own, and the variants that serve it."""
 
+import json
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from engines.errors import BadWeights
+from engines.headers.fields import Fields
 from engines.headers.index import HeaderIndex, index_of
 from engines.llamacpp.conversions import conversions_of
 from engines.model_info import ModelInfo
 from engines.spec import Task
 from engines.stored import bytes_in
-from engines.weights import locate
+from engines.weights import Weights, locate
 from engines.weights.stamps import Stamp, stamp
 from gateway.config.engine_choice import engines_for, unused
 from gateway.config.schema import Config, ModelConfig, VariantConfig
@@ -24,6 +26,7 @@ from gateway.library.records import Record, all_records, records_dir
 
 # The coarsest clock of any file system. A second change within it can leave a stamp as it was.
 _CLOCK_STEP_NS = 2 * 10**9
+_TEXT_HEADS = ("LM", "Generation", "SequenceClassification")
 _NO_TEMPLATE = (
     "Its GGUF has no chat template, and Ollama's own is not used. If its answers are poor, name "
     "its weights in a configuration, with a `chat_template`."
@@ -161,6 +164,8 @@ def _model(found: Candidate, index: HeaderIndex, stamps: dict[Path, Stamp | None
         stamps |= files
         conversions.update(conversions_of(weights))
         forms[source] = index.read(weights)
+        if not weights.is_gguf and found.origin is not ModelOrigin.PULLED:
+            _require_language_model(weights, forms[source])
     present = list(filter(None, files.values()))
     bare = any(info.task is Task.CHAT and not info.chat_template for info in forms.values())
     return LibraryModel(
@@ -184,6 +189,18 @@ def _require_usable(path: Path) -> None:
         str(path).encode()
     except UnicodeEncodeError:
         raise BadWeights(f"The name of {path} is not UTF-8. Rename it.") from None
+
+
+def _require_language_model(weights: Weights, info: ModelInfo) -> None:
+    """A cache also holds models of speech and images, whose headers look much the same."""
+    with weights.open("config.json") as file:
+        config = Fields(json.loads(file.read().decode("utf-8-sig", errors="replace")))
+    classes = [str(name) for name in config.items("architectures")]
+    has_other_head = any("For" in name and not name.endswith(_TEXT_HEADS) for name in classes)
+    translates = info.task is Task.CHAT and config.get("is_encoder_decoder")
+    if has_other_head or translates or not info.vocabulary:
+        kind = next(iter(classes), info.architecture)
+        raise BadWeights(f"{weights.source} is a {kind}, which does not chat, embed or rerank.")
 
 
 def _named_apart(models: Sequence[LibraryModel], taken: Collection[str]) -> list[LibraryModel]:

@@ -83,6 +83,9 @@ class LiveLibrary:
             for path, cause in library.unreadable.items():
                 if path not in before.unreadable:
                     self._events.warn(f"The library leaves a model out. {cause}")
+            for name in library.models.keys() - before.models.keys():
+                for note in library.models[name].notes:
+                    self._events.warn(f"{name}: {note}")
             await in_thread(self._lease.hold, set(_sources(config, library)))
 
     async def refresh(self) -> None:

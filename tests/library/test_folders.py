@@ -100,6 +100,10 @@ FAULTS = {
     "not UTF-8": lambda folder: tiny(folder / os.fsdecode(b"caf\xe9.gguf")),
     "not valid JSON": lambda f: (made_up.folder(f / "bad", TINY) / "config.json").write_text("{"),
     "only 1 of its 2": lambda f: min(made_up.folder(f / "b", TINY, shards=2).glob("mod*")).unlink(),
+    "is a ViTForImageClassification": lambda folder: made_up.folder(
+        folder / "bad", TINY, config={"architectures": ["ViTForImageClassification"]}
+    ),
+    "does not chat": lambda f: made_up.folder(f / "bad", TINY, config={"is_encoder_decoder": True}),
     "is damaged": lambda folder: in_ollama_store(folder / "o", LLAMA).write_text("{"),
     "has no GGUF": lambda folder: in_ollama_store(folder / "o", LLAMA),
     "No such file": lambda folder: without_its_blob(folder / "o"),

@@ -12,7 +12,10 @@ import pytest
 from huggingface_hub import scan_cache_dir
 
 from engines.errors import BadWeights
+from engines.headers import read_model_info
 from engines.llamacpp import convert
+from engines.llamacpp.conversions import conversions_of
+from engines.progress import Progress
 from engines.weights import locate, transfer
 from gateway.errors import GatewayError
 from gateway.library.in_use import Lease
@@ -133,6 +136,46 @@ def test_of_a_users_own_folder_only_the_conversion_goes(tmp_path, downloads, qui
 
     assert remove("mine").freed_bytes and not downloads()
     assert everything_in(folder) == before
+
+
+def test_safetensors_are_quantised_unless_that_file_is_published(hub, tmp_path):
+    files = files_of(made_up.folder(tmp_path / "8b", made_up.LLAMA_8B))
+    hub.publish("acme/8b", {**files, "8b-Q8_0.gguf": tiny(tmp_path / "q8.gguf")})
+    assert locate("acme/8b:Q8_0").is_gguf
+
+    plan = plan_pull("8b", ["acme/8b:q4_k_m"])
+
+    [weights] = plan.forms.values()
+    true = read_model_info(locate(str(made_up.gguf(tmp_path / "8b.gguf", made_up.LLAMA_8B))))
+    info = read_model_info(weights)
+    assert (list(plan.config.variants), info.precision) == (["llamacpp"], "Q4_K_M")
+    assert 1 <= info.weights_bytes / true.weights_bytes < 1.04
+    assert conversions_of(weights)[0] not in conversions_of(weights.original)
+
+
+def test_a_conversion_follows_the_contents_of_its_safetensors(tmp_path, quick_converter):
+    tensors = made_up.folder(tmp_path / "mine", TINY) / "model.safetensors"
+
+    def converted():
+        return convert.as_gguf(locate(str(tensors.parent)), Progress())
+
+    converted().write_text("the first")
+    before = tensors.stat()
+    while tensors.stat().st_ctime_ns == before.st_ctime_ns:
+        tensors.chmod(0o600)
+    assert converted().read_text() == "the first"
+
+    tensors.write_bytes(tensors.read_bytes()[:-1] + b"x")
+    os.utime(tensors, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert converted().read_bytes().startswith(b"GGUF")
+
+
+def test_a_record_that_lists_a_users_files_deletes_none(tmp_path):
+    pull(str(mine := tiny(tmp_path / "mine" / "t.gguf")), name="t")
+    record = json.loads(record_file("t").read_text())
+    record_file("t").write_text(json.dumps(record | {"owned": [str(mine), str(mine.parent)]}))
+
+    assert remove("t").freed_bytes == 0 and mine.exists()
 
 
 def test_what_another_client_downloaded_before_stays(hub, tmp_path):
@@ -264,7 +307,7 @@ def test_a_kill_at_any_point_leaves_the_library_whole(hub, tmp_path, downloads, 
                 assert served_bytes(Q4) == versions[-1]
             if library_of().models or library.unfinished:
                 remove(Q4)
-            assert not [path for path in downloads() if "refs" not in path.parts]
+            assert not downloads()
             shutil.rmtree(tmp_path / "hf", ignore_errors=True)
             if status == 0:
                 break

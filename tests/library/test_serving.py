@@ -7,9 +7,11 @@ import pytest
 
 from engines.weights import locate, transfer
 from gateway.api.app import create_app
+from gateway.cli.run import _on_server
 from gateway.config.load import load_config, parse_config
 from gateway.errors import GatewayError
 from gateway.library.records import library_dir
+from gateway.library.removal import remove
 from gateway.runtime.runtime import Runtime
 from tests.support import real
 from tests.support.gateway import eventually
@@ -36,6 +38,8 @@ def test_a_bare_serve_follows_its_folder_and_the_library(serve, hub, tmp_path):
 
     pull(Q8)
     eventually(lambda: names() == {Q4, Q8, "smol"})
+    assert _on_server(gateway.http, f"hf.co/{REPO}", None) == REPO  # As `run` has it pulled.
+    remove(REPO)
     assert gateway.http.post("/admin/reload").is_success
     assert gateway.variant("llamacpp", "smol")["pid"] == pid
 
