@@ -65,7 +65,7 @@ class Generation(Struct, frozen=True):
     body: dict[str, Any]
     """OpenAI's fields and any unknown ones; never to be changed in place.
 
-    A value may be `msgspec.Raw`, except those of the sampling fields, `max_tokens` (the only
+    A value may be `msgspec.Raw`, except those of the sampling numbers, `max_tokens` (the only
     spelling here), `stop` (a list), `logprobs`, `top_logprobs` and `tool_choice`. There are no
     nulls, no `model`, `n`, `stream` or `stream_options`, and no field that makes a `constraint`.
     `echo` comes only with `logprobs`, and asks for the prompt's too, before the answer's.

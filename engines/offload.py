@@ -59,12 +59,12 @@ async def if_large(work: Callable[..., T], *args: object) -> T:
     return await _call_in(_thread_for_huge if size_bytes > _HUGE_BYTES else _threads, work, args)
 
 
-async def compute(work: Callable[..., T], *args: object) -> T:
-    """For seconds of Python, which giving way would slow. It and its arguments must pickle."""
-    if large_bytes.get():
-        return await if_large(apart, work, *args)
+async def compute(work: Callable[..., T], subject: object, *args: object) -> T:
+    """For compiling, which can take seconds: in a plain thread, or `apart` for a large subject."""
+    if large_bytes.get() and len(await if_large(msgspec.json.encode, subject)) > LARGE_BYTES:
+        return await if_large(apart, work, subject, *args)
     with doing_own_work():
-        return await asyncio.to_thread(work, *args)
+        return await asyncio.to_thread(work, subject, *args)
 
 
 def expect(size_bytes: int) -> None:

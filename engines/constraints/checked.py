@@ -2,15 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from engines.constraints.check import Check, check_for
+from engines.constraints.check import check_for
 from engines.constraints.cut_grammar import problem_of_cut
 from engines.errors import Fault, Refused
 from engines.messages import (
+    Constraint,
     Delta,
     Finish,
     Generation,
@@ -19,6 +20,7 @@ from engines.messages import (
     ToolCallDelta,
     Usage,
 )
+from engines.offload import compute
 
 Events: TypeAlias = AsyncGenerator[Delta | Finish, None]
 
@@ -44,7 +46,7 @@ class _CheckedAnswer:
 
     async def events(self, request: Generation) -> Events:
         constraint = request.constraint
-        check = await asyncio.to_thread(check_for, constraint) if constraint else None
+        has_check = constraint is not None and await compute(_has_check, constraint)
         may_call = "tools" in request.body and request.body.get("tool_choice", "auto") == "auto"
         if may_call and constraint:
             events = self._call_or_answer(request)
@@ -59,8 +61,8 @@ class _CheckedAnswer:
                 if isinstance(event, Delta):
                     pieces.append(event.text)
                     called = called or bool(event.tool_calls)
-                elif check and event.reason == "stop" and not called:
-                    problem = await asyncio.to_thread(check, "".join(pieces))
+                elif has_check and event.reason == "stop" and not called:
+                    problem = await compute(_problem, constraint, "".join(pieces))
                     if problem:
                         raise _misfit(f"The answer {problem}", event)
                 elif event.reason == "stop" and not called:
@@ -146,8 +148,8 @@ class _CheckedAnswer:
     async def _fitting(
         self, call: ToolCallDelta, request: Generation, finish: Finish, *, redo: bool
     ) -> ToolCallDelta:
-        check = await asyncio.to_thread(_check_of_tool, request, call.name or "")
-        if not check or not (problem := await asyncio.to_thread(check, call.arguments)):
+        schema = request.strict_tools.get(call.name or "")
+        if schema is None or not (problem := await compute(_call_problem, schema, call.arguments)):
             return call
         if not redo:
             raise _misfit(f"The call to `{call.name}` {problem}", finish)
@@ -175,11 +177,21 @@ async def _check_if_cut(request: Generation, text: str, finish: Finish) -> None:
         raise Refused(f"The answer {problem}.")
 
 
-def _check_of_tool(request: Generation, name: str) -> Check | None:
-    with suppress(Refused):  # A schema that is not valid has nothing to say of a call.
-        if name in request.strict_tools:
-            return check_for(SchemaConstraint(request.strict_tools[name]))
-    return None
+def _has_check(constraint: Constraint) -> bool:
+    """A check cannot leave the process that compiled it, so it is made again for the answer."""
+    return check_for(constraint) is not None
+
+
+def _problem(constraint: Constraint, text: str) -> str | None:
+    return check(text) if (check := check_for(constraint)) else None
+
+
+def _call_problem(schema: dict[str, Any], arguments: str) -> str | None:
+    try:
+        check = check_for(SchemaConstraint(schema))
+    except Refused:  # A schema that is not valid has nothing to say of a call.
+        return None
+    return check(arguments) if check else None
 
 
 def _with_more(usage: Usage, reasoning_tokens: int) -> Usage:

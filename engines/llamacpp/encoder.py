@@ -37,6 +37,7 @@ _ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
 _SEPARATOR = "tokenizer.ggml.add_sep_token"
 _CONTROL, _ADDED = 3, 4  # llama.cpp's token types
 _WORD_START = "\u2581"  # llama.cpp marks the first piece of a word, where BERT marks the others.
+_SLICE_CHARACTERS = 2**17
 _LONGEST_WORD = 100  # As in BERT's own tokenizer, a longer one is a single unknown token.
 
 
@@ -71,7 +72,15 @@ class WordPiece:
         self._tokenizer = tokenizer.compile()
 
     def text(self, text: str) -> list[int]:
-        return [self._first, *self._tokenizer.encode(text).ids, self._separator]
+        """Words are tokenised apart, so a long text is cut between them: a call holds the GIL."""
+        ids, start = [self._first], 0
+        while start < len(text):
+            end = start + _SLICE_CHARACTERS
+            end = max(end, text.find(" ", end, end + _SLICE_CHARACTERS))
+            ids += self._tokenizer.encode(text[start:end]).ids
+            start = end
+        ids.append(self._separator)
+        return ids
 
     def document(self, text: str) -> list[int]:
         """What follows a query: ids in the second copy of the vocabulary, if there is one."""

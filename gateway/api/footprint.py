@@ -1,6 +1,6 @@
 """Measures the memory that a translated request holds, which is what it is charged in the queue.
 
-The size of its JSON says little. A `logit_bias` takes eight times that once decoded, one emoji
+The size of its JSON says little. Token ids take eight times that once decoded, one emoji
 makes a text take four bytes a character, and some dialects keep a history in two forms. So the
 objects are measured, whatever the route: all that the coroutine which will answer refers to.
 """

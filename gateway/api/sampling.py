@@ -1,11 +1,12 @@
 """The settings of a generation, and where each comes from when a request is silent."""
 
 from collections.abc import Mapping
+from itertools import islice
 from random import randrange
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from engines import offload
 from gateway.api.endpoint import ModelRequest, RawRequest
@@ -16,6 +17,7 @@ MAX_ANSWERS = 32  # Each takes a slot or a place in the queue, yet all count as 
 SIDE_TASK_TOKENS = 512  # Room for a title, tags or a few follow-up questions, as JSON.
 
 _SEEDS = 2**32 - 1  # What every engine takes: 32 bits, less the value that means "random".
+_DECODED_BIASES = 2**14  # More are kept as JSON, which is an eighth of the size.
 _RANDOM_SEED = -1
 _LENGTHS = ("max_tokens", "max_completion_tokens")
 _ADAPTER = "Ask for an adapter by its name, as `model`. GET /v1/models lists the names."
@@ -143,7 +145,7 @@ def _length(request: Sampling, fields: Mapping[str, Any]) -> int | None:
     return length
 
 
-def _biases(request: Sampling, raw: RawRequest) -> dict[str, float]:
+def _biases(request: Sampling, raw: RawRequest) -> dict[str, float] | Raw:
     """llama.cpp would skip an id that it lacks, and such an id shows that all are foreign."""
     sent, size = request.logit_bias or {}, raw.model.vocabulary
     biases = sent if isinstance(sent, dict) else {str(token): bias for token, bias in sent}
@@ -153,7 +155,11 @@ def _biases(request: Sampling, raw: RawRequest) -> dict[str, float]:
             f"The token ids of `{raw.model.name}` end at {size - 1}, so {highest} comes from "
             "another tokenizer, perhaps OpenAI's. Use the model's own.",
         )
-    return biases
+    if len(biases) <= _DECODED_BIASES:
+        return biases
+    items = iter(biases.items())
+    runs = (dict(islice(items, _DECODED_BIASES)) for _ in range(0, len(biases), _DECODED_BIASES))
+    return Raw(b"{%b}" % b",".join(msgspec.json.encode(run)[1:-1] for run in runs))
 
 
 def present(**fields: Any) -> dict[str, Any]:

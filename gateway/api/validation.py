@@ -117,9 +117,13 @@ def _within(limits: Limits, receive: Receive) -> Receive:
 
 
 async def _read(receive: Receive, limits: Limits) -> bytes:
+    message = await receive()
+    whole: bytes = message.get("body", b"")
+    if whole and not message.get("more_body") and len(whole) <= limits.max_body:
+        return whole  # as most arrive
     body = bytearray()
     with Arriving() as arriving:
-        while (message := await receive())["type"] == "http.request":
+        while message["type"] == "http.request":
             chunk: bytes = message.get("body", b"")
             if len(body) + len(chunk) > limits.max_body:
                 raise _too_large(limits.max_body)
@@ -134,6 +138,7 @@ async def _read(receive: Receive, limits: Limits) -> bytes:
                 )
             body += chunk
             arriving.grow(len(chunk))
+            message = await receive()
         raise _bad_body("The connection closed before the request body was complete.")
 
 

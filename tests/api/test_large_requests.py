@@ -11,7 +11,9 @@ import tracemalloc
 import pytest
 
 from engines import offload, offload_child
-from engines.messages import Delta, Embeddings, Finish, Logprob, Usage
+from engines.constraints.checked import checked
+from engines.errors import Refused
+from engines.messages import Delta, Embeddings, Finish, Generation, Logprob, SchemaConstraint, Usage
 from gateway.api import embeddings
 from gateway.api.chat import request as chat_request
 from gateway.api.validation import Arriving
@@ -60,7 +62,7 @@ async def test_a_great_many_values_are_read_by_a_child_with_the_same_results(api
     biases = {str(token): 1.5 for token in range(MANY)}
     assert (await api.chat(logit_bias=biases)).is_success
     assert api.runtime.body["logit_bias"] == biases
-    assert refused_field(await api.chat(logit_bias=biases, temperature=3)) == "temperature"
+    assert refused_field(await api.chat(extra=[1] * MANY, temperature=3)) == "temperature"
     unclosed = await api.http.post("/v1/completions", content=b'{"prompt": [' + b"1," * MANY)
     assert "not valid JSON" in unclosed.text
     assert offload_child.child._process and not caplog.records
@@ -155,3 +157,15 @@ async def test_an_event_of_several_megabytes_arrives_whole_and_in_order(api):
     streamed = events(await api.post("responses", input="Hi", instructions=8 * LARGE, stream=True))
     assert [event["sequence_number"] for event in streamed] == list(range(len(streamed)))
     assert streamed[-1]["response"]["instructions"] == 8 * LARGE
+
+
+async def test_a_large_schema_is_checked_by_the_child():
+    async def generate(request):
+        yield Delta('{"field_0": 1}')
+        yield Finish("stop")
+
+    schema = SCHEMA | {"description": LARGE}
+    request = Generation("chat", {}, constraint=SchemaConstraint(schema))
+    offload.large_bytes.set(len(LARGE))
+    with pytest.raises(Refused, match="field_0"):
+        _ = [event async for event in checked(generate, request, lambda: None)]
