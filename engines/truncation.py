@@ -57,8 +57,15 @@ class Truncator:
     """Stands before an instance for one request, and cuts that request's inputs to size."""
 
     def __init__(
-        self, instance: CountingInstance, truncation: Truncation, context: int | None
+        self,
+        instance: CountingInstance,
+        truncation: Truncation,
+        context: int | None,
+        *,
+        may_grow: bool = False,
     ) -> None:
+        """With `may_grow`, the instance has less than `context`, and an overflow gets it more."""
+        self._may_grow = may_grow
         self._instance, self._asked = instance, truncation
         self._context = context or _UNKNOWN_CONTEXT
         self._overflowed = self._estimated = False
@@ -116,7 +123,7 @@ class Truncator:
                 return await send(limit)
             except ContextOverflow as overflow:
                 self._context = min(self._context, overflow.context or self._context)
-                if self._context == _UNKNOWN_CONTEXT:
+                if self._may_grow or self._context == _UNKNOWN_CONTEXT:
                     raise
                 if self._limit(answer) < limit:
                     limit = self._limit(answer)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from engines.errors import EngineError
+from engines.errors import ContextOverflow, EngineError
 from engines.messages import (
     Embeddings,
     Generation,
@@ -142,7 +142,29 @@ class RequestContext:
         """It cuts a long input if the client has asked for that."""
         if self._job.truncation is None or self._attempt is None:
             return prompter
-        return Truncator(prompter, self._job.truncation, self.context_of(self._attempt))
+        longest = self._dispatcher.scheduler.max_context(self._attempt.replica.id)
+        may_grow = longest != self.context_of(self._attempt)
+        return Truncator(prompter, self._job.truncation, longest, may_grow=may_grow)
+
+    def check_room(self, attempt: Attempt, answer: Answer, usage: Usage | None) -> None:
+        """Raise `ContextOverflow` if a lowered context has cut the answer, and it can go on."""
+        context, transcript = self.context_of(attempt), answer.transcript
+        # Engines keep a token or two of the context for themselves.
+        filled = usage and context and usage.prompt_tokens + usage.completion_tokens >= context - 2
+        if not (usage and filled and transcript.has_budget_after(usage)):
+            return
+        if context == self._dispatcher.scheduler.max_context(attempt.replica.id):
+            return
+        continues = answer.continuable and self._config().server.continue_streams
+        if transcript.obstacle or not continues:
+            if not answer.restartable:
+                return
+            transcript.clear()
+        raise ContextOverflow("The answer has filled the context.", context=context)
+
+    @property
+    def has_overflowed(self) -> bool:
+        return self._failover.min_context > 0
 
     def context_of(self, attempt: Attempt) -> int | None:
         return self._dispatcher.scheduler.context(attempt.replica.id)

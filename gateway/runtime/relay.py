@@ -104,7 +104,10 @@ class Relay:
             except QuotaSpent as spent:
                 return Finish("length", spent.usage)
             except GatewayError as error:
-                if error.code is not Code.CONTEXT_LENGTH_EXCEEDED or not transcript.tokens:
+                no_room = error.code is Code.CONTEXT_LENGTH_EXCEEDED or (
+                    error.code is Code.INSUFFICIENT_MEMORY and context.has_overflowed
+                )
+                if not (no_room and transcript.tokens):
                     raise
                 return transcript.settle(Finish("length"))  # The answer has filled every context.
             finally:
@@ -182,6 +185,8 @@ async def _generate(
                         attempt.pause.check(event)
                 if not isinstance(event, Delta):
                     watch.heard()
+                    if event.reason == "length":
+                        context.check_room(attempt, answer, event.usage)
                     return event
                 transcript.add(event)
                 replica.output_tokens += 1

@@ -10,7 +10,7 @@ from gateway.scheduling.ledger import plus_held
 from gateway.scheduling.lifecycle import COMING_UP, DOWN, Preemption, StartRequest
 from gateway.scheduling.replica import ReplicaState, devices_of
 from gateway.scheduling.state import SchedulerState
-from gateway.scheduling.types import Fitter, Role, State
+from gateway.scheduling.types import Fitter, Priority, Role, State
 
 # A layer or so in RAM is not worth an eviction.
 SAME_PACE = 0.95
@@ -242,11 +242,15 @@ def _turn_ends_at(
     back, max_wait = victim.restart_seconds, state.limits.max_wait_seconds
     # A start time that is only a prior is no reason to keep anyone waiting.
     there = back if newcomer.start_time.measured_seconds is None else newcomer.startup_seconds
+    tickets = state.models[victim.model].running.values()
+    running = [ticket.request for ticket in tickets if ticket.slot and ticket.slot[0] is victim]
     if start.patient:
-        tickets = state.models[victim.model].running.values()
-        prompts = (t.request.prompt_tokens for t in tickets if t.slot and t.slot[0] is victim)
-        reading = sum(victim.forecast.first_token_seconds(Work(tokens, 0)) for tokens in prompts)
+        reading = sum(
+            victim.forecast.first_token_seconds(Work(r.prompt_tokens, 0)) for r in running
+        )
         over_at = victim.ready_at + min(max_wait, PATIENT_TURN_IN_SWAPS * (back + there + reading))
+    elif running and all(request.priority is Priority.LOW for request in running):
+        over_at = -math.inf  # A batch gets no turn against another model's user.
     else:
         deadline = start.since + max_wait * (1 - SPARE_WAIT_SHARE) - newcomer.startup_seconds
         over_at = min(victim.ready_at + TURN_IN_STARTS * (back + there) / 2, deadline)

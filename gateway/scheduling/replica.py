@@ -11,6 +11,7 @@ from gateway.scheduling.latency_model import Forecast, LatencyModel, Work, pace_
 from gateway.scheduling.lifecycle import (
     ABORTABLE,
     CHANGING,
+    COMING_UP,
     DOWN,
     GOING_DOWN,
     OVERDUE_SECONDS,
@@ -352,6 +353,12 @@ class ReplicaState:
 
     def fit_within(self, room: Mapping[str, int]) -> Fit | NoFit:
         return self.spec.fit(_capped(room, self.caps))
+
+    def is_late(self, now: float) -> bool:
+        """True if it is on its way up, and past starts give no reason to expect it soon."""
+        usual_seconds = self.start_time.measured_seconds or 0.0
+        late = self.state in COMING_UP and now - self.since >= usual_seconds
+        return late or self.state is State.PREPARING
 
     def context_with(self, fit: Fit) -> float:
         """An engine may give less than was planned, and would do so again."""

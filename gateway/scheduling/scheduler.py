@@ -108,7 +108,10 @@ class Scheduler:
 
     def unload(self, id: ReplicaId, now: float) -> list[Effect]:
         """The replica stays down until it is loaded, or until requests need it."""
-        self._replicas[id].unload(UNLOAD, now)
+        replica = self._replicas[id]
+        if replica.is_late(now) and not replica.retired:
+            self._admission.reject_waiting_for(replica, now)  # They would only start it again.
+        replica.unload(UNLOAD, now)
         return self._reconcile(now)
 
     def keep_alive(self, id: ReplicaId, seconds: float) -> None:

@@ -105,7 +105,9 @@ def test_conversations_that_were_held_in_ram_are_kept_too(start, cache, program,
 @pytest.mark.parametrize("program", BUILDS)
 def test_a_paused_answer_goes_on_from_its_saved_cache(start, program):
     gateway = start(crowded(program))
-    stream = gateway.stream("Count from 1.", max_tokens=1500, extra_body={"ignore_eos": True})
+    stream = gateway.stream(
+        "Count from 1.", max_tokens=1500, temperature=0, extra_body={"ignore_eos": True}
+    )
     with stream, ThreadPoolExecutor() as pool:
         chunks = [next(stream) for _ in range(60)]
         other = pool.submit(gateway.chat, model="other")
