@@ -263,7 +263,7 @@ async def _start_once(launch: Launch, program: Path, build: str) -> Instance:
         if info.task is Task.CHAT:
             await instance.test_continuation()
         if keeps_prompts:
-            instance.keep_prompts(launch)
+            await instance.keep_prompts(launch)
         if "shared_cache" in fit.options:
             await instance.share_cache(int(fit.options["total_context"]))
         return instance

@@ -97,9 +97,10 @@ class LlamaCppInstance(ServerInstance):
             continues_reasoning=await self._continues(Generation("chat", _COUNT, reasoning="So")),
         )
 
-    def keep_prompts(self, launch: Launch) -> None:
+    async def keep_prompts(self, launch: Launch) -> None:
         """Call this if the server was given the folder of `launch.saved_prompts`."""
-        self._saved_slots = SavedSlots(self.client, launch, self._prompt)
+        slots = SavedSlots(self.client, launch, self._prompt)
+        self._saved_slots = slots if await slots.is_supported() else None
 
     @property
     def saves_prompts(self) -> bool:

@@ -108,6 +108,14 @@ class SavedSlots:
         self._heads: list[bytes] = []
         """The start of each file saved, which holds its tokens."""
 
+    async def is_supported(self) -> bool:
+        """Some builds save no slot of a model that can see. Call it while the slots are empty."""
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(CALL_SECONDS):
+                await self._client.call("/slots/0?action=erase", {}, dict)
+            return True
+        return False
+
     async def save(self) -> None:
         """Never raises, and what it has saved before a failure is kept."""
         history, began = self.history, monotonic()

@@ -150,7 +150,8 @@ class ReplicaState:
     # What the runtime has seen of it.
 
     def note_inactivity(self, seconds: float) -> None:
-        self.inactive_seconds = seconds
+        if not self.aborted:  # Its death would look like work.
+            self.inactive_seconds = seconds
 
     def note_swap(self) -> None:
         self._swaps_seen = self.swaps_unused + 1, self.occupancy.used_at
