@@ -65,6 +65,7 @@ def world_with(idle_models: int) -> World:
     spec = replace(world.scheduler._replicas[0].spec, preload=False, resident=False)
     others = [replace(spec, id=1000 + n, model=f"idle-{n}") for n in range(idle_models)]
     world.scheduler.add(others, world.now)
+    world.run(world.now + 2)  # A model counts as being at rest within a second.
     return world
 
 

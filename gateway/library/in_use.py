@@ -27,10 +27,13 @@ class Lease:
     def __init__(self) -> None:
         self._file = library_dir() / "servers" / f"{secrets.token_hex(8)}.json"
         self._lock = FileLock(self._file.with_suffix(".lock"), thread_local=False)
-        self._held: list[str] = []
+        self._held: list[str] | None = None
 
     def hold(self, sources: Iterable[str]) -> None:
-        """Blocks. Where the library cannot be written, nothing can be removed from it either."""
+        """Blocks. Even with no sources, it tells the server's engines from other programs.
+
+        Where the library cannot be written, nothing can be removed from it either.
+        """
         if (wanted := sorted(sources)) == self._held:
             return
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """Finds the models in a folder by its files' names, in whichever layouts it has. It only reads."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ _DEEPEST = 8
 # Beyond this it is somebody's whole disk, and not a folder of models.
 _MOST_FOLDERS = 20_000
 _NO_MODELS = ("datasets--", "spaces--", "lost+found", "node_modules", "__pycache__", "$RECYCLE")
+_MODULE = re.compile(r"[1-9]\d*_\w+")  # a part of a sentence-transformers model, such as 2_Dense
 _TENSORS = (".safetensors", ".bin")
 
 
@@ -64,7 +66,8 @@ class FolderWalk:
         else:
             self._loose(folder, files)
             for name in folders:
-                if not name.startswith(_NO_MODELS):
+                is_module = "modules.json" in files and _MODULE.fullmatch(name)
+                if not (is_module or name.startswith(_NO_MODELS)):
                     self._walk(folder / name, above | {real}, depth - 1)
 
     def _list(self, folder: Path) -> tuple[list[str], list[str]]:

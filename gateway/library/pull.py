@@ -132,10 +132,11 @@ def pull(plan: PullPlan, progress: Progress, configuration: str | None = None) -
             before = record_of(plan.name) or Record(name=plan.name)
             after = _with_forms(before, list(plan.forms), configuration)
             save_record(after)
+            # This comes first, while a server that names the same reference still means the old.
+            kept = free_unneeded(after).kept
             for weights in plan.forms.values():
                 if isinstance(weights, HubWeights):
                     weights.remember()
-            kept = free_unneeded(after).kept
     for sentence in kept:
         progress.say(f"Of the version before, {sentence}")
     if before.forms and before.forms != after.forms and plan.config.task is Task.EMBEDDING:

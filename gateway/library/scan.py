@@ -195,6 +195,8 @@ def _require_language_model(weights: Weights, info: ModelInfo) -> None:
     """A cache also holds models of speech and images, whose headers look much the same."""
     with weights.open("config.json") as file:
         config = Fields(json.loads(file.read().decode("utf-8-sig", errors="replace")))
+    if config.section("quantization").get("group_size"):  # LM Studio keeps these on a Mac.
+        raise BadWeights(f"{weights.source} is quantised for MLX, which no engine here reads.")
     classes = [str(name) for name in config.items("architectures")]
     has_other_head = any("For" in name and not name.endswith(_TEXT_HEADS) for name in classes)
     translates = info.task is Task.CHAT and config.get("is_encoder_decoder")

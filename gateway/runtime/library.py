@@ -90,9 +90,13 @@ class LiveLibrary:
 
     async def refresh(self) -> None:
         """Look at the library now, for a name that may have just been pulled or copied in."""
-        if self._refreshing is None or self._refreshing.done():
-            self._refreshing = self._tasks.spawn(self._update_if_outdated())
-        await asyncio.wait([self._refreshing], timeout=REFRESH_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(REFRESH_SECONDS):
+                if self._refreshing:  # One that is under way may have looked too early.
+                    await asyncio.wait([self._refreshing])
+                if self._refreshing is None or self._refreshing.done():
+                    self._refreshing = self._tasks.spawn(self._update_if_outdated())
+                await asyncio.wait([self._refreshing])
 
     def pull(self, weights: Sequence[str], name: str | None = None) -> Pull:
         """Begin to pull these forms of one model from the hub, or join the pull of that name.

@@ -47,6 +47,8 @@ def test_every_layout_is_found_in_one_folder_and_left_as_it_is(models, tmp_path)
     made_up.write_gguf(models / "lmstudio/acme/vision-GGUF/mmproj-F16.gguf", {}, {})
     tiny(models / "my tune" / "ggml-model-Q4_K_M.gguf")
     made_up.folder(models / "tiny-awq", TINY, "awq")
+    made_up.folder(models / "tiny-awq" / "2_Dense", TINY)
+    (models / "tiny-awq" / "modules.json").write_text("[]")
     hub = models / "huggingface" / "hub"
     in_hub_cache(hub, "acme/a--b", files_of(folder))
     in_hub_cache(hub, "acme/a--b", files_of(folder), "b" * 40, "4.0bpw")
@@ -104,6 +106,7 @@ FAULTS = {
         folder / "bad", TINY, config={"architectures": ["ViTForImageClassification"]}
     ),
     "does not chat": lambda f: made_up.folder(f / "bad", TINY, config={"is_encoder_decoder": True}),
+    "MLX": lambda f: made_up.folder(f / "bad", TINY, config={"quantization": {"group_size": 64}}),
     "is damaged": lambda folder: in_ollama_store(folder / "o", LLAMA).write_text("{"),
     "has no GGUF": lambda folder: in_ollama_store(folder / "o", LLAMA),
     "No such file": lambda folder: without_its_blob(folder / "o"),

@@ -92,6 +92,29 @@ def test_pulling_again_updates_and_frees_the_old_version(hub, tmp_path):
     assert (report.size_on_disk, report.warnings) == (len(newer), [])
 
 
+def test_an_update_spares_the_version_that_a_running_server_names(hub, tmp_path):
+    pull(Q4, name="pulled")
+    [older], lease = locate(Q4).paths, Lease()
+    lease.hold([Q4])
+    update(hub, tmp_path)
+
+    assert pull(Q4, name="pulled") and older.exists()
+    lease.release()
+    assert not pull(Q4, name="pulled") and not older.exists()
+
+
+def test_a_projector_comes_with_its_model_and_goes_with_the_last(hub, tmp_path, downloads):
+    keys = {"clip.has_vision_encoder": True, "clip.vision.projection_dim": TINY.width}
+    projector = made_up.write_gguf(tmp_path / "p", {"general.type": "mmproj", **keys}, {})
+    hub.publish(REPO, {**hub.commits[hub.revisions[REPO]["main"]], "mmproj-F16.gguf": projector})
+    pull(Q4), pull(Q8)
+
+    remove(Q4)
+    assert {"mmproj-F16.gguf", "tiny-Q8_0.gguf"} == {p.name for p in downloads() if p.is_symlink()}
+    remove(Q8)
+    assert not downloads()
+
+
 def test_an_interrupted_update_leaves_the_old_model_and_resumes(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, "_RETRY_SECONDS", ())
     pull(Q4), pull(Q8)
@@ -217,7 +240,9 @@ def test_what_a_program_has_mapped_stays(hub, downloads):
         mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     with mapping:
         assert f"process {os.getpid()}" in remove(Q4).kept[0]
-    assert remove(Q4).freed_bytes and not downloads()
+        (lease := Lease()).hold([])  # Now it is a server, whose engines may map what is removed.
+        assert remove(Q4).freed_bytes and not downloads()
+    lease.release()
 
 
 def test_a_record_from_a_later_release_is_left_alone_with_all_that_it_may_use(hub, downloads):

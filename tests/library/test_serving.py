@@ -49,6 +49,17 @@ def test_a_bare_serve_follows_its_folder_and_the_library(serve, hub, tmp_path):
     assert "broken.gguf" in gateway.status()["unreadable"][0]
 
 
+@pytest.mark.full
+def test_removing_a_loaded_model_frees_its_file(serve, hub, tmp_path):
+    hub.publish("acme/smol", {"smol-Q8_0.gguf": real.smol_gguf()})
+    pull("acme/smol")
+    gateway = serve(env={"GEARSHIFT_STATE_DIR": str(library_dir().parent)})
+    assert gateway.chat(model="acme/smol", max_tokens=1).is_success
+
+    assert remove("acme/smol").freed_bytes == real.smol_gguf().stat().st_size
+    eventually(lambda: not gateway.status()["models"] and not gateway.descendants())
+
+
 @asynccontextmanager
 async def serving(config):
     async with Runtime(config) as runtime:
