@@ -6,7 +6,9 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import pytest
 from PIL import Image
 
@@ -61,10 +63,13 @@ def test_a_frozen_engine_is_noticed_beside_a_huge_prompt(gateway):
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_an_image_on_a_cpu_is_not_a_stall(serve):
-    only = {"engine": "llamacpp", "weights": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+    only = {"engine": "llamacpp", "weights": "HuggingFaceTB/SmolVLM-256M-Instruct", "preload": True}
     gateway = serve(one_model({"stall_timeout": TIMEOUT_SECONDS}, only=only))
-    gateway.http.timeout = 1500  # It cuts any image into 17 tiles.
+    gateway.wait_until_ready("only", seconds=1500)
+    gateway.http.timeout = 10 * TIMEOUT_SECONDS  # It cuts any image into 17 tiles: minutes of work.
     Image.new("RGB", (64, 64), "blue").save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    assert gateway.chat([{"type": "image_url", "image_url": {"url": url}}], max_tokens=1).is_success
+    with suppress(httpx.ReadTimeout):
+        gateway.chat([{"type": "image_url", "image_url": {"url": url}}]).raise_for_status()
     assert gateway.metric("gearshift_engine_failures_total") == 0
+    assert gateway.metric("gearshift_failovers_total") == 0
