@@ -310,7 +310,8 @@ async def _send_stream(
         except Exception as error:
             if not responder.started:
                 raise
-            ending = reply.fail(for_client(error, translation.answers[0][0].id))
+            failure = for_client(error, translation.answers[0][0].id)
+            ending = await offload(reply.fail, failure) if large else reply.fail(failure)
         await stream.flush(ending, last=True)
 
 
