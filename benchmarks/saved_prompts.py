@@ -1,4 +1,4 @@
-"""A conversation's next turn after its real llama-server was swapped out, with saving on and off."""
+"""A conversation's next turn after a real llama-server was swapped out, with saving on and off."""
 
 import argparse
 import time
@@ -23,7 +23,7 @@ def turn(gateway: Gateway, messages: list[dict[str, str]]) -> tuple[float, float
 
 def swaps(program: str, limit: str, sentences: int, rounds: int) -> list[float]:
     """The medians of the stop's seconds, the next turn's with its start, and the share cached."""
-    variant = real.llamacpp_variant(executable=program, context=4096, args=[])
+    variant = real.llamacpp_variant(executable=program, context=4096)
     config = one_model({"max_saved_prompt_bytes": limit}, v=variant)
     story = " ".join(f"Heron {number} stood in the river." for number in range(sentences))
     messages, results = [{"role": "system", "content": story}], []
@@ -46,7 +46,8 @@ def main() -> None:
     on, off = (swaps(program, limit, options.sentences, options.rounds) for limit in ("8GiB", "0"))
     for name, (stop_seconds, turn_seconds, cached) in {"on": on, "off": off}.items():
         print(
-            f"Saving {name}: stop {stop_seconds:.2f} s, next turn {turn_seconds:.2f} s, {cached:.1%} cached"
+            f"Saving {name}: stop {stop_seconds:.2f} s, next turn {turn_seconds:.2f} s, "
+            f"{cached:.1%} cached"
         )
     targets.at_most("prompt read again", 1 - on[2], 0.10, ".1%")
     targets.at_most("stop and next turn, on over off", sum(on[:2]) / sum(off[:2]), 1.0)
