@@ -94,8 +94,6 @@ class InputProcessor:
         self, generation: Generation, request: RequestFields
     ) -> tuple[list[int], ReasoningState]:
         vocabulary, prefix, state = self._vocabulary, generation.prefix, ReasoningState.OVER
-        if request.suffix:
-            raise Refused("This engine cannot fill in before a `suffix`.")
         if generation.kind == "chat":
             text, state = self._chat_prompt(generation, request)
             tokens = self._encode(text, generation.seam)

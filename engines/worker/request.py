@@ -38,7 +38,6 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 class RequestFields(SamplingParams, frozen=True, kw_only=True):
     messages: list[dict[str, Any]] = []
     prompt: str | list[int] = ""
-    suffix: str = ""
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     stop: str | list[str] = []
     stop_token_ids: list[int] = []

@@ -29,7 +29,7 @@ def import_(source: Literal["llama-swap"], file: Path, /, *more: Path) -> None:
     with closing(Devices({})) as devices:
         gpus = [name for name, device in devices.all.items() if device.kind is not DeviceKind.CPU]
     conversion = Conversion([file, *more], gpus, with_checked_defaults)
-    print(conversion.text(), end="")
+    sys.stdout.buffer.write(conversion.text().encode())  # It is read as UTF-8 in any locale.
     if not sys.stdout.isatty():  # On a terminal they have just been shown, as comments.
         for note in conversion.notes:
             print(f"{source}: {printable(note)}", file=sys.stderr)

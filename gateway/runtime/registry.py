@@ -413,6 +413,13 @@ class ModelRegistry:
                 cause = await in_thread(template_problem, old, new.resolved)
             if cause:
                 raise GatewayError(Code.INVALID_REQUEST, f"{new.label} would stop working: {cause}")
+        # A variant that is named after an inferred engine can change its name with its weights.
+        for entry in (entry for entry in entries if entry.name in self.entries):
+            before = (problem(replica.resolved) for replica in self.entries[entry.name].replicas)
+            causes = [problem(replica.resolved) for replica in entry.replicas]
+            if all(causes) and not all(before):
+                message = f"{entry.name} would stop working: {causes[0]}"
+                raise GatewayError(Code.INVALID_REQUEST, message)
 
     async def _commit(self, entries: Sequence[ModelEntry], config: Config | None = None) -> None:
         """Put these entries in force, and in the same step any new configuration."""

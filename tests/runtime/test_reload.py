@@ -51,6 +51,7 @@ def test_a_bad_file_leaves_the_old_one_in_force(serve):
     for bad, cause in [
         (one_model(only=good | {"slot": 2}), "did you mean `slots`"),
         (one_model(only=good | {"command": ["./absent", "{port}"]}), "would stop working"),
+        ({"models": {"m": "./mistyped"}}, "m would stop working"),
         (one_model(only=good | {"device": "gpu9"}) | card, "no device `gpu9`"),
         ({"models": {"m": {"defaults": {"top_p": "0,7"}, "variants": {"only": good}}}}, "top_p"),
     ]:

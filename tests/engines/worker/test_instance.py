@@ -129,7 +129,6 @@ async def test_a_prompt_that_fills_the_context_is_refused_with_the_numbers(start
         (chat(constraint=GrammarConstraint("start: none", "lark")), "cannot be enforced"),
         (Generation("completion", {"prompt": [1, -1]}), "`prompt` has a token id"),
         (Generation("completion", {"prompt": []}), "empty"),
-        (Generation("completion", {"prompt": "a", "suffix": "b"}), "suffix"),
     ],
 )
 async def test_a_bad_request_never_reaches_the_driver(start, generation, message):
