@@ -9,7 +9,7 @@ import { request, requestJson } from "./gateway.js";
 import { linkTo } from "./routes.js";
 import { announce, confirm, icon, iconButton, message, openDialog } from "./widgets.js";
 
-// A removal waits for the model's answers to end.
+// A removal looks through every process for the files, and may delete many gigabytes.
 const REMOVE_DEADLINE_MS = 120_000;
 
 /** The pulls that have ended, and that the reader has dismissed. */

@@ -50,7 +50,7 @@ export function modelsView() {
   return [
     h("div", { class: "heading" }, h("h1", {}, "Models"), pullButton("primary")),
     libraryNews(),
-    h("section", { class: "card", "aria-label": "Now" }, figures(
+    models.length > 0 && h("section", { class: "card", "aria-label": "Now" }, figures(
       { name: "Loaded", value: [count(loaded.length), h("small", {}, ` of ${models.length}`)] },
       { name: "Running", value: count(sum(models.map(runningOf))) },
       { name: "Queued", value: count(sum(models.map((model) => model.queued))) },
