@@ -1,6 +1,6 @@
 import pytest
 
-from engines.messages import Delta, Logprob
+from engines.messages import LEAST_LOGPROB, Delta, Infill, Logprob
 from engines.spec import Feature
 from tests.support.scripted_app import ROUTE, STOP, refused_field
 
@@ -34,6 +34,28 @@ async def test_logprobs_are_columns_with_running_offsets(api):
         "top_logprobs": [{"z": -2}, {"z": -2}],
         "text_offset": [0, 2],
     }
+
+
+async def test_a_scored_prompt_needs_an_engine_that_has_its_logprobs(api):
+    tokens = (Logprob("a", LEAST_LOGPROB), Logprob("b", -3.0, None, [Logprob("z", -2.0)]))
+    api.runtime.script = [ROUTE, Delta("ab", logprobs=tokens), STOP]
+    reply = await api.post("completions", prompt=[1, 2], echo=True, logprobs=1, max_tokens=0)
+    [choice] = reply.json()["choices"]
+    assert Feature.PROMPT_LOGPROBS in api.runtime.job.needs
+    assert (api.runtime.body["echo"], api.runtime.body["max_tokens"], choice["text"]) == (
+        True,
+        0,
+        "ab",
+    )
+    assert choice["logprobs"]["token_logprobs"] == [None, -3]
+    assert choice["logprobs"]["top_logprobs"] == [None, {"z": -2, "b": -3}]
+
+
+async def test_only_a_suffix_that_is_not_empty_makes_a_gap(api):
+    await api.post("completions", prompt="", suffix="b")
+    assert api.runtime.generation.infill == Infill("b") and Feature.INFILL in api.runtime.job.needs
+    await api.post("completions", prompt="a", suffix="")
+    assert api.runtime.generation.infill is None
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from tests.support.coder import coder_folder
 from tests.support.gateway import eventually, running_gateway
 from tests.support.tools import free_port, serving
 
-pytestmark = pytest.mark.full
+# The first test installs lm-eval, and starts vLLM twice.
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
 TEXT, BEFORE, AFTER = "A naïve 🦙 <|im_end|>\n  twice", "def add(a, b):\n", "\nprint(add(1, 2))"
 SCORED = {"prompt": "The cat sat on the mat", "echo": True, "logprobs": 2, "temperature": 0}
@@ -71,11 +72,7 @@ def theirs(weights, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gateway(theirs, weights, tmp_path_factory):
-    """llama.cpp is there too, and would start sooner, but cannot score a prompt."""
-    variants = {
-        "lean": real.llamacpp_variant(),
-        "batch": real.vllm_variant(weights=str(weights)),
-    }
+    variants = {"batch": real.vllm_variant(weights=str(weights))}
     config = {"limits": {"max_wait": "10m"}, "models": {"m": {"variants": variants}}}
     with running_gateway(tmp_path_factory.mktemp("gateway"), config) as gateway:
         yield gateway
