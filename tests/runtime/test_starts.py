@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from engines import sizing
 from engines.fit import Budget, Room
 from engines.registry import engine_named
 from tests.support import real
@@ -119,24 +118,27 @@ def test_an_embedder_and_a_reranker_take_turns_beside_the_chat_model(serve):
     assert gateway.metric("gearshift_starts_total", model="embed") == 3
 
 
-@pytest.fixture
-def lowered(serve, monkeypatch):
-    """A real engine that has 8,192 tokens alone, and 256 beside the other model."""
-    monkeypatch.setattr(sizing, "SHORTEST_DEFAULT_CONTEXT", 256)
-    variant = real.llamacpp_variant(context=None, slots=1, kv_cache="f16")
-    llamacpp = engine_named("llamacpp")
-
-    def size(context):
-        spec = spec_of(variant | {"context": context})
-        room = Room(HOST.device, 2**33)
-        return llamacpp.fit(spec, llamacpp.inspect(spec), Budget((room,), room)).footprint["host"]
-
-    other = sim_variant(device="host", memory=2**30 - size(256) - 2**20)
+def beside_another(serve, variant, lean, **options):
+    """A real engine that has room for only the `lean` settings, beside a model that is idle."""
+    llamacpp, spec, room = (
+        engine_named("llamacpp"),
+        spec_of(variant | lean),
+        Room(HOST.device, 2**33),
+    )
+    size = llamacpp.fit(spec, llamacpp.inspect(spec), Budget((room,), room)).footprint["host"]
+    other = sim_variant(device="host", memory=2**30 - size - 2**20)
     models = {name: {"variants": {"v": v}} for name, v in {"m": variant, "other": other}.items()}
-    program = gateway_with("engines.sizing", SHORTEST_DEFAULT_CONTEXT=256)
-    gateway = serve({"devices": {"host": {"memory": "1GiB"}}, "models": models}, program=program)
+    gateway = serve({"devices": {"host": {"memory": "1GiB"}}, "models": models}, **options)
     assert gateway.chat(model="other").is_success
     return gateway
+
+
+@pytest.fixture
+def lowered(serve):
+    """It has 8,192 tokens alone, and 256 beside the other model."""
+    variant = real.llamacpp_variant(context=None, slots=1, kv_cache="f16")
+    program = gateway_with("engines.sizing", SHORTEST_DEFAULT_CONTEXT=256)
+    return beside_another(serve, variant, {"context": 256}, program=program)
 
 
 def start_small(gateway):
@@ -161,3 +163,21 @@ def test_a_lowered_context_grows_for_an_answer_that_fills_it(lowered):
     fields = {"max_tokens": 60, "temperature": 0, "extra_body": {"ignore_eos": True}}
     _, chunks = read_stream(lowered.stream("1" * 200, **fields))
     assert chunks[-1].usage.total_tokens > 280
+
+
+@pytest.mark.full
+def test_lowered_slots_grow_back_when_requests_wait_for_them(serve):
+    args = ["--threads", "1", "--no-kv-unified"]
+    variant = real.llamacpp_variant(slots=None, kv_cache="f16", args=args, speed={1: 30, 4: 120})
+    gateway = beside_another(serve, variant, {"slots": 1})
+    assert gateway.chat(max_tokens=1).is_success and gateway.variant("v", "m")["slots"] == 1
+
+    def keep_asking(_):
+        def grown():
+            assert gateway.chat(max_tokens=8).is_success
+            return gateway.variant("v", "m")["slots"] > 1
+
+        eventually(grown, 90)
+
+    with ThreadPoolExecutor(4) as users:
+        list(users.map(keep_asking, range(4)))

@@ -287,6 +287,14 @@ class Machine(RuleBasedStateMachine):
         self.dead.add(id)
         self.apply(self.scheduler.crashed(id, "killed", self.now))
 
+    @precondition(lambda self: any(isinstance(o, Start) for o in self.orders.values()))
+    @rule(number=picks)
+    def hang(self, number):
+        id = pick([i for i, order in self.orders.items() if isinstance(order, Start)], number)
+        self.wait(OVERDUE_SECONDS)
+        seconds = self.now - self.ordered_at[id]
+        self.apply(self.scheduler.observe_inactivity(id, seconds, self.now))
+
     @rule(name=st.sampled_from(list(CARDS)), gib=st.sampled_from([0, 0, 3, 10]))
     def another_program(self, name, gib):
         self.others[name] = gib * GIB
