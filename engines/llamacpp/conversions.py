@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from engines.atomic import is_whole, make_once, write_atomically
+from engines.atomic import is_whole, make_once, unseal, write_atomically
 from engines.errors import BadWeights
 from engines.folders import cache_dir
 from engines.llamacpp import source
@@ -62,6 +62,7 @@ def convert_once(
     try:
         # The file may have been deleted by hand, to make room.
         if is_whole(folder) and (not any(folder.glob("*.gguf")) or _is_stale(folder, weights)):
+            unseal(folder)
             shutil.rmtree(folder)
         return next(make_once(folder, make, progress).glob("*.gguf"))
     except OSError as error:
