@@ -94,7 +94,7 @@ def mixed_day(seed: int, hours: float = 8) -> Trace:
 
 def add_users(world: World, phase: Phase, seed: object = 0, **fields: Any) -> None:
     """The phase's times count from now. Whatever serves them, the users ask the same things."""
-    end = world.now + phase.end
+    end, fields = world.now + phase.end, {"pausable": True} | fields
 
     def ask(chance: random.Random) -> None:
         if world.now < end:

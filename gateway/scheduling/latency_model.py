@@ -21,7 +21,6 @@ from msgspec import Struct
 
 from engines.fit import DeviceKind, Fit
 from gateway.scheduling.fitting import (
-    BANDS,
     TERMS,
     Curve,
     Regression,
@@ -42,13 +41,10 @@ PROMPT_SPEEDUP = 22.0
 PROMPT_DOUBLING_TOKENS = 16_384
 OUTPUT_DOUBLING_TOKENS = 65_536
 
-# An answer this many times off its prediction shows that the engine or its work has changed, so
-# that bands measured before it cannot be compared with those measured after.
-SURPRISE = 3.0
 # Errors are relative to the expected time, kept within this factor of the real one. Relative to
 # the real one, fast answers would count for more, and the noisiest engine would look too fast.
 SCALE_RANGE = 1.5
-# Both of those factors widen by this many standard deviations of the variation with content.
+# That factor widens by this many standard deviations of the variation with content.
 DEVIATIONS = 3.0
 # Until it has this many lone answers, an error is the prior's and says nothing of their content.
 SETTLED = 2.0
@@ -61,15 +57,6 @@ CURVE_TRUST = 0.3
 
 # Published reports put weights in RAM at 10 to 30 times slower than on a GPU.
 CPU_PACE = 0.05
-# More requests at once are refused only if they cost this share of the best total speed; a smaller
-# loss is a fair price for answering at once. Two always run, so a long answer blocks nobody.
-TOLERATED_LOSS = 0.1
-MIN_LIMIT = 2
-# Samples needed before a measured loss is believed.
-LIMIT_EVIDENCE = 4.0
-# A limit keeps what lies above it from being measured again. So after this many rounds of requests
-# it is lifted for about one, which is inside the 3% allowed for exploring.
-LIMIT_ROUNDS = 64
 # Avoids dividing by zero when a server reports no usage, which makes the typical request empty.
 MIN_SECONDS = 1e-6
 
@@ -135,8 +122,6 @@ class LatencyModel:
         self._slowdowns: dict[int, Slowdown] = {}
         self._measured: Curve = {}
         self._curve: Curve = {}
-        self._last_samples: dict[int, int] = {}
-        self._last_surprise = 0
         self._unsolved: set[int] = set()
         self._terms: dict[int, tuple[float, ...]] = {}
 
@@ -168,11 +153,6 @@ class LatencyModel:
         """The weight of recent samples in this band."""
         fit = self._bands.get(band_of(concurrency))
         return fit.weight if fit else 0.0
-
-    def samples_since(self, concurrency: int) -> float:
-        """Samples taken since the last one in this band; infinite if a surprise came after it."""
-        last = self._last_samples.get(band_of(concurrency), 0)
-        return self.samples - last if last >= self._last_surprise else math.inf
 
     @property
     def unknown(self) -> bool:
@@ -218,9 +198,7 @@ class LatencyModel:
             self.variation.observe(seconds / expected)
         self._bands.setdefault(band, Regression()).observe(rows, weight)
         self._unsolved.add(band)
-        self.samples = self._last_samples[band] = self.samples + 1
-        if not expected / SURPRISE / leeway < seconds < expected * SURPRISE * leeway:
-            self._last_surprise = self.samples
+        self.samples += 1
 
     def refresh(self) -> None:
         """Apply new samples. The caller must refresh the peers too, since they depend on it."""
@@ -353,36 +331,8 @@ class Forecast:
 
     def delay(self, load: int) -> float:
         """Seconds for a typical request, waiting included, with this many running or waiting."""
-        running = self.admitted(load)
+        running = min(load, self.slots)
         return self.latency(running) * load / running
 
-    def stddev(self, load: int) -> float:
-        """The standard deviation of `delay`, as a share of it."""
-        return self._fitted.stddev(self.admitted(load))
-
-    def admitted(self, load: int) -> int:
-        """How many of them run at once."""
-        if load <= MIN_LIMIT:
-            return min(load, self.slots)
-        return min(load, self._useful_concurrency)
-
-    @cached_property
-    def _useful_concurrency(self) -> int:
-        fitted = self._fitted
-        steps = [*(band for band in BANDS if band < self.slots), self.slots]
-        if fitted.variation.spread:
-            # A lone user's rate depends on what that user asked for, so it cannot set a limit.
-            steps = [n for n in steps if n >= MIN_LIMIT]
-        stated_up_to = max(fitted.prior.speed, default=0) if fitted.prior.stated else 0
-        known = [
-            n
-            for n in steps
-            if fitted.samples_since(n) < LIMIT_ROUNDS * n
-            and (n <= stated_up_to or fitted.evidence(n) >= LIMIT_EVIDENCE)
-        ]
-        rates = {n: n / self.latency(n) for n in known}
-        floor = max(rates.values(), default=0.0) * (1 - TOLERATED_LOSS)
-        useful = max((n for n, rate in rates.items() if rate >= floor), default=None)
-        if useful is None or useful == known[-1]:
-            return self.slots
-        return max(useful, min(MIN_LIMIT, self.slots))
+    def terms(self, concurrency: int) -> list[float]:
+        return [term / self.pace for term in self._fitted.terms(concurrency)]

@@ -7,14 +7,10 @@ from msgspec import Struct
 
 from engines.messages import EngineMetrics
 from gateway.scheduling.latency_model import FIRST_GUESS, Work
-from gateway.scheduling.types import Request, Sample
+from gateway.scheduling.types import Request
 
 # Longer than the gaps between users' requests, and well inside the 4 s in which a fall is followed.
 HOLD_SECONDS = 0.75
-# Requests this close together were sent together, and more of them may be on their way.
-BURST_GAP_SECONDS = 0.05
-# This many make a burst worth expecting again: more than a client that asks two or three things.
-MIN_BURST = 4
 # The typical request is an average over about this many.
 TYPICAL_OF = 16
 # The longest pause is remembered for about 50 requests.
@@ -34,14 +30,11 @@ class Demand:
         self.foreign = 0
         self.load = 0
         """The load to plan for. It rises at once with `in_flight`, and falls with a delay."""
-        self.in_burst = False
-        """Requests sent together have raised the load since the last tick."""
         self.typical = FIRST_GUESS
         self.pause_seconds = 0.0
         """How long its clients have lately been known to pause before their next request."""
-        self.quiet_since = self._arrived_at = -math.inf
+        self.quiet_since = self.arrived_at = -math.inf
         self._samples = 0
-        self._paired = self._pair_led_burst = False
         self._previous = self._held = 0
         self._peaks: deque[tuple[float, int]] = deque()
 
@@ -49,23 +42,16 @@ class Demand:
     def in_flight(self) -> int:
         return self.routable + self.pinned + self.foreign
 
-    @property
-    def expects_burst(self) -> bool:
-        """True if a second request has come since the last tick, and last time a burst followed."""
-        return self._paired and self._pair_led_burst
-
     def arrive(self, request: Request, now: float, last_start_at: float) -> None:
         if request.side_task:
             return
         if self.routable or self.pinned:
-            paused = now - self._arrived_at
+            paused = now - self.arrived_at
         else:
             # If an engine came up meanwhile, the client was probably waiting on that one.
             paused = now - self.quiet_since if last_start_at < self.quiet_since else 0.0
         self.pause_seconds = max(paused, self.pause_seconds * PAUSE_FADING)
-        self.in_burst |= now - self._arrived_at < BURST_GAP_SECONDS and self.in_flight >= self.load
-        self._paired |= self.in_flight == self.load == 1
-        self._arrived_at = now
+        self.arrived_at = now
         if request.pin is None:
             self.routable += 1
         else:
@@ -86,21 +72,18 @@ class Demand:
         self.quiet_since = now
         self.load = max(self._held, min(self.load, self.in_flight))
 
-    def learn(self, sample: Sample) -> None:
+    def learn(self, work: Work) -> None:
         self._samples += 1
         step = 1 / min(self._samples, TYPICAL_OF)
         prompt, output, cached = self.typical.prompt, self.typical.output, self.typical.cached
         self.typical = Work(
-            prompt + (sample.prompt_tokens - prompt) * step,
-            output + (sample.output_tokens - output) * step,
-            cached + (min(sample.cached_tokens, sample.prompt_tokens) - cached) * step,
+            prompt + (work.prompt - prompt) * step,
+            output + (work.output - output) * step,
+            cached + (work.cached - cached) * step,
         )
 
     def tick(self, now: float) -> None:
         in_flight = self.in_flight
-        if self._paired:
-            self._pair_led_burst = self.in_burst and in_flight >= MIN_BURST
-        self.in_burst = self._paired = False
         while self._peaks and self._peaks[0][0] <= now - HOLD_SECONDS:
             self._peaks.popleft()
         self._hold(min(in_flight, max(self._previous, 1)), now)
@@ -193,7 +176,11 @@ class Occupancy:
         self.foreign = 0
         """Requests from the engine's other clients."""
         self.cache_full = False
-        self.used_at = 0.0
+        self.limit = math.inf
+        """How many requests should run at once, if that is fewer than it has slots for."""
+        self.overdue = False
+        """No request has started for so long that one may start beyond the limit."""
+        self.used_at = self.entered_at = 0.0
         self._device = ShareClock()
         self._device_offset = 0.0
         """Keeps the device's clock from jumping when the engine is moved to another."""
@@ -215,7 +202,8 @@ class Occupancy:
     def enter(self, prompt_tokens: int, now: float) -> ClockMark:
         self.running += 1
         self._peak = max(self._peak, self.running)
-        self.used_at = now
+        self.used_at = self.entered_at = now
+        self.overdue = False
         device_clock = self._device.change(self.running == 1, now) + self._device_offset
         engine_clock = self._engine.change(1, device_clock)
         prefill_clock = self.prefill.advance(self.running - 1, device_clock)

@@ -3,19 +3,32 @@
 import math
 from bisect import bisect_left
 from collections import deque
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gateway.errors import GatewayError
-from gateway.scheduling import routing
 from gateway.scheduling.eligibility import BestFit, Need, candidates
-from gateway.scheduling.exploration import Explorer
+from gateway.scheduling.gearbox import Gearbox
 from gateway.scheduling.latency_model import Work
+from gateway.scheduling.lifecycle import Trigger
 from gateway.scheduling.load import BatchStats, Demand
+from gateway.scheduling.moves import end_shifts
+from gateway.scheduling.pausing import must_leave_slot
 from gateway.scheduling.queue import Queue, Ticket
+from gateway.scheduling.replay import Record, Speeds, yield_turns
 from gateway.scheduling.replica import ReplicaState
-from gateway.scheduling.routing import Affinity, Gearbox, RouteOptions, worth_staying
-from gateway.scheduling.types import Dispatch, Effect, Pause, Reason, Request, RequestId, Sample
+from gateway.scheduling.routing import RouteOptions, Router, options_for
+from gateway.scheduling.savings import Savings
+from gateway.scheduling.types import (
+    Dispatch,
+    Effect,
+    Pause,
+    Reason,
+    Request,
+    RequestId,
+    Sample,
+)
 
 # Fitting is kept off the path of a request, and bounded: this many samples, this often.
 LEARN_EVERY_SECONDS = 0.5
@@ -29,6 +42,14 @@ ANSWER_TOKENS = 256
 RECENT_SECONDS = 30.0
 
 
+class _Measurement(NamedTuple):
+    replica: ReplicaState
+    sample: Sample
+    batch: BatchStats
+    pace: float
+    load: int
+
+
 class ModelState:
     def __init__(self, name: str, best_fit: BestFit, effects: list[Effect]) -> None:
         self.name = name
@@ -40,16 +61,18 @@ class ModelState:
         self.gearbox = Gearbox()
         self.needed_at: dict[Need, float] = {}
         """When each recent need was last seen."""
-        self._explorer = Explorer()
-        self._affinity = Affinity()
+        self.savings = Savings()
+        self._router = Router(self.gearbox)
         self._best_fit, self._effects = best_fit, effects
         self._options: dict[Need, RouteOptions] = {}
         self._contexts: list[float] = []
         self._stale = True
-        self._samples = deque[tuple[ReplicaState, Sample, BatchStats, float]](maxlen=MAX_SAMPLES)
-        self._learned_at = -math.inf
+        self._samples = deque[_Measurement](maxlen=MAX_SAMPLES)
+        self._ticked_at = self._learned_at = -math.inf
 
     def set_replicas(self, replicas: list[ReplicaState]) -> None:
+        for gone in set(self.replicas).difference(replicas):
+            self._router.forget(gone)
         self.replicas = replicas
         peers = [replica.latency_model for replica in replicas]
         for peer in peers:
@@ -71,7 +94,6 @@ class ModelState:
         if self._stale:
             self._stale = False
             self._contexts = sorted({replica.context for replica in self.replicas})
-            self._explorer.trial = None
             self.count_foreign()
             self.gearbox.regroup(self.replicas)
             self._rank()
@@ -103,12 +125,17 @@ class ModelState:
             found = candidates(self.name, self.replicas, need, self._best_fit, now)
             if isinstance(found, GatewayError):
                 return found
-            options = self._options[need] = routing.options_for(need, found, self.gearbox)
+            options = self._options[need] = options_for(need, found, self.gearbox)
         return options
 
     def dispatch(self, ticket: Ticket, options: RouteOptions, now: float) -> bool:
         """Bind it to a slot, unless it should wait."""
-        if not options.gears or (choice := self._choose(ticket.request, options)) is None:
+        request, waiting = ticket.request, self.queue.length
+        if not options.gears:
+            return False
+        if (choice := self._router.choose(request, self._work(request), options, waiting)) is None:
+            return False
+        if must_leave_slot(self, ticket, choice[0]):
             return False
         self.bind(ticket, *choice, now)
         return True
@@ -135,19 +162,44 @@ class ModelState:
 
     def finish(self, ticket: Ticket, sample: Sample | None, now: float) -> None:
         request = ticket.request
+        if sample and ticket.slot and not request.side_task:
+            self._record(ticket, ticket.slot[0], sample, now)
         self.demand.leave(request, now)
         if ticket.slot is None:
             self.queue.remove(ticket)
+        else:
+            self._free_slot(ticket, sample, now)
+
+    def _record(self, ticket: Ticket, replica: ReplicaState, sample: Sample, now: float) -> None:
+        """Note the request as it would have been without our own pauses and shifts."""
+        request, written = ticket.request, ticket.written_tokens
+        prompt, output = max(0, sample.prompt_tokens - written), sample.output_tokens + written
+        cached = 0 if request.resumed else sample.cached_tokens
+        if len(self.replicas) > 1:
+            cached = max(cached, self._router.affinity.missed_tokens(request, replica))
+        cached = min(cached, prompt)
+        self.demand.learn(Work(prompt, output, cached))
+        if request.pin is not None or (group := self.gearbox.group_of.get(replica)) is None:
             return
-        self._free_slot(ticket, sample, now)
-        if sample and not request.side_task:
-            self.demand.learn(sample)
-            self.gearbox.answered()
+        # Waiting for a start is no fault of the gear, unless it was a switch that caused it.
+        switched = replica.last_start and replica.last_start.trigger is Trigger.SWITCH
+        arrived_at = ticket.arrived_at if switched else max(ticket.arrived_at, replica.ready_at)
+        movable = request.pausable and not (request.seeded or request.begins_again)
+        record = Record(arrived_at, now, prompt, cached, output, request.conversation, movable)
+        group.record(record, self.demand.in_flight)
 
     def yield_turns(self, request: Request) -> int:
         """How many later requests may go before it, because less of them must be read."""
-        cached = self._affinity.get(request.conversation)
-        return min(64, max(0, request.prompt_tokens - (cached.tokens if cached else 0)) // 256)
+        found = self._router.affinity.find(request).values()
+        cached = max((each.tokens for each in found), default=0)
+        return yield_turns(max(0, request.prompt_tokens - cached))
+
+    def cache_seconds(self, replica: ReplicaState, now: float) -> float:
+        """The reading that its live conversations would have to repeat, if it lost its cache."""
+        group = self.gearbox.group_of.get(replica)
+        if group is None or group.replicas[0] is not replica:
+            return 0.0
+        return group.traffic.cache_seconds(Speeds(replica.forecast), now)
 
     def pause(self, ticket: Ticket, reason: Reason) -> None:
         ticket.pausable = False
@@ -168,16 +220,19 @@ class ModelState:
         batch = replica.occupancy.leave(mark, now, answered=sample is not None)
         if sample is None or sample.total_seconds <= 0:
             return
-        self._samples.append((replica, sample, batch, replica.forecast.pace))
-        if request.conversation is not None and not request.side_task:
+        load = -(-self.gearbox.load // max(1, len(self.gearbox.groups)))
+        self._samples.append(_Measurement(replica, sample, batch, replica.forecast.pace, load))
+        if not request.side_task:
             tokens = sample.prompt_tokens + sample.output_tokens
-            self._affinity.remember(request.conversation, replica, tokens)
+            self._router.affinity.remember(request, replica, tokens)
 
     @property
     def active(self) -> bool:
-        return bool(self.demand.load or self.demand.foreign or self.queue.length or self._samples)
+        busy = self.demand.load or self.demand.foreign or self.queue.length or self._samples
+        return bool(busy) or self.gearbox.is_settling
 
     def tick(self, seconds: float, now: float) -> None:
+        self._ticked_at = now
         self.demand.tick(now)
         if now - self._learned_at >= LEARN_EVERY_SECONDS:
             self._learned_at = now
@@ -186,65 +241,44 @@ class ModelState:
                 n: at for n, at in self.needed_at.items() if now - at < RECENT_SECONDS
             }
         self.refresh()
-        self._explorer.tick(self.gearbox, seconds if self.demand.routable else 0.0, now)
+        groups = self.gearbox.groups
+        # One group at a time, so that a tick stays short however many replicas there are.
+        planned = next((group for group in groups if group.plan(now)), None)
+        if planned and len(groups) == 1:
+            self.savings.add(planned.traffic, self.replicas)
+        if planned or self.gearbox.is_settling:
+            self._rank()
+        for replica in self.replicas:
+            occupancy = replica.occupancy
+            if occupancy.running >= occupancy.limit:
+                patience = replica.forecast.latency(int(occupancy.limit))
+                occupancy.overdue = now - occupancy.entered_at >= patience
+        end_shifts(self, now)
         self.serve(now)
 
     def learn(self) -> None:
         if not self._samples:
             return
         while self._samples:
-            replica, sample, batch, pace = self._samples.popleft()
+            replica, sample, batch, pace, load = self._samples.popleft()
             share = batch.device_share
             weight = max(SHARED_WEIGHT, max(0.0, 2 * share - 1) ** 2)
             fitted = replica.latency_model
             fitted.learn(sample, batch.concurrency, weight, pace * share, batch.prefill_ratio)
+            if group := self.gearbox.group_of.get(replica):
+                self.gearbox.optimism.answered(replica, group.replicas, batch.concurrency, load)
         for replica in self.replicas:
             replica.refresh_forecast(self.demand.typical)
+        for group in self.gearbox.groups:
+            group.refresh()
         if not self._stale:
             self._rank()
 
     def _rank(self) -> None:
-        self._effects.extend(self.gearbox.rank(self.demand.load))
+        now = max(self._ticked_at, self.demand.arrived_at)
+        self._effects.extend(self.gearbox.rank(self.demand.load, now))
         self._options.clear()
 
     def _work(self, request: Request) -> Work:
         output = self.demand.typical.output
         return Work(request.prompt_tokens, min(request.max_tokens or output, output))
-
-    def _choose(
-        self, request: Request, options: RouteOptions
-    ) -> tuple[ReplicaState, Reason] | None:
-        pinned, trial = request.pin is not None, self._explorer.trial
-        if trial and not pinned and trial.replica in options.ready and not request.retry:
-            if not routing.has_slot(trial.replica, pinned=False):
-                return None
-            if request.side_task:
-                return trial.replica, routing.SIDE_TASK
-            self._explorer.dispatched()
-            return trial.replica, routing.CALIBRATE if trial.calibrating else routing.EXPLORE
-
-        gear = routing.soonest(options.gears, self.queue.length, pinned=pinned)
-        if gear is None:
-            return None
-        burst = self.demand.expects_burst or (self.demand.in_burst and not gear.occupancy.running)
-        if burst and not pinned and self.gearbox.would_shift_from(gear):
-            # Each engine that a burst passes through keeps a share of the device until its last
-            # answer ends. So wait for the next tick, when the burst's size is known.
-            return None
-        if request.side_task and not pinned:
-            return gear, routing.SIDE_TASK
-        cached = self._affinity.get(request.conversation)
-        if cached and cached.replica is gear:
-            cached.lost_seconds = 0.0
-        elif (
-            cached
-            and cached.replica in options.ready
-            and routing.has_slot(cached.replica, pinned=pinned)
-            and worth_staying(cached, gear, self._work(request), self.gearbox.load)
-        ):
-            return cached.replica, routing.PINNED if pinned else routing.AFFINITY
-        if len(options.gears) > 1 and routing.is_overflow(gear, options.gears):
-            return gear, routing.OVERFLOW
-        if gear in self.gearbox.optimistic and options.by_speed:
-            return gear, routing.CALIBRATE
-        return gear, options.reason

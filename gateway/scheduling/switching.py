@@ -1,18 +1,28 @@
 """Loads a better variant by rent or buy: once staying has cost as much as switching would.
 
-Waiting until the two are equal never costs more than twice what knowing the future would, and a
-short burst never gets there. Switches that have paid make the next one come sooner.
+What staying costs is found by replaying the traffic on each variant that is not running. Waiting
+until the two are equal never costs more than twice what knowing the future would, and a short burst
+never gets there. Switches that have paid make the next one come sooner.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache, partial
+from statistics import fmean
+from typing import TypeAlias
 
 from engines.fit import Fit, NoFit
 from gateway.scheduling.eligibility import candidates
-from gateway.scheduling.latency_model import pace_of
+from gateway.scheduling.exploration import batching_stddev
+from gateway.scheduling.gearbox import DeviceGroup
+from gateway.scheduling.latency_model import MIN_SECONDS, Work, pace_of
 from gateway.scheduling.lifecycle import COMING_UP, STARTABLE, Preemption, StartRequest, Trigger
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import Placement, Plan
+from gateway.scheduling.policy import best_limit
+from gateway.scheduling.preemption import drain_seconds
+from gateway.scheduling.replay import Speeds
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.state import SchedulerState
 from gateway.scheduling.types import Role, State
@@ -22,37 +32,49 @@ STOP_SECONDS = 1.5
 
 # A smaller gain could be an error of prediction, and would never repay a start.
 MIN_GAIN = 0.05
-# While a model is idle its regrets halve this often, so bursts hours apart do not add up.
-HALF_LIFE_SECONDS = 60.0
+# Going back to an engine that starts slowly is dear. So a rival that starts sooner must win even
+# with this much more traffic, and if it batches this many standard deviations worse than predicted.
+HEADROOM = 1.4
+CAUTION_STDDEVS = 0.5
+# Requests come in spells. Unless none has come for half as long as a swap takes, expect this many.
+SPELL_REQUESTS = 2
 # The range of `Regret.patience`, from the simulator's mixed day.
 MIN_PATIENCE, MAX_PATIENCE = 0.25, 8.0
-# However well switches have paid, each user must lose this long before the next one: more than a
-# burst of a few seconds and its tail.
-BURST_SECONDS = 10.0
+
+
+Rivals: TypeAlias = dict[ReplicaState, Fit]
 
 
 @dataclass
 class Regret:
-    """What not running one variant has cost, in request-seconds."""
+    """What not running one variant has cost, since it last did no better than the one in use."""
 
     request_seconds: float = 0.0
-    peak_load: int = 1
+    since: float = 0.0
+    spent_seconds: float = 0.0
+    """The whole latency of the requests since then."""
+    load: float = 1.0
+    """How many were in flight, on average."""
     patience: float = 1.0
     """The share of a switch's cost to wait for. It falls while switches to this variant pay."""
 
-    def add(self, gain: float, load: int, seconds: float, idle_seconds: float) -> None:
-        """`gain` is the share of the time that it would have saved; negative if it is slower."""
-        lost = load * seconds * (gain if gain >= MIN_GAIN else gain - MIN_GAIN)
-        faded = self.request_seconds * 0.5 ** (idle_seconds / HALF_LIFE_SECONDS)
-        self.request_seconds = max(0.0, faded + lost)
-        self.peak_load = max(self.peak_load, load) if self.request_seconds else 1
+    def add(self, spent: float, otherwise: float, first_at: float, last_at: float) -> None:
+        """Between these times, requests took `spent` seconds that would have taken `otherwise`."""
+        if not self.request_seconds:
+            self.since, self.spent_seconds = first_at, 0.0
+        lost = spent - otherwise
+        lost -= MIN_GAIN * spent if lost < MIN_GAIN * spent else 0.0
+        self.request_seconds = max(0.0, self.request_seconds + lost)
+        self.spent_seconds += spent
+        self.load = self.spent_seconds / max(last_at - self.since, MIN_SECONDS)
 
-    def outweighs(self, cost: float) -> bool:
-        least = min(cost, self.peak_load * BURST_SECONDS)
-        return self.request_seconds >= max(least, cost * self.patience)
+    @property
+    def gain(self) -> float:
+        """The share of their time that it would have saved."""
+        return self.request_seconds / self.spent_seconds if self.request_seconds else 0.0
 
     def clear(self) -> None:
-        self.request_seconds, self.peak_load = 0.0, 1
+        self.request_seconds = 0.0
 
 
 @dataclass
@@ -67,9 +89,9 @@ class SwitchOutcome:
     answers_lost: float
     answers_gained: float = 0.0
 
-    def add(self, gain: float, answers: float) -> None:
-        """`gain` is what the variant that it replaced would have saved on these answers."""
-        self.answers_gained += answers * max(0.0, -gain / (1 - gain))
+    def add(self, spent: float, otherwise: float, answers: int) -> None:
+        """The variant that it replaced would have taken `otherwise` seconds for these answers."""
+        self.answers_gained += answers * max(0.0, 1 - spent / otherwise)
 
     def judge(self, following: "SwitchOutcome", name: str) -> None:
         """If `name` is what it replaced, then having to switch back is part of its cost."""
@@ -83,36 +105,83 @@ class Switcher:
         self._state, self._model = state, model
         self._regrets: defaultdict[str, Regret] = defaultdict(Regret)
         self._last_switch: SwitchOutcome | None = None
-        self._evaluated_at = 0.0
+        self._weighed_until = -math.inf
 
     def evaluate(self, seconds: float, now: float) -> None:
-        """Add up the last `seconds`, and request a start of the best rival if it is due."""
+        """Weigh the requests answered since last time, and ask for the best rival if it is due."""
         model = self._model
-        starting = (r.pending_start or r.state in COMING_UP for r in model.replicas)
-        if not model.demand.routable or any(starting) or not (gears := model.gearbox.automatic()):
+        if any(r.pending_start or r.state in COMING_UP for r in model.replicas):
+            self._weighed_until = now
             return
-        idle_seconds, self._evaluated_at = max(0.0, now - self._evaluated_at - seconds), now
-
+        if not (gears := model.gearbox.automatic()):
+            for regret in self._regrets.values():
+                regret.clear()
+            return
         # Each device has its share of the load, and it is the best of them that must be beaten.
-        load = -(-model.demand.in_flight // len(gears))
+        load = -(-model.demand.in_flight // len(gears)) or 1
         current = min(gears, key=lambda gear: gear.forecast.delay(load))
-        gains = {rival: self._gain(rival, fit, current, load) for rival, fit in self._rivals(gears)}
-        for rival, gain in gains.items():
-            self._regrets[rival.name].add(gain, load, seconds, idle_seconds)
-            if self._last_switch and self._last_switch.replaced == rival.name:
-                self._last_switch.add(gain, load * seconds / current.forecast.delay(load))
+        group = model.gearbox.group_of[current]
+        if group.traffic.ended_at > self._weighed_until:
+            self._weigh(group, self._rivals(gears))
+        if any(regret.request_seconds for regret in self._regrets.values()):
+            self._switch_if_due(current, self._rivals(gears), load, now)
+        elif model.running and not group.traffic.records:
+            self._switch_before_caching(current, self._rivals(gears), now)
 
-        # Only the best that can be had: a lesser rival must not get in because it starts sooner.
-        for rival in sorted(gains, key=gains.__getitem__, reverse=True):
-            gain, regret = gains[rival], self._regrets[rival.name]
-            if gain < MIN_GAIN or not regret.outweighs(rival.startup_seconds):
+    def _weigh(self, group: DeviceGroup, rivals: Rivals) -> None:
+        traffic, typical = group.traffic, self._model.demand.typical
+        new, self._weighed_until = traffic.since(self._weighed_until), traffic.ended_at
+        first_at = min(record.arrived_at for record in new.values())
+
+        def seconds(speeds: Speeds, headroom: float) -> float:
+            latencies = best_limit(traffic.denser(headroom), speeds)[1].latencies
+            return sum(latencies[index] for index in new) or MIN_SECONDS
+
+        @cache
+        def spent(headroom: float) -> float:
+            return min(seconds(Speeds(replica.forecast), headroom) for replica in group.replicas)
+
+        for rival, fit in rivals.items():
+            hard_to_undo = group.replicas[0].restart_seconds > rival.startup_seconds
+            headroom, stddevs = (HEADROOM, CAUTION_STDDEVS) if hard_to_undo else (1.0, 0.0)
+            speeds = Speeds(rival.forecast_with(fit, typical), partial(_caution, rival, stddevs))
+            otherwise = seconds(speeds, headroom)
+            self._regrets[rival.name].add(spent(headroom), otherwise, first_at, traffic.ended_at)
+            if self._last_switch and self._last_switch.replaced == rival.name:
+                self._last_switch.add(spent(headroom), otherwise, len(new))
+
+    def _switch_if_due(self, current: ReplicaState, rivals: Rivals, load: int, now: float) -> None:
+        """Only the best that can be had: a lesser rival must not get in by starting sooner."""
+        for rival in sorted(rivals, key=lambda r: -self._regrets[r.name].request_seconds):
+            if (regret := self._regrets[rival.name]).gain < MIN_GAIN:
                 return
-            text = f"{1 / (1 - gain):.1f} times as fast as {current.name} for {load} at once"
-            start = StartRequest(Trigger.SWITCH, Preemption.SAME_MODEL, now, load, text=text)
-            if (cost := self._cost(rival, current, start, now)) is not None:
-                if regret.outweighs(cost):
+            text = f"{1 / (1 - regret.gain):.1f} times as fast as {current.name} for this traffic"
+            start = _start_request(max(load, round(regret.load)), text, now)
+            if plan := self._plan(rival, rivals[rival], start, regret.gain, now):
+                cost = self._cost(rival, current, plan, now)
+                if regret.request_seconds >= cost * regret.patience:
                     self._switch(rival, current.name, start, cost)
                 return
+
+    def _switch_before_caching(self, current: ReplicaState, rivals: Rivals, now: float) -> None:
+        """Judge by the first requests themselves, if their prompts take longer than a swap.
+
+        By the time that they had been answered, a switch would mean reading them all again.
+        """
+        requests = [ticket.request for ticket in self._model.running.values()]
+        if any(request.pin or request.side_task for request in requests):
+            return
+        work = Work(fmean(r.prompt_tokens for r in requests), self._model.demand.typical.output)
+        load, here = len(requests), current.forecast.seconds(work, len(requests))
+        there = {r: r.forecast_with(fit, work) for r, fit in rivals.items() if r.prepared}
+        if not there:
+            return
+        rival = min(there, key=lambda r: there[r].delay(load))
+        gain, reading = 1 - there[rival].delay(load) / here, there[rival].first_token_seconds(work)
+        if gain >= MIN_GAIN and load * reading >= STOP_SECONDS + rival.startup_seconds:
+            start = _start_request(load, f"faster than {current.name} for such long prompts", now)
+            if self._plan(rival, rivals[rival], start, gain, now):
+                rival.request_start(start)
 
     def _switch(self, rival: ReplicaState, replaced: str, start: StartRequest, cost: float) -> None:
         rival.request_start(start)
@@ -126,7 +195,7 @@ class Switcher:
         for regret in self._regrets.values():
             regret.clear()
 
-    def _rivals(self, gears: list[ReplicaState]) -> list[tuple[ReplicaState, Fit]]:
+    def _rivals(self, gears: list[ReplicaState]) -> Rivals:
         """Variants that are not running, and running ones that could now have better settings."""
         rivals: dict[str, tuple[ReplicaState, Fit]] = {}
         running = {gear.name for gear in gears}
@@ -141,33 +210,39 @@ class Switcher:
             fit = self._state.ledger.best_fit(replica) if worth_a_look else None
             if isinstance(fit, Fit) and (startable or _improves(fit, replica)):
                 rivals[replica.name] = replica, fit
-        return list(rivals.values())
+        return dict(rivals.values())
 
-    def _gain(self, rival: ReplicaState, fit: Fit, current: ReplicaState, load: int) -> float:
-        forecast = rival.forecast_with(fit, self._model.demand.typical)
-        return 1 - forecast.delay(load) / current.forecast.delay(load)
-
-    def _cost(
-        self, rival: ReplicaState, current: ReplicaState, start: StartRequest, now: float
-    ) -> float | None:
-        """In request-seconds; `None` if it cannot be had, or not with settings that would gain."""
+    def _plan(
+        self, rival: ReplicaState, hoped: Fit, start: StartRequest, gain: float, now: float
+    ) -> Plan | None:
+        """`None` if it cannot be had, or only with settings that would lose its `gain`."""
         plan = Placement(self._state, rival, start).plan(now)
-        if isinstance(plan, NoFit) or self._gain(rival, plan.fit, current, start.load) < MIN_GAIN:
+        if isinstance(plan, NoFit) or self._strands_a_need(rival, plan, now):
             return None
-        if self._strands_a_need(rival, plan, now):
-            return None
-        outage = rival.startup_seconds
+        typical = self._model.demand.typical
+        real, best = (rival.forecast_with(f, typical).delay(start.load) for f in (plan.fit, hoped))
+        return plan if 1 - (1 - gain) * real / best >= MIN_GAIN else None
+
+    def _cost(self, rival: ReplicaState, current: ReplicaState, plan: Plan, now: float) -> float:
+        """In request-seconds."""
+        model, demand = self._model, self._model.demand
+        traffic, cost = model.gearbox.group_of[current].traffic, rival.startup_seconds
         if current is rival or current in plan.victims:
-            # Everyone waits for a swap. A draining engine still works, so half of that is lost.
-            # The peak stands for the load, or the tail of a burst would make a swap look cheap.
-            draining = current.forecast.latency(current.forecast.admitted(start.load)) / 2
-            outage = self._regrets[rival.name].peak_load * (draining + STOP_SECONDS + outage)
-        # Whatever leaves may be wanted back, by one request at least.
-        returns = sum(
-            (victim.wake_time if victim in plan.sleepers else victim.start_time).seconds
-            for victim in plan.victims
-        )
-        return (outage + returns) * (1 + rival.backoff.failures if rival.backoff.suspect else 1)
+            # Everyone waits for a swap, and so do those who come during it. The load that caused
+            # the regret counts too, or the tail of a burst would make a swap look cheap.
+            outage = drain_seconds(model, current, now) / 2 + STOP_SECONDS + rival.startup_seconds
+            lull = not demand.in_flight and now - demand.quiet_since >= outage / 2
+            present = 0 if lull else demand.in_flight + SPELL_REQUESTS
+            coming = traffic.arrival_rate(now) * outage
+            cost = outage * (max(present, self._regrets[rival.name].load) + coming / 2)
+        if not (current is rival and rival.spec.saves_prompts):
+            cost += traffic.cache_seconds(Speeds(rival.forecast), now)
+        for victim in plan.victims:
+            if victim.model != model.name:  # It will be wanted back, by one request at least.
+                cost += victim.restart_seconds
+                if not victim.spec.saves_prompts:
+                    cost += self._state.models[victim.model].cache_seconds(victim, now)
+        return cost * (1 + rival.backoff.failures if rival.backoff.suspect else 1)
 
     def _strands_a_need(self, rival: ReplicaState, plan: Plan, now: float) -> bool:
         """True if recent requests needed something that only the plan's victims can do."""
@@ -179,6 +254,16 @@ class Switcher:
                 if ready and all(replica in plan.victims for replica in ready):
                     return True
         return False
+
+
+def _start_request(load: int, text: str, now: float) -> StartRequest:
+    return StartRequest(Trigger.SWITCH, Preemption.SAME_MODEL, now, load, text=text)
+
+
+def _caution(replica: ReplicaState, stddevs: float, running: int) -> float:
+    """What multiplies its predicted times. A batch is never slower than taking turns would be."""
+    in_turn = running * replica.forecast.latency(1) / replica.forecast.latency(running)
+    return min(math.exp(stddevs * batching_stddev(replica, running)), in_turn)
 
 
 def _improves(fit: Fit | NoFit, replica: ReplicaState) -> bool:

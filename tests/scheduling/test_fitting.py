@@ -12,7 +12,7 @@ from benchmarks.simulator.scenarios import together
 from benchmarks.simulator.traces import COPY_SPEEDUP, COPYING_TRACES, ms_per_token, play
 from gateway.scheduling.fitting import Gaussian, smooth
 from gateway.scheduling.latency_model import LatencyModel, Work
-from gateway.scheduling.types import Prior, Shift
+from gateway.scheduling.types import Prior
 from tests.scheduling.test_latency_model import teach
 
 SPECULATING = replace(LLAMACPP, speculates=True)
@@ -69,15 +69,6 @@ def test_ordinary_noise_is_not_taken_for_variation_and_nor_is_one_stall():
     assert fitted.variation.spread == 0
 
 
-def test_prose_after_copies_is_no_surprise_but_a_collapse_is():
-    fitted, _ = taught(copying=1)
-    teach(fitted, 10, 200, 0.01, 2, concurrency=4)
-    teach(fitted, 10, 200, 0.01, 2.5)
-    assert fitted.samples_since(4) == 1
-    teach(fitted, 10, 200, 0.01, 20)
-    assert fitted.samples_since(4) == float("inf")
-
-
 def test_a_few_answers_leave_a_larger_stddev_where_speed_varies():
     varied, even = (taught(copying, answers=12)[0] for copying in (0.5, 0))
     assert varied.stddev(1) > 2 * even.stddev(1)
@@ -100,9 +91,9 @@ def test_variation_is_stored_and_a_profile_without_it_still_loads():
 
 def behind_the_best(engines, trace, seed):
     world = together(engines, seed)
-    ours = ms_per_token(chain(*play(world, trace, seed)))
+    ours = ms_per_token(answers := list(chain(*play(world, trace, seed))))
     best = min(ms_per_token(chain(*baselines.alone(e, trace, seed))) for e in engines)
-    return ours / best - 1, sum(isinstance(effect, Shift) for _, effect in world.log)
+    return ours / best - 1, answers
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -114,6 +105,6 @@ def test_a_lone_users_copies_do_not_limit_a_later_high_load(seed):
 @pytest.mark.parametrize("seed", [0, 1])
 def test_an_engine_that_is_slower_on_prose_is_found_and_kept_if_it_is_faster_on_the_mix(seed):
     trace = COPYING_TRACES["1 at once, 50% copies"]
-    behind, shifts = behind_the_best([EXLLAMA, SPECULATING, VLLM], trace, seed)
+    behind, answers = behind_the_best([EXLLAMA, SPECULATING, VLLM], trace, seed)
     assert behind < 0.05
-    assert shifts == 1
+    assert sum(answer.engine == SPECULATING.name for answer in answers[-300:]) > 225

@@ -135,17 +135,6 @@ def test_a_profile_that_makes_no_sense_is_ignored(profile):
     assert view.samples == 0 and view.speed[1] == pytest.approx(128.7, rel=0.01)
 
 
-def test_an_engine_that_has_become_slower_is_not_limited_by_its_old_figures():
-    fitted = LatencyModel(Prior())
-    for concurrency in (4, 16):
-        for _ in range(8):
-            teach(fitted, 10, 100, 0.001, 0.01, concurrency)
-    for _ in range(16):
-        teach(fitted, 10, 100, 0.001, 1.0, 16)
-
-    assert Forecast(fitted, Work(10, 100), slots=64, pace=1).admitted(64) == 64
-
-
 def with_no_prior(seconds_by_concurrency):
     fitted = LatencyModel(Prior())
     for concurrency, seconds in [*seconds_by_concurrency.items()] * 8:

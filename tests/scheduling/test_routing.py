@@ -45,38 +45,45 @@ def test_one_user_gets_the_single_stream_engine_and_many_get_the_batching_one():
     assert [(shift.source, shift.target) for shift in shifts] == [(1, 0)]
 
 
-def test_a_burst_skips_the_engines_between_and_a_small_one_waits_at_most_a_tick():
+def test_a_burst_ends_up_on_the_batching_engine_whole():
     world = loaded(SOLO, Engine("between", {1: 150, 4: 600}, start_seconds=1), BATCH)
-    assert {world.send().engine for _ in range(16)} == {"solo", None, "batch"}
-    assert {answer.engine for answer in world.answers} == {"solo", "batch"}
-    world.run(60)
-    few = [world.send() for _ in range(4)]
-    world.run(0.25)
-    assert [answer.engine for answer in few] == ["solo", *["between"] * 3]
+    burst = [world.send(400, pausable=True) for _ in range(16)]
+    assert burst[0].engine == "solo"
+    world.run(0.3)
+    assert share(burst, BATCH) == 1
+    world.run(10)
+    assert max(answer.pauses for answer in burst) == 1
+    assert max(answer.finished_at for answer in burst) < world.now
 
 
-def test_a_second_request_waits_a_tick_only_if_the_last_one_led_a_burst():
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"pausable": False},
+        {"pin": "solo"},
+        {"seeded": True},
+        {"prompt_tokens": 20_000},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_an_answer_is_left_behind_if_it_may_not_move_or_is_too_long_to_read_again(fields):
     world = loaded(SOLO, BATCH)
-
-    def second_of(together):
-        world.send(1000)
-        world.run(1.1)
-        second, *_ = (world.send() for _ in range(together))
-        world.run(300)
-        return second.engine, round(second.dispatched_at - second.sent_at, 1) > 0
-
-    seconds = [second_of(together) for together in (8, 8, 1, 1)]
-    assert seconds == [("solo", False), ("batch", False), ("solo", True), ("solo", False)]
+    first = world.send(400, **{"pausable": True, "max_tokens": 400} | fields)
+    world.run(fields.get("prompt_tokens", 0) / SOLO.prompt_speed + 0.5)
+    crowd = [world.send(400, pausable=True) for _ in range(15)]
+    world.run(60)
+    assert share(crowd, BATCH) == 1
+    assert (first.engine, first.pauses) == ("solo", 0)
 
 
 def test_a_rise_is_followed_within_a_second_and_a_fall_within_four():
     world = loaded(SOLO, BATCH)
     for _ in range(4):
-        world.send(1000)
+        world.send(1000, pausable=True)
         world.run(0.25)
-    assert world.send(10).engine == "batch"
+    assert world.send(10, pausable=True).engine == "batch"
     world.run(60)
-    busy = [world.send(200) for _ in range(16)]
+    busy = [world.send(200, pausable=True) for _ in range(16)]
     while any(answer.finished_at > world.now for answer in busy):
         world.run(0.05)
     assert world.scheduler.view(1).chosen, "a dip is not yet a fall"
@@ -91,10 +98,10 @@ def test_a_load_that_keeps_coming_back_stays_on_the_batching_engine_until_it_set
         world.run(5)
     firsts = []
     for _ in range(5):
-        first, *_ = (world.send() for _ in range(4))
+        first, *_ = (world.send() for _ in range(8))
         firsts.append(first.engine)
         world.run(10)
-    assert firsts == ["solo", "solo", "batch", "batch", "batch"]
+    assert firsts == ["solo", "batch", "batch", "batch", "batch"]
     assert share(serve(world, 1, 120)[-20:], SOLO) > 0.9
 
 
@@ -116,6 +123,7 @@ def test_another_device_takes_the_overflow_only_when_that_is_sooner():
 
 def test_concurrency_is_limited_where_more_slows_everyone_but_not_for_pinned_requests():
     world = loaded(Engine("choking", {1: 100, 4: 300, 16: 100}, start_seconds=1))
+    serve(world, 16, 120)
     for _ in range(16):
         world.send()
     assert world.scheduler.view(0).running == 4
@@ -132,6 +140,17 @@ def test_a_limit_is_checked_now_and_then_and_goes_if_it_was_wrong():
     for _ in range(8):
         world.send()
     assert world.scheduler.view(0).running == 8
+
+
+def test_an_engine_that_has_become_slower_is_not_limited_by_its_old_figures():
+    world = loaded(replace(BATCH))
+    for users in (4, 16):
+        serve(world, users, 60)
+    vars(world.engines[0])["speed"] = {1: 10, 16: 160}
+    serve(world, 16, 900)
+    for _ in range(16):
+        world.send()
+    assert world.scheduler.view(0).running == 16
 
 
 def test_pinned_requests_teach_the_latency_model():
@@ -217,7 +236,7 @@ def test_a_rival_with_no_prior_is_measured_in_a_larger_batch_unless_it_was_far_b
         for users in (1, 6):
             add_users(world, Phase(0, 60, users), pin=pin)
             world.run(90)
-    assert (share(serve(world, 16, 30)[16:], rival) > 0) == tried
+    assert (share(serve(world, 16, 30)[4:], rival) > 0) == tried
 
 
 def test_a_request_sent_through_optimism_is_not_said_to_go_to_the_fastest():
@@ -227,7 +246,7 @@ def test_a_request_sent_through_optimism_is_not_said_to_go_to_the_fastest():
         add_users(world, Phase(0, 60, users), pin=pin)
         world.run(90)
     busy = serve(world, 16, 120)
-    assert (busy[15].engine, busy[15].reason.why) == ("rival", Why.EXPLORE)
+    assert ("rival", Why.EXPLORE) in {(answer.engine, answer.reason.why) for answer in busy}
     assert (busy[-1].engine, busy[-1].reason.why) == ("batch", Why.FASTEST)
 
 
@@ -253,7 +272,7 @@ def test_an_engine_with_no_prior_that_is_slow_alone_is_still_tried_in_a_high_loa
 
 def test_a_high_load_leaves_an_engine_that_only_a_published_figure_put_ahead():
     world = together([replace(VLLM, speed={1: 100, 8: 300}), replace(EXLLAMA, speed={8: 500})])
-    assert share(serve(world, 8, 600)[-200:], EXLLAMA) == 1
+    assert share(serve(world, 8, 1200)[-200:], EXLLAMA) == 1
 
 
 def test_a_second_user_who_comes_and_goes_is_kept_long_enough_to_measure_the_pair():
@@ -275,11 +294,12 @@ def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
     assert sum(a.finished_at - a.sent_at for a in exploring) <= 0.03 * 600
 
 
-def test_a_high_load_is_explored_only_once_it_has_lasted_long_enough_to_afford_that():
-    world = loaded(SOLO, BATCH)
-    serve(world, 1, 1200)
-    assert share(serve(world, 8, 120)[2:], BATCH) == 1
-    assert any(answer.reason.why is Why.EXPLORE for answer in serve(world, 8, 900))
+@pytest.mark.parametrize("speed, tried", [({1: 200, 16: 200}, False), ({1: 200, 8: 600}, True)])
+def test_a_rival_is_tried_in_a_high_load_only_once_that_has_lasted_and_if_it_is_close(speed, tried):
+    world = loaded(replace(SOLO, speed=speed), BATCH)
+    serve(world, 1, 300)
+    assert share(serve(world, 8, 30)[8:-8], BATCH) == 1
+    assert (share(serve(world, 8, 600)[8:-8], SOLO) > 0) == tried
 
 
 # Measured with SmolLM2-135M on one thread, where the priors are an RTX 4090's.

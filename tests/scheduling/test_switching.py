@@ -28,12 +28,14 @@ def test_short_bursts_cause_no_swap():
     assert starts(world) == ["ExLlamaV2"]
 
 
-def test_bursts_with_idle_time_between_do_not_add_up():
-    world = one_fits(SETS["A"])
+def test_one_burst_causes_no_swap_but_traffic_that_is_all_bursts_causes_one_between_them():
+    world, started = one_fits(SETS["A"]), []
     for _ in range(15):
         add_users(world, Phase(0, 5, 8))
         world.run(180)
-    assert starts(world) == ["ExLlamaV2"]
+        started.append(starts(world))
+    assert started[0] == ["ExLlamaV2"] and started[-1] == ["ExLlamaV2", "vLLM"]
+    assert max(answer.dispatched_at - answer.sent_at for answer in world.answers) < 15
 
 
 def test_when_both_fit_the_old_engine_serves_while_the_new_one_starts():

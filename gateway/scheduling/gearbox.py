@@ -1,0 +1,225 @@
+"""Chooses the gear of each device group, and how many requests it runs at once.
+
+Engines on one device share it, so splitting the load between them adds nothing. One of them, the
+gear, takes all of it. The group's policy says which, and is chosen again as its traffic changes.
+"""
+
+import math
+from collections import deque
+from collections.abc import Collection, Sequence
+from functools import cached_property, partial
+from itertools import islice
+
+from gateway.scheduling.exploration import Optimism
+from gateway.scheduling.policy import FOLLOW_THE_LOAD, best_limit, leader
+from gateway.scheduling.replay import SETTLE_SECONDS, Gear, Record, Speeds, Traffic
+from gateway.scheduling.replica import ReplicaState
+from gateway.scheduling.types import Reason, Role, Shift, State, Why
+
+# A rival must be this much faster at a steady load. It is above the noise of a prediction.
+MARGIN = 0.04
+# A replay covers this many requests, or this many rounds at a high load, up to a bound on its cost.
+WINDOW, WINDOW_ROUNDS, MAX_WINDOW = 400, 8, 1024
+# It is repeated once this share of them is new, and at a rate that takes about 1% of a core.
+NEW_SHARE = 0.08
+RECORDS_PER_SECOND = 100
+# The replay has this much more traffic. An engine that only just keeps up is fast until it does not.
+HEADROOM = 1.1
+# When no two requests have met for this long, a lone one gets the engine that is fastest for it.
+LONE_SECONDS = 30.0
+
+EXPLORE = Reason(Why.EXPLORE, "checking whether this variant is faster")
+LEADER = Reason(Why.FASTEST, "fastest for the recent traffic")
+
+
+def fastest(load: int) -> Reason:
+    requests = "one request at a time" if load == 1 else f"{load} requests at once"
+    return Reason(Why.FASTEST, f"fastest for {requests}")
+
+
+class DeviceGroup:
+    """A model's ready replicas that share devices, and the traffic that they have served."""
+
+    def __init__(self, optimism: Optimism) -> None:
+        self.replicas: list[ReplicaState] = []
+        """The gear first."""
+        self.reason = LEADER
+        """Why that is the gear."""
+        self.is_settling = False
+        """Its gear may change with time alone, so it must be ranked again."""
+        self.traffic = Traffic(())
+        """As of the last replay."""
+        self._optimism = optimism
+        self._policy = FOLLOW_THE_LOAD
+        self._gear: ReplicaState | None = None
+        """It stays after its replica stops, so that a swap counts as a shift."""
+        self._leaving_since: float | None = None
+        self._load = self._shifted_at_load = 1
+        self._records = deque[Record](maxlen=MAX_WINDOW)
+        self._new_records = self._peak_load = 0
+        self._replayed_at = self._crowded_at = -math.inf
+
+    def record(self, record: Record, load: int) -> None:
+        self._records.append(record)
+        self._new_records += 1
+        self._peak_load = max(self._peak_load, load)
+        if load > 1:
+            self._crowded_at = record.finished_at
+
+    def refresh(self) -> None:
+        """Call this when its replicas, or what is known of their speeds, have changed."""
+        vars(self).pop("_gears", None)
+        if (stay := self._policy.stay) and stay not in self._contenders():
+            self._policy = FOLLOW_THE_LOAD
+
+    def rank(self, load: int, now: float) -> Shift | None:
+        """Put the gear for this load first."""
+        old, self._load = self._gear, load
+        leaving_since, self._leaving_since = self._leaving_since, None
+        self.is_settling = False
+        if len(replicas := self.replicas) > 1:
+            gears = self._gears
+            replicas.sort(
+                key=lambda r: (_tier(r), gears[r].delay(load) * (1 - MARGIN * (r is old)))
+            )
+            lone = load == 1 and now - self._crowded_at >= LONE_SECONDS
+            policy = FOLLOW_THE_LOAD if lone else self._policy
+            wanted = policy.choice(load, lambda _: replicas[0])
+            since = now if leaving_since is None else leaving_since
+            if old and wanted is not old and self._is_kept(old, wanted, now - since):
+                wanted, self._leaving_since = old, since
+            else:
+                self.reason = LEADER if load <= policy.up_to else self._reason_for(wanted)
+            self.is_settling = self._leaving_since is not None or wanted is not replicas[0]
+            replicas.insert(0, replicas.pop(replicas.index(wanted)))
+        if (gear := replicas[0]) is old:
+            return None
+        self._gear, self._shifted_at_load = gear, load
+        if old is None or old.name == gear.name or old.retired:
+            return None
+        return Shift(old.id, gear.id, self.reason if old in replicas else _takeover(gear, old))
+
+    def _is_kept(self, gear: ReplicaState, rival: ReplicaState, wanted_seconds: float) -> bool:
+        """True if a shift should wait until the gear is idle, or the load has settled."""
+        running, gears = gear.occupancy.running, self._gears
+        if not running or gear not in gears or _tier(gear) != _tier(rival):
+            return False
+        urgent = self._load > self._shifted_at_load or self.reason is EXPLORE
+        repaid = urgent and gears[rival].repays(gears[gear], self._load, running)
+        return not repaid and wanted_seconds < SETTLE_SECONDS
+
+    def _reason_for(self, gear: ReplicaState) -> Reason:
+        least = min(replica.forecast.delay(self._load) for replica in self._contenders())
+        hoped_for = gear.forecast.delay(self._load) * (1 - MARGIN) > least
+        return EXPLORE if hoped_for else fastest(self._load)
+
+    def plan(self, now: float) -> bool:
+        """Choose the batch limits and the policy again, if that is due. True if it was."""
+        count = min(len(self._records), max(WINDOW, WINDOW_ROUNDS * self._peak_load))
+        due = self._new_records > NEW_SHARE * count
+        if not due or now - self._replayed_at < count / RECORDS_PER_SECOND:
+            return False
+        self._new_records, self._peak_load, self._replayed_at = 0, 0, now
+        self.traffic = Traffic(islice(reversed(self._records), count))
+        traffic, alone = self.traffic.denser(HEADROOM), {}
+        for replica in self._contenders():
+            limit, alone[replica] = best_limit(traffic, self._gears[replica].speeds)
+            replica.occupancy.limit = limit if limit < replica.forecast.slots else math.inf
+        self.refresh()
+        if len(alone) > 1:
+            self._policy = leader(traffic, self._gears, alone, self._policy, self._load, now)
+            self.refresh()
+        return True
+
+    def _contenders(self) -> list[ReplicaState]:
+        best = min(map(_tier, self.replicas))
+        return [replica for replica in self.replicas if _tier(replica) == best]
+
+    @cached_property
+    def _gears(self) -> dict[ReplicaState, Gear]:
+        incumbent = self._policy.stay or self._gear
+        return {
+            r: Gear(
+                Speeds(r.forecast, partial(self._optimism.bias, r, incumbent=r is incumbent)),
+                r.occupancy.limit,
+            )
+            for r in self.replicas
+        }
+
+
+class Gearbox:
+    def __init__(self) -> None:
+        self.groups: list[DeviceGroup] = []
+        self.group_of: dict[ReplicaState, DeviceGroup] = {}
+        """Where each replica serves, or last did."""
+        self.has_choice = False
+        """More than one is ready, so the load may change where a request goes."""
+        self.load = 1
+        """The load for which they were ranked."""
+        self.optimism = Optimism()
+        self._by_device: dict[str, DeviceGroup] = {}
+        """A group outlives its replicas, so that a swap keeps the record of the traffic."""
+
+    def regroup(self, replicas: Sequence[ReplicaState]) -> None:
+        found: list[tuple[frozenset[str], list[ReplicaState]]] = []
+        for replica in replicas:
+            if replica.state is State.READY and replica.spec.role is not Role.PINNED:
+                devices = replica.devices or frozenset([replica.label])
+                joined = [each for each in found if each[0] & devices]
+                found = [each for each in found if not each[0] & devices]
+                members = [member for each in joined for member in each[1]]
+                found.append((devices.union(*(each[0] for each in joined)), [*members, replica]))
+        self.groups = []
+        self.group_of = {r: group for r, group in self.group_of.items() if r in replicas}
+        for devices, members in found:
+            group = self._by_device.setdefault(min(devices), DeviceGroup(self.optimism))
+            group.replicas = members
+            group.refresh()
+            self.groups.append(group)
+            self.group_of |= dict.fromkeys(members, group)
+        self.has_choice = sum(len(group.replicas) for group in self.groups) > 1
+
+    def rank(self, load: int, now: float) -> list[Shift]:
+        self.load = max(1, load)
+        shares = zip(self.groups, self._loads(), strict=True)
+        return [shift for group, share in shares if (shift := group.rank(share, now))]
+
+    @property
+    def is_settling(self) -> bool:
+        return self.has_choice and any(group.is_settling for group in self.groups)
+
+    def gears(self, among: Collection[ReplicaState]) -> list[ReplicaState]:
+        """The best of these in each device group."""
+        allowed = set(among)
+        firsts = (next((r for r in g.replicas if r in allowed), None) for g in self.groups)
+        return [replica for replica in firsts if replica]
+
+    def engaged(self) -> list[ReplicaState]:
+        """Where an ordinary request goes."""
+        return self.automatic() or [group.replicas[0] for group in self.groups]
+
+    def automatic(self) -> list[ReplicaState]:
+        return [g.replicas[0] for g in self.groups if g.replicas[0].spec.role is Role.AUTO]
+
+    def _loads(self) -> list[int]:
+        """The load, divided among the device groups by their throughput."""
+        groups = [group.replicas for group in self.groups]
+        if len(groups) == 1 or all(len(group) == 1 for group in groups):
+            return [self.load] * len(groups)
+        rates = [
+            (group[0].spec.role is Role.AUTO) / min(r.forecast.delay(self.load) for r in group)
+            for group in groups
+        ]
+        total = sum(rates)
+        return [max(1, round(self.load * rate / total)) if total else self.load for rate in rates]
+
+
+def _tier(replica: ReplicaState) -> tuple[bool, bool, bool]:
+    """Speed decides only among replicas of the same tier."""
+    return replica.spec.role is Role.FALLBACK, replica.retired, replica.latency_model.unknown
+
+
+def _takeover(replica: ReplicaState, gone: ReplicaState) -> Reason:
+    if replica.last_start and replica.ready_at >= gone.since:
+        return replica.last_start.reason
+    return Reason(Why.LOADED, f"{gone.name} is no longer serving")
