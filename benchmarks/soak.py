@@ -46,7 +46,7 @@ def config(generation):
     fast, slow = {1: 500, 32: 16_000}, {1: 30, 3: 90}
     on_card = {"device": "gpu0", "slots": 3}
     models = {
-        "m": {name: variant(name, fast, slots=32, preload=True) for name in FAST},
+        "m": {name: variant(name, fast, device="host", slots=32, preload=True) for name in FAST},
         "slow": {n: variant(n, slow, memory="10GiB", preload=True, **on_card) for n in SLOW},
         "other": {"r": variant("r", slow, memory="16GiB", **on_card)},
     }
@@ -202,7 +202,7 @@ def main():
     targets = Targets()
     with tempfile.TemporaryDirectory() as folder:
         with running_gateway(folder, config(0)) as gateway:
-            gateway.wait_until_ready(*FAST, *SLOW)
+            gateway.wait_until_ready(*FAST, *SLOW, seconds=60)
             soak = Soak(gateway, max(100, parser.parse_args().requests))
             uvloop.run(soak.run())
             print(f"{time.monotonic() - soak.began:.0f} s; faults: {dict(soak.faults)}")
