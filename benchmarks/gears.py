@@ -66,7 +66,7 @@ def short_traces(engines: Sequence[Engine], seed: int, targets: Targets) -> None
     targets.at_most(what, behind_with_no_priors(engines, seed), WITHIN_WITH_NO_PRIORS, "+.1%")
 
     for name, wanted in (("high load", 1), ("bursts", 0)):
-        world = scenarios.one_fits(engines, seed)
+        world = scenarios.one_fits_after_a_lone_user(engines, seed)
         play(world, SHORT_TRACES[name], seed)
         swaps = len(scenarios.starts(world)) - 1
         targets.check(
@@ -96,7 +96,7 @@ def day(engines: Sequence[Engine], seed: int, hours: float, targets: Targets) ->
     ahead = overall(ours) < min(rivals.values())
     targets.check("together, day", f"{overall(ours):.2f}", f"below {others}", met=ahead)
 
-    world = scenarios.one_fits(engines, seed)
+    world = scenarios.one_fits_after_a_lone_user(engines, seed)
     swapping = overall(play(world, trace, seed))
     best = min(
         overall(run) for run in (baselines.hindsight(engines, singles, trace, seed), *singles)

@@ -29,7 +29,7 @@ class Recording:
     conversations: Sequence[Sequence[Turn]]
     """A request of no known conversation is one by itself."""
     agents: bool = False
-    """Each waits for an answer, and then for the recorded gap. Others keep to the recorded times."""
+    """Each waits for an answer, and then for the recorded gap. Others keep to their times."""
 
     def sample(self, keep: float, seed: int) -> "Recording":
         """Keep each whole conversation with this probability, as one GPU's share of a cluster."""

@@ -25,8 +25,18 @@ def together(
 
 
 def one_fits(engines: Sequence[Engine], seed: int = 0) -> World:
-    """The best for one user is up, and the others have no room beside it."""
+    """All are preloaded, but none has room beside another, so the scheduler picks one."""
     return together([replace(engine, gib=WHOLE_CARD_GIB) for engine in engines], seed)
+
+
+def one_fits_after_a_lone_user(engines: Sequence[Engine], seed: int = 0) -> World:
+    """The best for one user is up, and the others have no room beside it."""
+    world, lone = World({"gpu0": 24}, seed=seed), max(engines, key=lambda e: e.total_speed(1))
+    for engine in engines:
+        settings = {"prior": shipped_prior(engine), "preload": engine is lone, "idle_seconds": None}
+        world.add(replace(engine, gib=WHOLE_CARD_GIB), **settings)
+    world.run(lone.start_seconds + 1)
+    return world
 
 
 def replicas(engine: Engine, cards: Mapping[str, float], *, least: int, most: int) -> World:

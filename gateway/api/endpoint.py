@@ -1,11 +1,12 @@
 """An inference route as plain ASGI. FastAPI's own handling would cost more than the whole relay."""
 
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, ClassVar, Self, TypeAlias
 from urllib.parse import unquote
+from zlib import crc32
 
 from msgspec import Meta, Raw, Struct
 from starlette.types import Receive, Scope, Send
@@ -31,6 +32,10 @@ from gateway.runtime.runtime import Runtime
 from gateway.scheduling.types import Priority
 
 CHARACTERS_PER_TOKEN = 4  # OpenAI's rule of thumb for English; the engine counts exactly.
+
+# A shorter prefix is read too quickly to be worth a choice of engine.
+_LONG_TOKENS = 512
+_PREFIX_BYTES = [2048 << doublings for doublings in range(9)]
 
 _ROUTES = {
     Task.CHAT: "/v1/chat/completions",
@@ -130,8 +135,9 @@ class RawRequest(Struct, frozen=True, kw_only=True):
         needs: frozenset[Feature] = frozenset(),
         tools_optional: bool = False,
         opening: Hashable = None,
+        parts: Sequence[Raw | bytes] = (),
     ) -> Job:
-        """`opening` is the part of the prompt that later turns will repeat."""
+        """`opening` is what later turns will repeat. `parts` are the whole prompt, in its order."""
         conversation = self.conversation or opening
         truncation = None
         if not (SWITCHES.isdisjoint(self.fields) and SWITCHES.isdisjoint(self.model.defaults)):
@@ -148,6 +154,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             tools_optional=tools_optional,
             pin=self.pin,
             conversation=None if conversation is None else hash(conversation),
+            prefixes=_prefixes(parts, prompt_tokens) if prompt_tokens >= _LONG_TOKENS else (),
             side_task=self.side_task,
             priority=self.priority,
             client=self.client.name if self.client else "",
@@ -180,6 +187,13 @@ async def _only_model(
 
 def estimate_tokens(prompt: str | list[int]) -> int:
     return len(prompt) // CHARACTERS_PER_TOKEN + 1 if isinstance(prompt, str) else len(prompt)
+
+
+def _prefixes(parts: Sequence[Raw | bytes], tokens: int) -> tuple[tuple[int, int], ...]:
+    """A checksum of each prefix, at lengths that double, by which other requests can share it."""
+    total, text = sum(map(len, parts)), b"".join(memoryview(p)[: _PREFIX_BYTES[-1]] for p in parts)
+    view = memoryview(text)
+    return tuple((crc32(view[:n]), tokens * n // total) for n in _PREFIX_BYTES if n <= len(text))
 
 
 def _priority(sent: bytes | None, side_task: bool, of_key: Priority | None) -> Priority:

@@ -290,6 +290,7 @@ class RequestContext:
             seeded=job.seeded,
             resumed=resumed,
             conversation=job.conversation,
+            prefixes=job.prefixes,
             side_task=job.side_task,
             priority=job.priority,
             client=job.client,

@@ -67,6 +67,8 @@ class Job(Struct, frozen=True, kw_only=True):
     seeded: bool = False
     """The client chose the seed, and so expects the same answer each time."""
     conversation: int | None = None
+    prefixes: tuple[tuple[int, int], ...] = ()
+    """Hashes of its prompt's long prefixes, each with its length in tokens."""
     side_task: bool = False
     priority: Priority = Priority.NORMAL
     client: str = ""

@@ -88,6 +88,9 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     fits: bool | None = None
     """Some variant whose engine is installed would fit, if nothing else were loaded."""
     details: ModelDetails | None = None
+    saved_seconds: float | None = None
+    """An estimate of how much longer its requests would have taken on `best_single` alone."""
+    best_single: str | None = None
 
 
 class PullState(StrEnum):
@@ -202,6 +205,7 @@ def model_status(
     variants = [_variant_status(replica, scheduler) for replica in entry.replicas] if entry else []
     replicas = entry.replicas if entry else ()
     contexts = [scheduler.max_context(replica.id) or replica.spec.context for replica in replicas]
+    saving = scheduler.saving(name)
     return ModelStatus(
         name=name,
         aliases=list(config.aliases),
@@ -213,6 +217,8 @@ def model_status(
         queued=scheduler.queued(name) if entry else 0,
         paused=scheduler.queued_paused(name) if entry else 0,
         variants=variants,
+        saved_seconds=saving.seconds if saving else None,
+        best_single=saving.variant if saving else None,
         fits=any(scheduler.view(r.id).fit for r in entry.usable) if entry else None,
         details=details_of(found, (r.resolved for r in entry.replicas)) if entry else None,
     )

@@ -23,7 +23,7 @@ WINDOW, WINDOW_ROUNDS, MAX_WINDOW = 400, 8, 1024
 # It is repeated once this share of them is new, and at a rate that takes about 1% of a core.
 NEW_SHARE = 0.08
 RECORDS_PER_SECOND = 100
-# The replay has this much more traffic. An engine that only just keeps up is fast until it does not.
+# The replay has this much more traffic. An engine that only just keeps up is a risk.
 HEADROOM = 1.1
 # When no two requests have met for this long, a lone one gets the engine that is fastest for it.
 LONE_SECONDS = 30.0

@@ -231,7 +231,7 @@ class ModelState:
         busy = self.demand.load or self.demand.foreign or self.queue.length or self._samples
         return bool(busy) or self.gearbox.is_settling
 
-    def tick(self, seconds: float, now: float) -> None:
+    def tick(self, now: float) -> None:
         self._ticked_at = now
         self.demand.tick(now)
         if now - self._learned_at >= LEARN_EVERY_SECONDS:

@@ -25,6 +25,7 @@ from gateway.scheduling.queue import Ticket
 from gateway.scheduling.replica import ReplicaState, devices_of
 from gateway.scheduling.routing import RouteOptions
 from gateway.scheduling.state import SchedulerState
+from gateway.scheduling.switching import first_to_preload
 from gateway.scheduling.types import Reason, Role, State, Why
 
 # With nothing loaded, a start is weighed against this many rounds of requests: a short session.
@@ -186,6 +187,9 @@ def _start_kept_warm(
         and replica.state in (State.STOPPED, State.PREPARING, State.ASLEEP)
     ]
     waiting.sort(key=lambda r: (r.spec.role is not Role.AUTO, _delay_alone(r)))
+    if len(waiting) > 1 and all(r.state in DOWN and r.ready_at < 0 for r in model.replicas):
+        leader = first_to_preload(waiting, state.ledger.capacities())
+        waiting.sort(key=lambda replica: replica is not leader)
     held_back: set[str] = set()
     for replica in waiting:
         assert replica.keep_warm

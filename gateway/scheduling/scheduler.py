@@ -23,6 +23,7 @@ from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import Placement
 from gateway.scheduling.preemption import preempt
 from gateway.scheduling.reconcile import expire_timers, reconcile, start_successors, vacate_devices
+from gateway.scheduling.savings import Saving
 from gateway.scheduling.scaling import Scaler
 from gateway.scheduling.state import SchedulerState
 from gateway.scheduling.switching import Switcher
@@ -54,7 +55,7 @@ class Scheduler:
         self._replicas, self._models = self._state.replicas, self._state.models
         self._admission = Admission(self._state)
         self._planners: dict[ModelState, tuple[Switcher, Scaler]] = {}
-        self._ticked_at = self._evaluated_at = -math.inf
+        self._evaluated_at = -math.inf
 
     @property
     def limits(self) -> QueueLimits:
@@ -215,17 +216,16 @@ class Scheduler:
 
     def tick(self, now: float) -> list[Effect]:
         period = EVALUATE_EVERY_SECONDS
-        seconds, self._ticked_at = min(now - self._ticked_at, period), now
         for model in self._state.in_use.values():
             if model.active:
-                model.tick(seconds, now)
+                model.tick(now)
         self._admission.expire(now)
         due = expire_timers(self._state, now)
         if evaluating := now - self._evaluated_at >= period:
-            seconds, self._evaluated_at = min(now - self._evaluated_at, 2 * period), now
+            self._evaluated_at = now
             self._state.set_aside_resting()
             for switcher, scaler in map(self._planners.__getitem__, self._state.in_use.values()):
-                switcher.evaluate(seconds, now)
+                switcher.evaluate(now)
                 scaler.evaluate(now)
         for replica in self._state.replicas_in_use():
             if replica.pending_start:
@@ -323,6 +323,10 @@ class Scheduler:
 
     def queued_paused(self, model: str) -> int:
         return self._models[model].queue.paused if model in self._models else 0
+
+    def saving(self, model: str) -> Saving | None:
+        """An estimate. `None` unless it has several variants, and has served on one device."""
+        return self._models[model].savings.over_the_best if model in self._models else None
 
     def profile(self, id: ReplicaId) -> dict[str, Any]:
         """All that has been measured of it, as JSON for `ReplicaSpec.profile` in a later run."""

@@ -7,6 +7,7 @@ never gets there. Switches that have paid make the next one come sooner.
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from statistics import fmean
@@ -19,7 +20,7 @@ from gateway.scheduling.gearbox import DeviceGroup
 from gateway.scheduling.latency_model import MIN_SECONDS, Work, pace_of
 from gateway.scheduling.lifecycle import COMING_UP, STARTABLE, Preemption, StartRequest, Trigger
 from gateway.scheduling.model import ModelState
-from gateway.scheduling.placement import Placement, Plan
+from gateway.scheduling.placement import Placement, Plan, fit_beside
 from gateway.scheduling.policy import best_limit
 from gateway.scheduling.preemption import drain_seconds
 from gateway.scheduling.replay import Speeds
@@ -107,7 +108,7 @@ class Switcher:
         self._last_switch: SwitchOutcome | None = None
         self._weighed_until = -math.inf
 
-    def evaluate(self, seconds: float, now: float) -> None:
+    def evaluate(self, now: float) -> None:
         """Weigh the requests answered since last time, and ask for the best rival if it is due."""
         model = self._model
         if any(r.pending_start or r.state in COMING_UP for r in model.replicas):
@@ -254,6 +255,30 @@ class Switcher:
                 if ready and all(replica in plan.victims for replica in ready):
                     return True
         return False
+
+
+def first_to_preload(replicas: Sequence[ReplicaState], room: Mapping[str, int]) -> ReplicaState:
+    """Of one model's variants, which are in order of their speed for one user.
+
+    If they do not fit together, it is the one that has served most. With no such record it is the
+    best for a crowd: leaving that for a lone user is a short swap at a quiet time, and getting it
+    for a crowd would be a long one at the worst time.
+    """
+    lone = replicas[0]
+    rivals = [r for r in replicas if r.spec.role is Role.AUTO and not r.latency_model.unknown]
+    rivals = [replica for replica in rivals if isinstance(replica.ideal, Fit)]
+    if lone not in rivals:
+        return lone
+    crowd = max(replica.forecast.slots for replica in rivals)
+    rival = min(rivals, key=lambda r: (-r.latency_model.samples, r.forecast.delay(crowd)))
+    if not rival.latency_model.samples and rival.startup_seconds <= lone.startup_seconds:
+        return lone
+    if rival is lone or isinstance(fit := fit_beside(lone.spec.fit, room, [rival.spec.fit]), NoFit):
+        return lone
+    beside = rival.spec.fit(
+        {name: free - fit.footprint.get(name, 0) for name, free in room.items()}
+    )
+    return lone if isinstance(beside, Fit) and not beside.spilled_bytes else rival
 
 
 def _start_request(load: int, text: str, now: float) -> StartRequest:

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from benchmarks.simulator.published import EXLLAMA, SETS, VLLM
-from benchmarks.simulator.scenarios import one_fits, starts
+from benchmarks.simulator.scenarios import one_fits, one_fits_after_a_lone_user, starts, together
 from benchmarks.simulator.traces import Phase, Trace, add_users, bursts_until, play
 from benchmarks.simulator.world import World
 from engines.fit import Fit
@@ -16,20 +16,20 @@ def effects(world, *kinds):
 
 
 def test_a_lasting_high_load_causes_one_swap_and_its_passing_one_more():
-    world = one_fits(SETS["A"])
+    world = one_fits_after_a_lone_user(SETS["A"])
     play(world, Trace([Phase(0, 60, 1), Phase(60, 660, 8), Phase(660, 1260, 1)]))
     assert starts(world) == ["ExLlamaV2", "vLLM", "ExLlamaV2"]
     assert [shift.reason.why for _, shift in effects(world, Shift)] == [Why.SWITCH] * 2
 
 
 def test_short_bursts_cause_no_swap():
-    world = one_fits(SETS["A"])
+    world = one_fits_after_a_lone_user(SETS["A"])
     play(world, Trace([Phase(0, 900, 1)], bursts_until(900, every=120)))
     assert starts(world) == ["ExLlamaV2"]
 
 
 def test_one_burst_causes_no_swap_but_traffic_that_is_all_bursts_causes_one_between_them():
-    world, started = one_fits(SETS["A"]), []
+    world, started = one_fits_after_a_lone_user(SETS["A"]), []
     for _ in range(15):
         add_users(world, Phase(0, 5, 8))
         world.run(180)
@@ -64,7 +64,7 @@ def test_with_nothing_loaded_the_load_picks_the_engine():
 
 
 def test_side_tasks_cause_no_switch():
-    world = one_fits(SETS["A"])
+    world = one_fits_after_a_lone_user(SETS["A"])
     add_users(world, Phase(0, 600, 1))
     add_users(world, Phase(0, 600, 4), side_task=True)
     world.run(600)
@@ -129,3 +129,50 @@ def test_a_variant_that_had_to_spill_restarts_whole_once_there_is_room():
     world.cards["gpu0"].others_bytes = 0
     world.run(60)
     assert world.scheduler.view(0).fit.pace == 1 and len(starts(world)) == 2
+
+
+def test_where_only_one_fits_the_engine_for_a_crowd_is_preloaded_and_a_lone_user_soon_leaves_it():
+    assert starts(together(SETS["A"]))[0] == "ExLlamaV2"
+    world = one_fits(SETS["A"])
+    assert starts(world) == ["vLLM"]
+    play(world, Trace([Phase(0, 300, 1, pause_seconds=10)]))
+    assert starts(world) == ["vLLM", "ExLlamaV2"]
+    assert sum(answer.engine == "vLLM" for answer in world.answers) < 12
+
+
+def test_the_next_launch_preloads_the_engine_that_has_served_most():
+    first = one_fits(SETS["A"])
+    play(first, Trace([Phase(0, 600, 1, pause_seconds=10)]))
+    world = World({"gpu0": 24})
+    world.add_specs(
+        [
+            world.spec(engine, preload=True, profile=first.scheduler.profile(id))
+            for id, engine in enumerate(first.engines)
+        ]
+    )
+    world.run(60)
+    assert starts(world) == ["ExLlamaV2"]
+
+
+def test_long_first_prompts_cause_the_swap_before_they_are_cached_on_the_wrong_engine():
+    world = one_fits(SETS["A"])
+    agents = [world.send(400, prompt_tokens=25_000, pausable=True) for _ in range(4)]
+    world.run(120)
+    assert starts(world) == ["vLLM", "ExLlamaV2"]
+    assert {answer.engine for answer in agents} == {"ExLlamaV2"}
+
+
+def test_a_switch_is_charged_for_the_caches_that_it_loses():
+    def swapped_at(shared):
+        world = World({"gpu0": 24})
+        world.add(replace(BIG_EXLLAMA, name="slow", speed={1: 120}, prompt_speed=800), preload=True)
+        world.add(replace(BIG_EXLLAMA, prompt_speed=800))
+        world.run(20)
+        for turn in range(200):
+            world.send(400, prompt_tokens=shared + 200, shared_tokens=shared, conversation=turn % 4)
+            world.run(45)
+            if len(starts(world)) > 1:
+                return turn
+        return None
+
+    assert 3 * swapped_at(100) < swapped_at(20_000)

@@ -217,6 +217,7 @@ def translate_chat(
         needs=frozenset(needs),
         tools_optional=bool(selection.tools) and not selection.required,
         opening=prompt.opening,
+        parts=(body.get("tools", b""), prompt.json),
     )
     job = replace(job, outline=prompt.outline, seeded=settings.seeded)
     answers = [
