@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from engines.atomic import locked
 from engines.fit import Budget, Room
+from engines.progress import Progress
 from engines.registry import engine_named
 from tests.support import real
-from tests.support.gateway import alive, eventually, read_stream, sim_events, sim_variant
+from tests.support.gateway import alive, eventually, one_model, read_stream, sim_events, sim_variant
 from tests.support.launching import HOST, spec_of
 
 
@@ -86,6 +88,16 @@ def test_a_reload_ends_a_hung_start_and_its_request_gets_the_new_settings(serve,
         gateway.rewrite_config(on_a_card(m=sim_variant(memory="20GiB")))
         gateway.http.post("/admin/reload").raise_for_status()
         assert waiting.result().is_success and not alive(process)
+
+
+@pytest.mark.full
+def test_an_unload_ends_a_conversion_that_waits(serve, tmp_path):
+    variant = real.llamacpp_variant(weights=real.SMOL, preload=True)
+    with locked(tmp_path / "converted" / f".{real.smol_gguf().parent.name}.lock", Progress()):
+        gateway = serve(one_model(v=variant), env={"GEARSHIFT_CACHE_DIR": str(tmp_path)})
+        eventually(lambda: "Waiting for the same work" in gateway.log())
+        gateway.http.post("/admin/unload", json={"model": "m"}).raise_for_status()
+        assert gateway.variant("v")["state"] == "stopped"
 
 
 @pytest.mark.full
