@@ -217,7 +217,11 @@ def eviction_cost(state: SchedulerState, replica: ReplicaState, now: float) -> f
     unused_seconds = 0.0 if in_use else now - replica.occupancy.used_at
     use = (1 + running) / (1 + unused_seconds / UNUSED_SECONDS)
     use *= math.exp2(-replica.swaps_unused / UNUSED_SWAPS)
-    return replica.restart_seconds * use * (ENCODER_SHARE if replica.spec.encoder else 1.0)
+    if replica.spec.encoder:
+        return replica.restart_seconds * ENCODER_SHARE * use
+    if replica.spec.saves_prompts:
+        return replica.restart_seconds * use
+    return (replica.restart_seconds + state.models[replica.model].cache_seconds(replica, now)) * use
 
 
 def _idle_at(state: SchedulerState, replica: ReplicaState, now: float) -> float:

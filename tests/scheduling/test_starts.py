@@ -164,6 +164,20 @@ def test_a_chat_model_that_nobody_uses_gives_way_to_helpers_that_keep_swapping()
     assert world.scheduler.state(0) is State.STOPPED and len(starts(world)) < 35
 
 
+@pytest.mark.parametrize("saves, evicted", [(False, "plain"), (True, "agent")])
+def test_an_eviction_is_charged_for_the_prompt_caches_that_it_loses(saves, evicted):
+    world = World({"gpu0": 24})
+    world.add(engine("agent", 10, 2), model="agent", saves_prompts=saves)
+    world.add(engine("plain", 10, 3), model="plain")
+    world.add(engine("new", 10))
+    answered(world, model="plain")
+    for turn in range(3):
+        answered(world, model="agent", conversation=1, prompt_tokens=20_000 + 500 * turn)
+    world.run(5)
+    answered(world)
+    assert [world.engines[e.replica].name for _, e in world.log if isinstance(e, Stop)] == [evicted]
+
+
 def crowded_card(**lowered):
     """Beside the idle `other`, the model fits only with these settings."""
 
