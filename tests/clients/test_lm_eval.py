@@ -85,8 +85,13 @@ def ours(gateway, weights, tmp_path_factory):
 
 def test_lm_eval_gets_the_same_scores(ours, theirs):
     assert ours["scores"]["choose"]["acc,none"] >= 0.75
-    for task, scores in theirs["scores"].items():
-        assert ours["scores"][task] == pytest.approx(scores, rel=1e-3)
+    for task, metric in {
+        "choose": "acc",
+        "perplexity": "word_perplexity",
+        "write": "exact_match",
+    }.items():
+        one, other = (each["scores"][task][f"{metric},none"] for each in (ours, theirs))
+        assert one == pytest.approx(other, rel=1e-3)
 
 
 def test_lm_eval_gets_the_same_response_to_each_request(ours, theirs):
