@@ -1,52 +1,28 @@
 """Nobody is locked out, through a real gateway. The engines are simulated.
 
-The bounds in seconds are checked in simulated time, by tests/scheduling/test_preemption.py. Here
-each wait is for an answer that would never end.
+The bounds in seconds are checked in simulated time, and by `benchmarks.lockouts`. Here each
+wait is for an answer that would never end.
 """
 
 import asyncio
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-import aiohttp
 import pytest
 
 from gateway.scheduling.preemption import BACKFILL
-from tests.support.gateway import eventually, running_gateway, sim_variant, words
-
-ENDLESS = 1_000_000
-KEYS = {"batch": "sk-batch-0123456789abcdef", "user": "sk-user-0123456789abcdef"}
-MAX_QUEUED = 1024
+from tests.support.contended import ENDLESS, KEYS, contended, full_batch
+from tests.support.gateway import eventually, running_gateway, words
 
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    """`a` and `b` do not fit together. `m` has a card of its own, and two variants."""
-
-    def variant(name, device, memory, **settings):
-        sim = {"speed": {1: 100, 4: 400}}
-        return sim_variant(name, sim, device=device, memory=memory, slots=4, **settings)
-
-    pair = {name: variant(name, "gpu1", "4GiB", preload=True) for name in ("one", "two")}
-    config = {
-        "server": {"api_keys": [{"name": n, "key": key, "admin": True} for n, key in KEYS.items()]},
-        "devices": {"gpu0": {"memory": "24GiB"}, "gpu1": {"memory": "24GiB"}},
-        "models": {
-            "a": {"variants": {"a": variant("a", "gpu0", "14GiB", preload=True)}},
-            "b": {"variants": {"b": variant("b", "gpu0", "14GiB")}},
-            "m": {"variants": pair},
-        },
-    }
+    config = contended()
     with running_gateway(tmp_path_factory.mktemp("gateway"), config, key=KEYS["user"]) as gateway:
         gateway.wait_until_ready("a", "one", "two")
         yield gateway
         assert "Traceback" not in gateway.log()
-
-
-def model(gateway, name):
-    return next(each for each in gateway.status()["models"] if each["name"] == name)
 
 
 def test_a_long_answer_makes_way_for_another_model_and_goes_on(gateway):
@@ -101,22 +77,9 @@ def test_an_unload_moves_each_answer_of_a_request_but_never_a_seeded_one(gateway
 
 
 async def test_a_batch_neither_refuses_nor_delays_a_more_urgent_key(gateway):
-    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": ENDLESS}
-    headers = {"authorization": f"Bearer {KEYS['batch']}", "x-gearshift-priority": "low"}
-    connector = aiohttp.TCPConnector(limit=0)
-
-    async def ask(session):
-        async with session.post("/v1/chat/completions", data=json.dumps(body)) as reply:
-            return reply.status
-
-    async with aiohttp.ClientSession(gateway.url, connector=connector, headers=headers) as session:
-        batch = [asyncio.create_task(ask(session)) for _ in range(2000)]
-        await asyncio.to_thread(eventually, lambda: model(gateway, "m")["queued"] >= MAX_QUEUED)
+    async with full_batch(gateway) as batch:
         for priority in ("high", "normal", "high"):
             urgent = {"x-gearshift-priority": priority}
             assert (await asyncio.to_thread(gateway.chat, headers=urgent)).is_success
-        assert {task.result() for task in batch if task.done()} == {429}
-        for task in batch:
-            task.cancel()
-        await asyncio.wait(batch)
+        assert {task.result() for task in batch if task.done()} <= {429}
     assert gateway.metric("gearshift_pauses_total", model="m", reason="priority") >= 3

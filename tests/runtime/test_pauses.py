@@ -99,10 +99,11 @@ async def scene(wire, monkeypatch):
     monkeypatch.setattr(preemption, "PREEMPT_AGAIN_SECONDS", 0)
     async with AsyncExitStack() as stack:
 
-        async def start(server=None, continuation=True):
+        async def start(server=None, continuation=True, variants=None):
             variant = {"engine": "openai", "url": f"{wire.url}/v1", "slots": 1}
             variant["supports"] = {"continuation": continuation}
-            config = parse_config(one_model(server=server, only=variant), "test")
+            variants = {name: variant | own for name, own in (variants or {"only": {}}).items()}
+            config = parse_config(one_model(server=server, **variants), "test")
             return Scene(wire, await stack.enter_async_context(Runtime(config)))
 
         yield start
@@ -242,6 +243,53 @@ async def test_what_cannot_be_continued_is_left_to_finish(scene, settings, reque
     more.set()
     await asyncio.gather(urgent, answer)
     assert len(scene.asked) == 1 and not scene.seen(Paused)
+
+
+@pytest.fixture
+def drops_reasoning(wire):
+    """A llama-server whose template leaves reasoning out of the prompt."""
+
+    def prompt(body):
+        return {"prompt": "".join(str(message["content"]) for message in body["messages"])}
+
+    wire.routes["/v1/models"] = {"data": [{"id": "m", "owned_by": "llamacpp"}]}
+    wire.routes["/apply-template"] = prompt
+
+
+@pytest.mark.usefixtures("drops_reasoning")
+async def test_no_answer_is_paused_if_its_engine_would_lose_its_reasoning(scene):
+    scene, more = await scene(), asyncio.Event()
+    answer = await scene.stream(chat("Hi"), [chunk(reasoning="So"), chunk("Yes"), more, *ending()])
+    urgent = asyncio.create_task(scene.urgent())
+    await asyncio.sleep(0.3)
+    more.set()
+    await asyncio.gather(urgent, answer)
+    assert not scene.seen(Paused)
+
+
+@pytest.mark.usefixtures("drops_reasoning")
+async def test_after_a_fault_such_an_engine_continues_text_but_not_reasoning(scene):
+    scene = await scene()
+    thought = chunk(reasoning="So")
+    await (await scene.stream(chat("Hi"), [thought, chunk("A"), CUT], [chunk(" b"), *ending()]))
+    assert scene.asked[1]["messages"][-1] == {"role": "assistant", "content": "A"}
+    with pytest.raises(GatewayError, match="still reasoning"):
+        await (await scene.stream(chat("Hi"), [thought, CUT]))
+
+
+async def test_a_moved_answer_that_fills_a_shorter_context_moves_back(scene):
+    variants = {
+        "long": {"context": 4096, "speed": {1: 100}},
+        "short": {"context": 512, "speed": {1: 99}},
+    }
+    scene = await scene(variants=variants)
+    await scene.runtime.load("m", "long")
+    replies = [chunk("A"), silence()], [chunk(" b"), *ending(reason="length")]
+    answer = await scene.stream(chat("Hi"), *replies, [chunk(" c"), *ending()])
+    await scene.runtime.load("m", "short")
+    await scene.runtime.unload("m", "long")
+    assert (await answer).reason == "stop" and scene.text == "A b c"
+    assert [(each.source, each.variant) for each in scene.seen(Resumed)] == [("long", "short")]
 
 
 @pytest.mark.parametrize("end", ["hangs up", "shutdown"])

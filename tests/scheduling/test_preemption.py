@@ -194,6 +194,17 @@ def test_high_priority_starts_within_two_seconds_beside_a_full_batch(tokens, fie
     assert sum(answer.pauses for answer in batch) <= len(urgent)
 
 
+def test_a_batch_that_cannot_be_paused_leaves_a_slot_free():
+    world = serving(BIG)
+    for _ in range(100):
+        world.send(5000, priority=Priority.LOW)
+    urgent = []
+    for _ in range(60):
+        urgent.append(world.send(**HIGH))
+        world.run(3)
+    assert max(map(waited, urgent)) < 2
+
+
 def test_a_slot_is_not_freed_if_reading_the_prompt_again_would_take_longer_than_the_wait():
     world = serving(replace(BIG, slots=1))
     low = world.send(100, prompt_tokens=9000, max_tokens=100, **LOW)
@@ -236,6 +247,6 @@ def test_one_key_cannot_fill_the_queue_against_another(flood, priority, limit):
 
 def test_under_one_key_the_less_urgent_make_room():
     world = serving(BIG, limits=QueueLimits(max_queued=10))
-    batch = [world.send(priority=Priority.LOW) for _ in range(14)]
+    batch = [world.send(priority=Priority.LOW, pausable=True) for _ in range(14)]
     assert all(world.send(priority=Priority.HIGH).error is None for _ in range(10))
     assert "gave way" in batch[-1].error.message
