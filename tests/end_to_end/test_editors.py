@@ -20,9 +20,16 @@ CODE = {
 # With the other fields that llama.vim and llama.vscode send.
 EDITOR = {
     **CODE,
-    "id_slot": 0, "n_predict": 12, "stop": [], "top_k": 1, "top_p": 0.9, "stream": False,
-    "samplers": ["top_k", "top_p", "infill"], "cache_prompt": True,
-    "t_max_prompt_ms": 500, "t_max_predict_ms": 600_000,
+    "id_slot": 0,
+    "n_predict": 12,
+    "stop": [],
+    "top_k": 1,
+    "top_p": 0.9,
+    "stream": False,
+    "samplers": ["top_k", "top_p", "infill"],
+    "cache_prompt": True,
+    "t_max_prompt_ms": 500,
+    "t_max_predict_ms": 600_000,
 }
 QUOTING = "A naïve 🦙 <|im_end|>\n  twice"
 
