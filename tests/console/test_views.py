@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from gateway.runtime.events import FailedOver, Notice, Served
+from gateway.runtime.events import FailedOver, Notice, Paused, Served
 from gateway.scheduling.types import Reason, State, Why
 from tests.support import statuses
 from tests.support.console import MARKUP, button, row, say, show
@@ -131,16 +131,21 @@ def test_a_group_of_decisions_says_only_what_is_true_of_all(page, plain):
             id="r", model="m", variant="solo", engine="e", continued=False, cause=cause
         )
 
+    def paused(load):
+        reason = Reason(Why.FASTEST, f"fastest for {load} requests at once")
+        return Paused(id="r", model="m", variant="solo", engine="e", reason=reason, output_tokens=1)
+
     events = [served(f"fastest for {load} requests at once") for load in (8, 20, 3)]
     events += [served("fastest for one request at a time")]
     events += [served("", outcome="engine_unavailable", cause=cause) for cause in "aab"]
-    events += [failover("it died"), failover("it stalled")]
+    events += [failover("it died"), failover("it stalled"), paused(4), paused(9)]
     show(page, plain, statuses.status(statuses.model(statuses.variant())), *events)
 
     expect(page.locator("#decisions span")).to_have_text(
         [
-            re.compile("it stalled$"),
-            re.compile("it died$"),
+            "2 requests paused on solo: fastest for 4 to 9 requests at once",
+            "1 request sent again after solo failed: it stalled",
+            "1 request sent again after solo failed: it died",
             "1 request failed on solo: b",
             "2 requests failed on solo: a",
             "1 request answered by solo: fastest for one request at a time",

@@ -10,7 +10,7 @@ const RUN_SECONDS = 30;
 // The load in a reason such as "fastest for 8 requests at once".
 const LOAD = /\d+(?= (?:requests )?at once)/;
 
-const isOfMany = ({ id }) => id !== undefined; // It is about one request.
+const isOfMany = ({ type }) => ["request", "failover", "pause", "resume"].includes(type);
 
 /** Entries are alike only if one line is true of them all. It gives the range of their loads. */
 const likeness = ({ type, variant, source, outcome, reason, cause, continued }) =>
@@ -46,7 +46,10 @@ export class Decisions {
       return h("li", { key: line.key, class: `${type} ${level}` },
         h("time", {}, clock(time)),
         swatch(models.has(model) ? tint(models.get(model), target ?? variant) : NEUTRAL),
-        h("span", {}, type === "request" ? ofRequests(line) : ofOthers(line, name)),
+        h("span", {}, isOfMany(line.entry)
+          ? `${plural(line.times, "request")} ${ofRequests(line)}`
+          : ofOthers(line.entry, name),
+        ),
       );
     });
     return h("ol", { id: "decisions", class: "scroll", tabindex: 0, "aria-label": "Decisions" },
@@ -55,19 +58,24 @@ export class Decisions {
   }
 }
 
-function ofOthers({ entry, times }, model) {
-  const isPrefixed = model && entry.message.startsWith(`${model}: `);
-  const text = isPrefixed ? entry.message.slice(`${model}: `.length) : entry.message;
-  if (isPrefixed && entry.type === "shift") return sentence(text);
-  return times > 1 ? `${text} (and ${times - 1} more)` : text;
+function ofOthers({ type, message }, model) {
+  if (!(model && message.startsWith(`${model}: `))) return message;
+  const text = message.slice(`${model}: `.length);
+  return type === "shift" ? sentence(text) : text;
 }
 
-function ofRequests({ entry, times, loads: [least, most] }) {
-  const requests = plural(times, "request");
-  const where = entry.variant && ` on ${entry.variant}`;
-  const outcome = entry.outcome.replaceAll("_", " ");
-  if (outcome === "cancelled") return `${requests} cancelled${where}`;
-  if (outcome !== "ok") return `${requests} failed${where}: ${entry.cause || outcome}`;
+/** What became of them all. No one request's id or timing is given for the group. */
+function ofRequests({ entry, loads: [least, most] }) {
+  const { type, variant, source, outcome, cause, continued } = entry;
   const reason = entry.reason?.text.replace(LOAD, least < most ? `${least} to ${most}` : least);
-  return `${requests} answered by ${entry.variant}${reason ? `: ${reason}` : ""}`;
+  const why = reason ? `: ${reason}` : "";
+  const where = variant && ` on ${variant}`;
+  const remedy = continued ? "continued" : "sent again";
+  if (type === "failover") return `${remedy} after ${variant} failed: ${cause}`;
+  if (type === "pause") return `paused${where}${why}`;
+  if (type === "resume" && source !== variant) return `moved from ${source} to ${variant}`;
+  if (type === "resume") return `resumed${where}`;
+  if (outcome === "ok") return `answered by ${variant}${why}`;
+  if (outcome === "cancelled") return `cancelled${where}`;
+  return `failed${where}: ${cause || outcome.replaceAll("_", " ")}`;
 }
