@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import os
 import random
+import re
 import signal
 import tempfile
 import time
@@ -179,9 +180,10 @@ _decode_lines = msgspec.json.Decoder().decode_lines
 
 def judge(objects, count, stays):
     if objects and "error" in objects[-1]:
-        code = objects[-1]["error"]["code"]
+        code, message = objects[-1]["error"]["code"], objects[-1]["error"]["message"]
         kept_waiting = len(objects) > 1 and code.startswith("queue_")  # after it had begun
-        return f"WRONG: {code}" if code == "internal_error" or kept_waiting else f"error: {code}"
+        verdict = "WRONG" if code == "internal_error" or kept_waiting else "error"
+        return f"{verdict}: {code}: {re.sub(r'`[^`]*`|[0-9]+', '_', message)[:110]}"
     choices = [choice for each in objects for choice in each["choices"]]
     said = [choice.get("delta") or choice.get("message") or {} for choice in choices]
     text = "".join([(s.get("reasoning_content") or "") + (s.get("content") or "") for s in said])

@@ -25,6 +25,7 @@ def gateway(tmp_path_factory):
         assert "Traceback" not in gateway.log()
 
 
+@pytest.mark.full  # It waits out a turn, as does the next.
 def test_a_long_answer_makes_way_for_another_model_and_goes_on(gateway):
     with gateway.stream("[think:50]", model="a", max_tokens=ENDLESS) as stream:
         chunks = [next(stream)]
@@ -38,6 +39,7 @@ def test_a_long_answer_makes_way_for_another_model_and_goes_on(gateway):
     assert gateway.metric("gearshift_pauses_total", model="a", reason="evicted") == 1
 
 
+@pytest.mark.full
 async def test_an_answer_that_cannot_be_paused_does_not_keep_free_slots_idle(gateway):
     constrained = {"response_format": {"type": "json_object"}}
     with gateway.stream(model="a", max_tokens=ENDLESS, **constrained) as stream:

@@ -12,7 +12,7 @@ from gateway.scheduling.types import Priority, QueueLimits, Role, Start, State, 
 
 BIG = Engine("big", {1: 100, 4: 300}, slots=4, gib=14, start_seconds=5)
 SMALL = replace(BIG, name="small", gib=7)
-LONG = 100_000
+LONG = 15_000
 LOW = {"priority": Priority.LOW, "client": "batch", "pausable": True}
 HIGH = {"priority": Priority.HIGH, "client": "user", "pausable": True}
 
@@ -47,7 +47,7 @@ def test_a_long_answer_is_paused_for_another_model_and_finished_afterwards(field
     long = world.send(LONG, pausable=True, **fields)
     world.run(60)
     other = world.send(model="other")
-    world.run(1300)
+    world.run(250)
     assert waited(other) < 30
     assert (long.pauses, long.error) == (1, None) and long.finished_at < world.now
 

@@ -1,7 +1,7 @@
 from benchmarks.simulator.hardware import Engine
 from benchmarks.simulator.world import World
 from gateway.errors import Code
-from gateway.scheduling.queue import HEAD_START_TURNS
+from gateway.scheduling.queue import HEAD_START_TURNS, MAX_YIELD_TURNS
 from gateway.scheduling.types import Priority, QueueLimits
 
 ONE_SLOT = Engine("one", {1: 100}, slots=1, start_seconds=1)
@@ -97,3 +97,13 @@ def test_order_survives_many_cancellations():
     for answer in answers[1:-2]:
         world.apply(world.scheduler.release(answer.request.id, None, world.now))
     assert served(world) == [answers[0], *answers[-2:]]
+
+
+def test_short_prompts_overtake_a_long_one_within_its_flow_and_only_so_often():
+    world = occupied()
+    long = world.send(10, prompt_tokens=20_000, client="a")
+    other = world.send(10, prompt_tokens=20_000, client="b")
+    for _ in range(100):
+        world.send(10, client="a")
+    order = served(world)
+    assert order.index(other) <= 1 and 1 < order.index(long) <= MAX_YIELD_TURNS + 1
