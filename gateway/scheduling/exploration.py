@@ -24,7 +24,7 @@ MIN_STDDEV, MAX_STDDEV = 0.06, 0.9
 # A few answers may all have been of a kind that is slow on it, such as prose if it speculates.
 ONE_ANSWER_STDDEV = 0.4
 # The engine in use can be measured at a higher load without a shift, so it starts with this much.
-INCUMBENT_STDDEVS = 0.5
+INCUMBENT_STDDEVS = 0.4
 # An engine with no prior starts with this much, so it takes a load until it proves slower there.
 NO_PRIOR_STDDEVS = 0.9
 # A measurement says something about concurrencies up to this many times as high.
@@ -67,7 +67,7 @@ class Optimism:
         known = fitted.max_concurrency
         if (
             not replica.spec.prior.speed
-            and stddevs > INCUMBENT_STDDEVS
+            and stddevs > NO_PRIOR_STDDEVS / 2
             and running > MAX_EXTRAPOLATION * known
         ):
             # The engines that batch best are often the slowest alone. This far above what has been

@@ -45,6 +45,7 @@ class DeviceGroup:
         """The gear first."""
         self.reason = LEADER
         """Why that is the gear."""
+        self.shifted_at = -math.inf
         self.is_settling = False
         """Its gear may change with time alone, so it must be ranked again."""
         self.traffic = Traffic(())
@@ -56,12 +57,12 @@ class DeviceGroup:
         self._leaving_since: float | None = None
         self._load = self._shifted_at_load = 1
         self._records = deque[Record](maxlen=MAX_WINDOW)
-        self._new_records = self._peak_load = 0
+        self._new_records = self._led_for = self._peak_load = 0
         self._replayed_at = self._crowded_at = -math.inf
 
     def record(self, record: Record, load: int) -> None:
         self._records.append(record)
-        self._new_records += 1
+        self._new_records, self._led_for = self._new_records + 1, self._led_for + 1
         self._peak_load = max(self._peak_load, load)
         if load > 1:
             self._crowded_at = record.finished_at
@@ -94,19 +95,20 @@ class DeviceGroup:
             replicas.insert(0, replicas.pop(replicas.index(wanted)))
         if (gear := replicas[0]) is old:
             return None
-        self._gear, self._shifted_at_load = gear, load
+        self._gear, self._shifted_at_load, self.shifted_at = gear, load, now
         if old is None or old.name == gear.name or old.retired:
             return None
         return Shift(old.id, gear.id, self.reason if old in replicas else _takeover(gear, old))
 
     def _is_kept(self, gear: ReplicaState, rival: ReplicaState, wanted_seconds: float) -> bool:
-        """True if a shift should wait until the gear is idle, or the load has settled."""
-        running, gears = gear.occupancy.running, self._gears
-        if not running or gear not in gears or _tier(gear) != _tier(rival):
+        """True if it is too soon to shift."""
+        gears, running = self._gears, gear.occupancy.running
+        if gear not in gears or _tier(gear) != _tier(rival):
             return False
-        urgent = self._load > self._shifted_at_load or self.reason is EXPLORE
-        repaid = urgent and gears[rival].repays(gears[gear], self._load, running)
-        return not repaid and wanted_seconds < SETTLE_SECONDS
+        rose = self._load > self._shifted_at_load or self.reason is EXPLORE
+        return not gears[rival].takes_over(
+            gears[gear], self._load, running, wanted_seconds, rose=rose
+        )
 
     def _reason_for(self, gear: ReplicaState) -> Reason:
         least = min(replica.forecast.delay(self._load) for replica in self._contenders())
@@ -116,7 +118,8 @@ class DeviceGroup:
     def plan(self, now: float) -> bool:
         """Choose the batch limits and the policy again, if that is due. True if it was."""
         count = min(len(self._records), max(WINDOW, WINDOW_ROUNDS * self._peak_load))
-        due = self._new_records > NEW_SHARE * count
+        # A new leader may owe its place to optimism, so it is checked again soon.
+        due = self._new_records > min(NEW_SHARE * count, self._led_for / 2)
         if not due or now - self._replayed_at < count / RECORDS_PER_SECOND:
             return False
         self._new_records, self._peak_load, self._replayed_at = 0, 0, now
@@ -127,7 +130,9 @@ class DeviceGroup:
             replica.occupancy.limit = limit if limit < replica.forecast.slots else math.inf
         self.refresh()
         if len(alone) > 1:
-            self._policy = leader(traffic, self._gears, alone, self._policy, self._load, now)
+            policy = leader(traffic, self._gears, alone, self._policy, self._load)
+            self._led_for *= policy.stay is self._policy.stay
+            self._policy = policy
             self.refresh()
         return True
 
@@ -138,13 +143,13 @@ class DeviceGroup:
     @cached_property
     def _gears(self) -> dict[ReplicaState, Gear]:
         incumbent = self._policy.stay or self._gear
-        return {
-            r: Gear(
-                Speeds(r.forecast, partial(self._optimism.bias, r, incumbent=r is incumbent)),
-                r.occupancy.limit,
-            )
-            for r in self.replicas
-        }
+        gears = {}
+        for replica in self.replicas:
+            bias = partial(self._optimism.bias, replica, incumbent=replica is incumbent)
+            speeds = Speeds(replica.forecast, bias)
+            caches = self.traffic.cache_seconds(speeds, self.traffic.ended_at)
+            gears[replica] = Gear(speeds, replica.occupancy.limit, caches)
+        return gears
 
 
 class Gearbox:

@@ -31,6 +31,7 @@ class Demand:
         self.load = 0
         """The load to plan for. It rises at once with `in_flight`, and falls with a delay."""
         self.typical = FIRST_GUESS
+        """Until one has been answered, its prompt is about the longest that has come."""
         self.pause_seconds = 0.0
         """How long its clients have lately been known to pause before their next request."""
         self.quiet_since = self.arrived_at = -math.inf
@@ -42,6 +43,10 @@ class Demand:
     def in_flight(self) -> int:
         return self.routable + self.pinned + self.foreign
 
+    @property
+    def is_measured(self) -> bool:
+        return self._samples > 0
+
     def arrive(self, request: Request, now: float, last_start_at: float) -> None:
         if request.side_task:
             return
@@ -52,6 +57,8 @@ class Demand:
             paused = now - self.quiet_since if last_start_at < self.quiet_since else 0.0
         self.pause_seconds = max(paused, self.pause_seconds * PAUSE_FADING)
         self.arrived_at = now
+        if not self._samples and request.prompt_tokens > 2 * self.typical.prompt:
+            self.typical = Work(request.prompt_tokens, self.typical.output)
         if request.pin is None:
             self.routable += 1
         else:
@@ -144,6 +151,10 @@ class PrefillClock:
         self._read_at = now
         return self._clock
 
+    def charge(self, tokens_each: float) -> None:
+        """A prompt was not cached after all, so it held up the running requests for longer."""
+        self._clock += max(0.0, tokens_each)
+
     def withdraw(self, tokens: int, up_to: int) -> None:
         """Skip the unread part of a refused or abandoned prompt, since it delays nobody."""
         self._read = max(self._read, min(up_to, self._read + tokens))
@@ -212,7 +223,9 @@ class Occupancy:
             now, engine_clock, device_clock, prefill_clock, prompt_tokens, self.prefill.sent
         )
 
-    def leave(self, mark: ClockMark, now: float, *, answered: bool = True) -> BatchStats:
+    def leave(self, mark: ClockMark, now: float, read_tokens: int | None) -> BatchStats:
+        """`read_tokens` is what the engine read of its prompt, or `None` if it got no answer."""
+        answered = read_tokens is not None
         self.running -= 1
         self.used_at = now
         device_clock = self._device.change(-(self.running == 0), now) + self._device_offset
@@ -222,8 +235,12 @@ class Occupancy:
         prefill_clock = self.prefill.advance(self.running + 1, device_clock, surely_read)
         if not answered:
             self.prefill.withdraw(mark.prompt_tokens, up_to=mark.sent_tokens)
-        read_tokens = prefill_clock - mark.prefill_clock
-        prefill_ratio = read_tokens / mark.prompt_tokens if mark.prompt_tokens else 1.0
+        # The clock counted its own prompt by an estimate, which the engine has now corrected.
+        own_share = min(1.0, engine_seconds / device_seconds) if device_seconds > 0 else 1.0
+        error = (read_tokens or 0) - mark.prompt_tokens
+        self.prefill.charge(error * own_share)
+        share_tokens = max(0.0, prefill_clock - mark.prefill_clock + own_share * error)
+        prefill_ratio = share_tokens / read_tokens if read_tokens and read_tokens > 0 else 1.0
         if engine_seconds <= 0 or now <= mark.now:
             return BatchStats(self._engine.users + 1, 1.0, prefill_ratio)
         share = min(1.0, device_seconds / (now - mark.now))

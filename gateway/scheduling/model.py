@@ -16,7 +16,7 @@ from gateway.scheduling.load import BatchStats, Demand
 from gateway.scheduling.moves import end_shifts
 from gateway.scheduling.pausing import must_leave_slot
 from gateway.scheduling.queue import Queue, Ticket
-from gateway.scheduling.replay import Record, Speeds, yield_turns
+from gateway.scheduling.replay import TOKENS_PER_TURN, Record, Speeds, yield_turns
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.routing import RouteOptions, Router, options_for
 from gateway.scheduling.savings import Savings
@@ -67,6 +67,7 @@ class ModelState:
         self._options: dict[Need, RouteOptions] = {}
         self._contexts: list[float] = []
         self._stale = True
+        self._forecast_for = self.demand.typical
         self._samples = deque[_Measurement](maxlen=MAX_SAMPLES)
         self._ticked_at = self._learned_at = -math.inf
 
@@ -91,6 +92,9 @@ class ModelState:
 
     def refresh(self) -> None:
         """Bring the gears up to date with the replicas' states and with the load."""
+        if self._forecast_for is not self.demand.typical and not self.demand.is_measured:
+            self._refresh_forecasts()
+            self._stale = True
         if self._stale:
             self._stale = False
             self._contexts = sorted({replica.context for replica in self.replicas})
@@ -144,7 +148,7 @@ class ModelState:
         request = ticket.request
         work = self._work(request)
         replica.occupancy.prefill.tokens_per_second = replica.forecast.prefill_speed
-        ticket.slot = replica, replica.occupancy.enter(request.prompt_tokens, now)
+        ticket.slot = replica, replica.occupancy.enter(self._unread(request, replica), now)
         ticket.pausable, self.running[request.id] = request.pausable, ticket
         seconds = replica.forecast.seconds(work, replica.occupancy.in_flight)
         self._effects.append(Dispatch(request.id, replica.id, reason, seconds))
@@ -190,9 +194,17 @@ class ModelState:
 
     def yield_turns(self, request: Request) -> int:
         """How many later requests may go before it, because less of them must be read."""
-        found = self._router.affinity.find(request).values()
-        cached = max((each.tokens for each in found), default=0)
-        return yield_turns(max(0, request.prompt_tokens - cached))
+        return yield_turns(self._unread(request))
+
+    def _unread(self, request: Request, replica: ReplicaState | None = None) -> int:
+        """About how much of its prompt is not cached: on this replica, or on any."""
+        if request.prompt_tokens < TOKENS_PER_TURN:
+            return request.prompt_tokens
+        found = self._router.affinity.find(request).items()
+        cached = max(
+            (each.tokens for holder, each in found if replica in (None, holder)), default=0
+        )
+        return max(1, request.prompt_tokens - cached)
 
     def cache_seconds(self, replica: ReplicaState, now: float) -> float:
         """The reading that its live conversations would have to repeat, if it lost its cache."""
@@ -217,7 +229,8 @@ class ModelState:
         assert ticket.slot
         request, (replica, mark) = ticket.request, ticket.slot
         del self.running[request.id]
-        batch = replica.occupancy.leave(mark, now, answered=sample is not None)
+        read_tokens = None if sample is None else sample.prompt_tokens - sample.cached_tokens
+        batch = replica.occupancy.leave(mark, now, read_tokens)
         if sample is None or sample.total_seconds <= 0:
             return
         load = -(-self.gearbox.load // max(1, len(self.gearbox.groups)))
@@ -267,12 +280,16 @@ class ModelState:
             fitted.learn(sample, batch.concurrency, weight, pace * share, batch.prefill_ratio)
             if group := self.gearbox.group_of.get(replica):
                 self.gearbox.optimism.answered(replica, group.replicas, batch.concurrency, load)
+        self._refresh_forecasts()
+        if not self._stale:
+            self._rank()
+
+    def _refresh_forecasts(self) -> None:
+        self._forecast_for = self.demand.typical
         for replica in self.replicas:
             replica.refresh_forecast(self.demand.typical)
         for group in self.gearbox.groups:
             group.refresh()
-        if not self._stale:
-            self._rank()
 
     def _rank(self) -> None:
         now = max(self._ticked_at, self.demand.arrived_at)

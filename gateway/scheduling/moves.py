@@ -32,7 +32,7 @@ def end_shifts(model: ModelState, now: float) -> None:
             if old.occupancy.running and not old.latency_model.unknown:
                 left = [ticket for ticket in model.running.values() if replica_of(ticket) is old]
                 movable = all(_would_go_to(gear, model, ticket, now) for ticket in left)
-                if movable and _pays(model, left, gear, now):
+                if movable and _pays(model, left, gear, now - group.shifted_at, now):
                     for ticket in left:
                         model.pause(ticket, group.reason)
 
@@ -44,8 +44,13 @@ def _would_go_to(gear: ReplicaState, model: ModelState, ticket: Ticket, now: flo
     )
 
 
-def _pays(model: ModelState, left: list[Ticket], gear: ReplicaState, now: float) -> bool:
-    """True if the device is done with them sooner on the gear, though it reads them again."""
+def _pays(
+    model: ModelState, left: list[Ticket], gear: ReplicaState, split_seconds: float, now: float
+) -> bool:
+    """True if the device is done with them sooner on the gear, though it reads them again.
+
+    They are taken to need a typical answer's time, or as long again as they have split the device.
+    """
     if len(left) > min(gear.occupancy.limit, gear.forecast.slots):
         return False
     old, typical = replica_of(left[0]), model.demand.typical
@@ -57,7 +62,8 @@ def _pays(model: ModelState, left: list[Ticket], gear: ReplicaState, now: float)
     for ticket in left:
         prompt, elapsed = Work(ticket.request.prompt_tokens, 0), running_seconds(ticket, now)
         unread = old.forecast.first_token_seconds(prompt) - elapsed
-        longest = max(longest, min(max(here, -unread), remaining_seconds(model, ticket, now)))
+        expected = max(here, min(-unread, split_seconds) / 2)
+        longest = max(longest, min(expected, remaining_seconds(model, ticket, now)))
         again = max(gear.forecast.first_token_seconds(prompt), reread_seconds(ticket, gear, now))
         reading += again - max(0.0, unread)
     return reading + longest * added / here < longest

@@ -4,6 +4,7 @@ Staying on one engine is always among the policies, so the leader cannot do much
 best engine alone.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import NamedTuple
@@ -14,6 +15,9 @@ from gateway.scheduling.replica import ReplicaState
 # The gain that a replay must show for a new policy, and for a lower batch limit. Less is noise.
 POLICY_MARGIN = 0.02
 LIMIT_MARGIN = 0.03
+# Optimism may prove wrong, and a queue builds up before that shows. So a policy's cost is this far
+# from the optimistic one towards the expected one.
+RISK_SHARE = 0.3
 # The batch limits, and the loads for a shift, that are tried. Two always run, so that a long answer
 # blocks nobody.
 LOADS = (2, 4, 8, 16, 32, 64, 128)
@@ -57,7 +61,6 @@ def leader(
     alone: Mapping[ReplicaState, Outcome],
     incumbent: Policy,
     load: int,
-    now: float,
 ) -> Policy:
     """`alone` has the traffic's outcome on each replica. `load` is the present one."""
 
@@ -65,15 +68,21 @@ def leader(
     def fastest(load: int) -> ReplicaState:
         return min(alone, key=lambda replica: gears[replica].delay(load))
 
-    def cost(policy: Policy) -> float:
+    def replayed(policy: Policy, gears: Mapping[ReplicaState, Gear]) -> float:
+        return replay(traffic, cache(lambda n: gears[policy.choice(n, fastest)])).cost
+
+    @cache
+    def hoped_cost(policy: Policy) -> float:
         first = policy.choice(1, fastest)
-        outcome = alone[first]
-        if any(fastest(n) is not first for n in range(policy.up_to + 1, outcome.peak_load + 1)):
-            outcome = replay(traffic, cache(lambda n: gears[policy.choice(n, fastest)]))
+        loads = range(policy.up_to + 1, alone[first].peak_load + 1)
+        shifts = any(fastest(n) is not first for n in loads)
+        return replayed(policy, gears) if shifts else alone[first].cost
+
+    def charged(policy: Policy, seconds: float) -> float:
         # Following the load wins a close call too, since it needs no replay to notice a change.
-        seconds = outcome.cost * (1 - POLICY_MARGIN * (policy.stay in (None, incumbent.stay)))
+        seconds *= 1 - POLICY_MARGIN * (policy.stay in (None, incumbent.stay))
         if (gear := policy.choice(load, fastest)) is not incumbent.choice(load, fastest):
-            seconds += traffic.cache_seconds(gears[gear].speeds, now)
+            seconds += gears[gear].cache_seconds
         return seconds
 
     policies = [FOLLOW_THE_LOAD]
@@ -82,4 +91,17 @@ def leader(
         if outcome := alone.get(replica):
             loads = [n for n in LOADS if n < outcome.peak_load and fastest(n) is not replica]
             policies += [Policy(replica, up_to) for up_to in (outcome.peak_load, *reversed(loads))]
-    return min(policies, key=cost)
+
+    expected = {
+        r: Gear(Speeds(g.speeds.forecast), g.limit, g.cache_seconds) for r, g in gears.items()
+    }
+    best, least = FOLLOW_THE_LOAD, math.inf
+    for policy in sorted(policies, key=lambda each: charged(each, hoped_cost(each))):
+        hoped = hoped_cost(policy)
+        if charged(policy, hoped) >= least:
+            break
+        if (
+            cost := charged(policy, hoped + RISK_SHARE * (replayed(policy, expected) - hoped))
+        ) < least:
+            best, least = policy, cost
+    return best

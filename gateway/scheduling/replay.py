@@ -8,7 +8,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from copy import copy
-from functools import cache
+from functools import cache, cached_property
 from heapq import heappop, heappush
 from operator import attrgetter
 from typing import NamedTuple
@@ -24,7 +24,7 @@ SILENCE_WEIGHT = 0.25
 REACTION_SECONDS = 0.1
 # A waiting request lets one more go first for each this many tokens that must be read of it.
 TOKENS_PER_TURN = 256
-# A busy engine is left at once only for a rise that repays it. Any other load must last this long.
+# A rise in load can end a busy engine's turn at once. A fall must last this long.
 SETTLE_SECONDS = 10.0
 # A conversation is taken to be over after this long. Providers keep cached prompts as long.
 LIVE_SECONDS = 300.0
@@ -99,12 +99,20 @@ class Traffic:
 
     def cache_seconds(self, speeds: "Speeds", now: float) -> float:
         """How long it takes, at these speeds, to read the live conversations' prompts again."""
-        live = {
-            record.conversation: record.cached_tokens
-            for record in self.records
-            if record.cached_tokens and now - record.finished_at < LIVE_SECONDS
-        }
-        return sum(speeds.read_seconds(tokens, 0, 1) for tokens in live.values())
+        conversations, tokens = self._live
+        if not conversations or now - self.ended_at > LIVE_SECONDS:
+            return 0.0
+        return conversations * speeds.read_seconds(tokens, 0, 1)
+
+    @cached_property
+    def _live(self) -> tuple[float, float]:
+        """How many of the recent conversations are expected to go on, and their mean length."""
+        first_end = min((record.finished_at for record in self.records), default=math.inf)
+        later = [record for record in self.records if record.arrived_at >= first_end]
+        reuse = sum(r.cached_tokens for r in later) / (sum(r.prompt_tokens for r in later) or 1)
+        recent = self.since(self.ended_at - LIVE_SECONDS).values()
+        lengths = {record.conversation: record.prompt_tokens for record in recent}
+        return reuse * len(lengths), sum(lengths.values()) / (len(lengths) or 1)
 
     def _follows(self, index: int, at: float, within: float = REACTION_SECONDS) -> bool:
         return index not in self.followers and 0 <= at - self.records[index].finished_at < within
@@ -136,7 +144,9 @@ class Gear:
     One more than that starts whenever none has for as long as a typical answer takes.
     """
 
-    def __init__(self, speeds: Speeds, limit: float) -> None:
+    def __init__(self, speeds: Speeds, limit: float, cache_seconds: float = 0.0) -> None:
+        """`cache_seconds` is what it would take to read the prompts that another has cached."""
+        self.cache_seconds = cache_seconds
         self.speeds, self.limit = speeds, int(min(limit, speeds.forecast.slots))
 
     def delay(self, load: int) -> float:
@@ -144,11 +154,22 @@ class Gear:
         running, speeds = min(load, self.limit), self.speeds
         return speeds.forecast.latency(running) * speeds.bias(running) * load / running
 
-    def repays(self, old: "Gear", load: int, running: int) -> bool:
-        """True if one round at this load repays reading the old gear's running answers again."""
-        typical = self.speeds.forecast.typical
+    def takes_over(
+        self, old: "Gear", load: int, running: int, wanted_seconds: float, *, rose: bool
+    ) -> bool:
+        """True if it should take over now, having been the better gear for this long.
+
+        Rent or buy: what it would have saved by the end of the next round must repay reading the
+        running answers, and the live conversations, again.
+        """
+        if not (running or self.cache_seconds):
+            return True
+        if running and not rose and wanted_seconds < SETTLE_SECONDS:
+            return False
+        typical, before = self.speeds.forecast.typical, old.delay(load)
         reading = self.speeds.read_seconds(typical.prompt + typical.output / 2, 0, 1)
-        return old.delay(load) - self.delay(load) >= running * reading
+        saved = (1 - self.delay(load) / before) * (wanted_seconds + before)
+        return saved >= max(running * reading, self.cache_seconds)
 
 
 class Outcome(NamedTuple):
@@ -194,10 +215,8 @@ def replay(traffic: Traffic, gear_for: Callable[[int], Gear], *, in_order: bool 
 
         if (wanted := gear_for(load)) is gear:
             wanted_at = now
-        elif (
-            not writing
-            or now - wanted_at >= SETTLE_SECONDS
-            or (load > shifted_at_load and wanted.repays(gear, load, len(writing)))
+        elif wanted.takes_over(
+            gear, load, len(writing), now - wanted_at, rose=load > shifted_at_load
         ):
             step = gear.speeds[len(writing) or 1][3]
             gear, shifted_at_load, wanted_at = wanted, load, now
