@@ -64,16 +64,19 @@ class Optimism:
         gain = stddevs * min(MAX_STDDEV, max(floor, fitted.stddev(running)))
         if incumbent:
             gain = max(gain, INCUMBENT_STDDEVS * batching_stddev(replica, running))
-        known = fitted.max_concurrency
-        if (
-            not replica.spec.prior.speed
-            and stddevs > NO_PRIOR_STDDEVS / 2
-            and running > MAX_EXTRAPOLATION * known
-        ):
+        bias, known = math.exp(-gain), fitted.max_concurrency
+        if running == 1:
+            return bias
+        untried = stddevs > NO_PRIOR_STDDEVS / 2 and running > MAX_EXTRAPOLATION * known
+        if untried and not replica.spec.prior.speed:
             # The engines that batch best are often the slowest alone. This far above what has been
             # measured, assume that the further requests cost it nothing.
-            return min(math.exp(-gain), forecast.latency(known) / forecast.latency(running))
-        return math.exp(-gain)
+            bias = min(bias, forecast.latency(known) / forecast.latency(running))
+        # However well it batches, each prompt must still be read.
+        typical = forecast.typical
+        reading = running * forecast.first_token_seconds(Work(typical.prompt, 0, typical.cached))
+        least = self.bias(replica, 1, incumbent=False) * min(1, reading / forecast.latency(running))
+        return max(bias, least)
 
 
 def batching_stddev(replica: ReplicaState, running: int) -> float:

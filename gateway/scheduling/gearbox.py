@@ -7,20 +7,18 @@ gear, takes all of it. The group's policy says which, and is chosen again as its
 import math
 from collections import deque
 from collections.abc import Collection, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 
 from gateway.scheduling.exploration import Optimism
-from gateway.scheduling.policy import FOLLOW_THE_LOAD, best_limit, leader
-from gateway.scheduling.replay import SETTLE_SECONDS, Gear, Record, Speeds, Traffic
+from gateway.scheduling.policy import FOLLOW_THE_LOAD, SHIFT_MARGIN, Gears, best_limit, leader
+from gateway.scheduling.replay import Gear, Record, Speeds, Traffic
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.types import Reason, Role, Shift, State, Why
 
-# A rival must be this much faster at a steady load. It is above the noise of a prediction.
-MARGIN = 0.04
 # A replay covers this many requests, or this many rounds at a high load, up to a bound on its cost.
 WINDOW, WINDOW_ROUNDS, MAX_WINDOW = 400, 8, 1024
-# It is repeated once this share of them is new, and at a rate that takes about 1% of a core.
+# It is repeated once this share of them or of their time is new, and takes about 1% of a core.
 NEW_SHARE = 0.08
 RECORDS_PER_SECOND = 100
 # The replay has this much more traffic. An engine that only just keeps up is a risk.
@@ -57,42 +55,34 @@ class DeviceGroup:
         self._leaving_since: float | None = None
         self._load = self._shifted_at_load = 1
         self._records = deque[Record](maxlen=MAX_WINDOW)
-        self._new_records = self._led_for = self._peak_load = 0
+        self._new_records = self._peak_load = 0
+        self._new_seconds = 0.0
+        self._led_for = 0
+        """How many requests have been answered since the policy's replica last changed."""
         self._replayed_at = self._crowded_at = -math.inf
+        self._known_gears: tuple[Gears, Gears] | None = None
 
     def record(self, record: Record, load: int) -> None:
         self._records.append(record)
         self._new_records, self._led_for = self._new_records + 1, self._led_for + 1
-        self._peak_load = max(self._peak_load, load)
+        self._new_seconds += record.finished_at - record.arrived_at
         if load > 1:
-            self._crowded_at = record.finished_at
+            self._peak_load, self._crowded_at = max(self._peak_load, load), record.finished_at
 
     def refresh(self) -> None:
         """Call this when its replicas, or what is known of their speeds, have changed."""
-        vars(self).pop("_gears", None)
-        if (stay := self._policy.stay) and stay not in self._contenders():
+        self._known_gears = None
+        if self._policy.stay and self._policy.stay not in self._contenders():
             self._policy = FOLLOW_THE_LOAD
 
     def rank(self, load: int, now: float) -> Shift | None:
-        """Put the gear for this load first."""
-        old, self._load = self._gear, load
-        leaving_since, self._leaving_since = self._leaving_since, None
-        self.is_settling = False
-        if len(replicas := self.replicas) > 1:
-            gears = self._gears
-            replicas.sort(
-                key=lambda r: (_tier(r), gears[r].delay(load) * (1 - MARGIN * (r is old)))
-            )
-            lone = load == 1 and now - self._crowded_at >= LONE_SECONDS
-            policy = FOLLOW_THE_LOAD if lone else self._policy
-            wanted = policy.choice(load, lambda _: replicas[0])
-            since = now if leaving_since is None else leaving_since
-            if old and wanted is not old and self._is_kept(old, wanted, now - since):
-                wanted, self._leaving_since = old, since
-            else:
-                self.reason = LEADER if load <= policy.up_to else self._reason_for(wanted)
-            self.is_settling = self._leaving_since is not None or wanted is not replicas[0]
-            replicas.insert(0, replicas.pop(replicas.index(wanted)))
+        """Put the gear for this load first, and the others in order of their speed."""
+        old, replicas, self._load = self._gear, self.replicas, load
+        if len(replicas) > 1:
+            wanted = self._choose(now)
+            replicas.sort(key=lambda r: (r is not wanted, _tier(r), r.forecast.delay(load)))
+        else:
+            self.is_settling, self._leaving_since = False, None
         if (gear := replicas[0]) is old:
             return None
         self._gear, self._shifted_at_load, self.shifted_at = gear, load, now
@@ -100,37 +90,43 @@ class DeviceGroup:
             return None
         return Shift(old.id, gear.id, self.reason if old in replicas else _takeover(gear, old))
 
-    def _is_kept(self, gear: ReplicaState, rival: ReplicaState, wanted_seconds: float) -> bool:
-        """True if it is too soon to shift."""
-        gears, running = self._gears, gear.occupancy.running
-        if gear not in gears or _tier(gear) != _tier(rival):
-            return False
-        rose = self._load > self._shifted_at_load or self.reason is EXPLORE
-        return not gears[rival].takes_over(
-            gears[gear], self._load, running, wanted_seconds, rose=rose
-        )
-
-    def _reason_for(self, gear: ReplicaState) -> Reason:
-        least = min(replica.forecast.delay(self._load) for replica in self._contenders())
-        hoped_for = gear.forecast.delay(self._load) * (1 - MARGIN) > least
-        return EXPLORE if hoped_for else fastest(self._load)
+    def _choose(self, now: float) -> ReplicaState:
+        old, load, (hoped, expected) = self._gear, self._load, self._gears()
+        lone = load == 1 and now - self._crowded_at >= LONE_SECONDS
+        policy = FOLLOW_THE_LOAD if lone else self._policy
+        wanted = policy.choice(load, hoped, expected, old)
+        if old and old in hoped and old is not wanted:
+            since = self._leaving_since = (
+                now if self._leaving_since is None else self._leaving_since
+            )
+            rose = load > self._shifted_at_load or self.reason is EXPLORE
+            running = old.occupancy.running
+            if not hoped[wanted].takes_over(hoped[old], load, running, now - since, rose=rose):
+                self.is_settling = True
+                return old
+        self.is_settling, self._leaving_since = load == 1 and policy.stay is not None, None
+        delay = expected[wanted].delay(load) * (1 - SHIFT_MARGIN)
+        on_hope = hoped[wanted].delay(load) < delay > min(g.delay(load) for g in expected.values())
+        self.reason = EXPLORE if on_hope else LEADER if load <= policy.up_to else fastest(load)
+        return wanted
 
     def plan(self, now: float) -> bool:
         """Choose the batch limits and the policy again, if that is due. True if it was."""
         count = min(len(self._records), max(WINDOW, WINDOW_ROUNDS * self._peak_load))
         # A new leader may owe its place to optimism, so it is checked again soon.
         due = self._new_records > min(NEW_SHARE * count, self._led_for / 2)
+        due |= self._new_seconds > NEW_SHARE * self.traffic.seconds
         if not due or now - self._replayed_at < count / RECORDS_PER_SECOND:
             return False
-        self._new_records, self._peak_load, self._replayed_at = 0, 0, now
+        self._new_records, self._new_seconds, self._peak_load, self._replayed_at = 0, 0.0, 0, now
         self.traffic = Traffic(islice(reversed(self._records), count))
         traffic, alone = self.traffic.denser(HEADROOM), {}
-        for replica in self._contenders():
-            limit, alone[replica] = best_limit(traffic, self._gears[replica].speeds)
+        for replica, gear in self._gears()[0].items():
+            limit, alone[replica] = best_limit(traffic, gear.speeds)
             replica.occupancy.limit = limit if limit < replica.forecast.slots else math.inf
         self.refresh()
         if len(alone) > 1:
-            policy = leader(traffic, self._gears, alone, self._policy, self._load)
+            policy = leader(traffic, *self._gears(), alone, self._policy, self._load)
             self._led_for *= policy.stay is self._policy.stay
             self._policy = policy
             self.refresh()
@@ -140,16 +136,18 @@ class DeviceGroup:
         best = min(map(_tier, self.replicas))
         return [replica for replica in self.replicas if _tier(replica) == best]
 
-    @cached_property
-    def _gears(self) -> dict[ReplicaState, Gear]:
-        incumbent = self._policy.stay or self._gear
-        gears = {}
-        for replica in self.replicas:
-            bias = partial(self._optimism.bias, replica, incumbent=replica is incumbent)
-            speeds = Speeds(replica.forecast, bias)
-            caches = self.traffic.cache_seconds(speeds, self.traffic.ended_at)
-            gears[replica] = Gear(speeds, replica.occupancy.limit, caches)
-        return gears
+    def _gears(self) -> tuple[Gears, Gears]:
+        """The contenders at the speeds that are hoped for, and at those that are expected."""
+        if self._known_gears is None:
+            incumbent, hoped, expected = self._policy.stay or self._gear, {}, {}
+            for replica in self._contenders():
+                speeds, limit = Speeds(replica.forecast), replica.occupancy.limit
+                caches = self.traffic.cache_seconds(speeds, self.traffic.ended_at)
+                bias = partial(self._optimism.bias, replica, incumbent=replica is incumbent)
+                hoped[replica] = Gear(Speeds(replica.forecast, bias), limit, caches)
+                expected[replica] = Gear(speeds, limit, caches)
+            self._known_gears = hoped, expected
+        return self._known_gears
 
 
 class Gearbox:

@@ -5,13 +5,15 @@ best engine alone.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gateway.scheduling.replay import Gear, Outcome, Speeds, Traffic, replay
 from gateway.scheduling.replica import ReplicaState
 
+# A rival must be this much faster at a steady load. It is above the noise of a prediction.
+SHIFT_MARGIN = 0.04
 # The gain that a replay must show for a new policy, and for a lower batch limit. Less is noise.
 POLICY_MARGIN = 0.02
 LIMIT_MARGIN = 0.03
@@ -23,14 +25,24 @@ RISK_SHARE = 0.3
 LOADS = (2, 4, 8, 16, 32, 64, 128)
 
 
+Gears: TypeAlias = Mapping[ReplicaState, Gear]
+
+
 class Policy(NamedTuple):
     """Stay on one replica while the load is at most `up_to`. Above that, follow the load."""
 
     stay: ReplicaState | None = None
     up_to: int = 0
 
-    def choice(self, load: int, fastest: Callable[[int], ReplicaState]) -> ReplicaState:
-        return self.stay if self.stay and load <= self.up_to else fastest(load)
+    def choice(self, load: int, hoped: Gears, expected: Gears, gear: object = None) -> ReplicaState:
+        """`hoped` has the gears with optimism, and `gear` is the replica in use, if any.
+
+        A load above anything that a policy has seen is the worst time to try an engine out.
+        """
+        if self.stay and load <= self.up_to:
+            return self.stay
+        gears = expected if self.stay else hoped
+        return min(gears, key=lambda r: gears[r].delay(load) * (1 - SHIFT_MARGIN * (r is gear)))
 
 
 FOLLOW_THE_LOAD = Policy()
@@ -57,51 +69,48 @@ def best_limit(traffic: Traffic, speeds: Speeds) -> tuple[int, Outcome]:
 
 def leader(
     traffic: Traffic,
-    gears: Mapping[ReplicaState, Gear],
+    hoped: Gears,
+    expected: Gears,
     alone: Mapping[ReplicaState, Outcome],
     incumbent: Policy,
     load: int,
 ) -> Policy:
-    """`alone` has the traffic's outcome on each replica. `load` is the present one."""
+    """`alone` has the hoped-for outcome on each replica. `load` is the present one."""
 
     @cache
-    def fastest(load: int) -> ReplicaState:
-        return min(alone, key=lambda replica: gears[replica].delay(load))
+    def choice(policy: Policy, load: int) -> ReplicaState:
+        return policy.choice(load, hoped, expected)
 
-    def replayed(policy: Policy, gears: Mapping[ReplicaState, Gear]) -> float:
-        return replay(traffic, cache(lambda n: gears[policy.choice(n, fastest)])).cost
+    def replayed(policy: Policy, gears: Gears) -> float:
+        return replay(traffic, cache(lambda n: gears[choice(policy, n)])).cost
 
     @cache
     def hoped_cost(policy: Policy) -> float:
-        first = policy.choice(1, fastest)
-        loads = range(policy.up_to + 1, alone[first].peak_load + 1)
-        shifts = any(fastest(n) is not first for n in loads)
-        return replayed(policy, gears) if shifts else alone[first].cost
+        outcome = alone[first := choice(policy, 1)]
+        loads = range(policy.up_to + 1, outcome.peak_load + 1)
+        shifts = any(choice(policy, n) is not first for n in loads)
+        return replayed(policy, hoped) if shifts else outcome.cost
 
     def charged(policy: Policy, seconds: float) -> float:
         # Following the load wins a close call too, since it needs no replay to notice a change.
         seconds *= 1 - POLICY_MARGIN * (policy.stay in (None, incumbent.stay))
-        if (gear := policy.choice(load, fastest)) is not incumbent.choice(load, fastest):
-            seconds += gears[gear].cache_seconds
-        return seconds
+        gear = choice(policy, load)
+        return seconds + (0 if gear is choice(incumbent, load) else hoped[gear].cache_seconds)
 
     policies = [FOLLOW_THE_LOAD]
     best_alone = min(alone, key=lambda replica: alone[replica].cost)
-    for replica in dict.fromkeys([best_alone, fastest(1), incumbent.stay or best_alone]):
-        if outcome := alone.get(replica):
-            loads = [n for n in LOADS if n < outcome.peak_load and fastest(n) is not replica]
-            policies += [Policy(replica, up_to) for up_to in (outcome.peak_load, *reversed(loads))]
+    for stay in dict.fromkeys(
+        [best_alone, choice(FOLLOW_THE_LOAD, 1), incumbent.stay or best_alone]
+    ):
+        peak = alone[stay].peak_load
+        lower = [n for n in LOADS if n < peak and choice(Policy(stay), n) is not stay]
+        policies += [Policy(stay, up_to) for up_to in (peak, *reversed(lower))]
 
-    expected = {
-        r: Gear(Speeds(g.speeds.forecast), g.limit, g.cache_seconds) for r, g in gears.items()
-    }
     best, least = FOLLOW_THE_LOAD, math.inf
     for policy in sorted(policies, key=lambda each: charged(each, hoped_cost(each))):
-        hoped = hoped_cost(policy)
-        if charged(policy, hoped) >= least:
+        if charged(policy, at_best := hoped_cost(policy)) >= least:
             break
-        if (
-            cost := charged(policy, hoped + RISK_SHARE * (replayed(policy, expected) - hoped))
-        ) < least:
+        cost = charged(policy, at_best + RISK_SHARE * (replayed(policy, expected) - at_best))
+        if cost < least:
             best, least = policy, cost
     return best

@@ -64,6 +64,7 @@ class Traffic:
         """By the index of an answer: the pause after it, and the index of the next request."""
         ends = sorted((record.finished_at, index) for index, record in enumerate(self.records))
         self.ended_at = ends[-1][0] if ends else -math.inf
+        self.seconds = sum(record.finished_at - record.arrived_at for record in self.records)
         latest: dict[int | None, int] = {}
         for index, record in enumerate(self.records):
             at, before = record.arrived_at, latest.get(record.conversation)
@@ -162,7 +163,7 @@ class Gear:
         Rent or buy: what it would have saved by the end of the next round must repay reading the
         running answers, and the live conversations, again.
         """
-        if not (running or self.cache_seconds):
+        if not running and (not self.cache_seconds or wanted_seconds >= LIVE_SECONDS):
             return True
         if running and not rose and wanted_seconds < SETTLE_SECONDS:
             return False

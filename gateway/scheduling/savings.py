@@ -1,13 +1,17 @@
 """Estimates the time saved over the best single engine, by replaying the same requests on each."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from gateway.scheduling.replay import Gear, Speeds, Traffic, replay
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.types import Role
+
+# A request's time depends on those that come after it, and speeds are known better later. So this
+# many of the latest are counted anew at each replay: half of its window.
+PROVISIONAL_REQUESTS = 200
 
 
 class Saving(NamedTuple):
@@ -19,9 +23,10 @@ class Saving(NamedTuple):
 
 class Savings:
     def __init__(self) -> None:
-        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._final: dict[str, float] = {}
         """By variant: how much longer the requests would have taken on it alone."""
-        self._counted_until = -math.inf
+        self._final_until = -math.inf
+        self.over_the_best: Saving | None = None
 
     def add(self, traffic: Traffic, replicas: Sequence[ReplicaState]) -> None:
         rivals = {
@@ -30,25 +35,23 @@ class Savings:
             if replica.spec.role is Role.AUTO and replica.settings
             if not (replica.retired or replica.unavailable or replica.latency_model.unknown)
         }
-        new, self._counted_until = traffic.since(self._counted_until), traffic.ended_at
         if len(rivals) < 2:
-            self._seconds.clear()
+            self.over_the_best = None
             return
-        if rivals.keys() != self._seconds.keys():
-            self._seconds.clear()
-        spent = sum(record.finished_at - record.arrived_at for record in new.values())
+        if rivals.keys() != self._final.keys():
+            self._final = dict.fromkeys(rivals, 0.0)
+        new, latest = traffic.since(self._final_until), {}
+        if len(new) > PROVISIONAL_REQUESTS:
+            self._final_until = sorted(r.finished_at for r in new.values())[-PROVISIONAL_REQUESTS]
         for name, forecast in rivals.items():
-            self._seconds[name] += _seconds_alone(traffic, Speeds(forecast), list(new)) - spent
-
-    @property
-    def over_the_best(self) -> Saving | None:
-        if not self._seconds:
-            return None
-        best = min(self._seconds, key=self._seconds.__getitem__)
-        return Saving(best, self._seconds[best])
+            latest[name], latencies = 0.0, _latencies_alone(traffic, Speeds(forecast))
+            for index, record in new.items():
+                sums = self._final if record.finished_at <= self._final_until else latest
+                sums[name] += latencies[index] - (record.finished_at - record.arrived_at)
+        totals = (Saving(name, self._final[name] + latest[name]) for name in rivals)
+        self.over_the_best = min(totals, key=attrgetter("seconds"))
 
 
-def _seconds_alone(traffic: Traffic, speeds: Speeds, indexes: list[int]) -> float:
+def _latencies_alone(traffic: Traffic, speeds: Speeds) -> list[float]:
     gear = Gear(speeds, math.inf)
-    latencies = replay(traffic, lambda _: gear, in_order=True).latencies
-    return sum(latencies[index] for index in indexes)
+    return replay(traffic, lambda _: gear, in_order=True).latencies
