@@ -16,14 +16,8 @@ from engines.weights.choice import is_gguf_name
 from engines.weights.listing import Unreachable
 from engines.weights.reference import Reference
 from gateway.config.errors import KeyPath, Mistake
-from gateway.config.schema import (
-    ENGINE_KEYS,
-    UNNAMED,
-    Config,
-    ModelConfig,
-    VariantConfig,
-    spec_of,
-)
+from gateway.config.schema import Config
+from gateway.config.schema.models import ENGINE_KEYS, UNNAMED, ModelConfig, VariantConfig, spec_of
 
 _FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
 _FOR_ONE_ENGINE = ("args", "executable")

@@ -6,7 +6,8 @@ from typing import Any, Self, TypeAlias, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from gateway.config.schema import UNNAMED, Config, ShortModel, VariantConfig
+from gateway.config.schema import Config
+from gateway.config.schema.models import UNNAMED, ShortModel, VariantConfig
 from gateway.errors import suggest
 
 KeyPath: TypeAlias = tuple[str | int, ...]
