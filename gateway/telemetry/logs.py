@@ -1,4 +1,4 @@
-"""Events for people to read: the log on standard error, and the status page's recent history."""
+"""Events for people to read: the log on standard error, and the console's recent history."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ _LEVELS = {"info": logging.INFO, "warning": logging.WARNING}
 _DIM, _YELLOW, _RED = 2, 33, 31  # ANSI's codes
 _COLOURS = {logging.WARNING: _YELLOW, logging.ERROR: _RED, logging.CRITICAL: _RED}
 
-# About 400 kB of JSON when full. The status page rebuilds its charts from these requests.
+# About 400 kB of JSON when full. The console rebuilds its charts from these requests.
 KEPT_REQUESTS = 1000
 KEPT_DECISIONS = 200
 
