@@ -1,9 +1,11 @@
 """Gives an engine to each variant that names none, from its keys and the format of its weights."""
 
 import itertools
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Thread
 
 from engines.errors import BadSpec, BadWeights, EngineError
 from engines.headers import read_model_info
@@ -11,7 +13,7 @@ from engines.headers.comparison import other_shape
 from engines.model_info import Format
 from engines.registry import ENGINES, engine_named
 from engines.spec import Spec
-from engines.weights import locate
+from engines.weights import Weights, is_hub_reference, locate
 from engines.weights.choice import is_gguf_name
 from engines.weights.listing import Unreachable
 from engines.weights.reference import Reference
@@ -22,6 +24,7 @@ from gateway.config.schema.models import ENGINE_KEYS, UNNAMED, ModelConfig, Vari
 _FOR_EVERY_ENGINE = frozenset({"engine", "context", "slots"})
 _FOR_ONE_ENGINE = ("args", "executable")
 _READERS = 16  # Most of the time goes in waiting for the hub.
+HUB_SECONDS = 3.0  # The hub answers within one, and the other models must not wait for a dead one.
 
 
 def engines_for(form: Format) -> list[str]:
@@ -36,9 +39,14 @@ def unused(name: str, taken: Collection[str]) -> str:
 def with_engines(config: Config) -> tuple[Config, list[Mistake]]:
     """Every variant of the result has an engine and a name. Blocks, if one must be inferred."""
     variants = [variant for model in config.models.values() for variant in model.variants.values()]
-    sources = list({each.weights for each in variants if each.weights and not each.engine})
+    inferred = {each.weights for each in variants if each.weights and not each.engine}
+    ggufs = set(filter(_is_gguf, inferred))
+    listed = {source for model in config.models.values() for source in _listed(model).values()}
+    located = _locate_all((inferred - ggufs) | listed)
+    readers = dict.fromkeys(ggufs, engines_for(Format.GGUF)) if ggufs else {}
     with ThreadPoolExecutor(_READERS) as threads:
-        readers = dict(zip(sources, threads.map(_readers_of, sources), strict=True))
+        others = list(inferred - ggufs)
+        readers |= zip(others, threads.map(_readers_of, map(located.get, others)), strict=True)
 
     models, mistakes = {}, []
     for model_name, model in config.models.items():
@@ -56,25 +64,51 @@ def with_engines(config: Config) -> tuple[Config, list[Mistake]]:
                     named[name] = each
                 else:
                     named[unused(f"{name}-{each.engine}", {*named, *model.variants})] = each
-        mistakes += _different_models(model_name, model)
+        mistakes += _different_models(model_name, model, located)
         models[model_name] = model.model_copy(update={"variants": named})
     return config.model_copy(update={"models": models}), mistakes
 
 
-def _readers_of(source: str) -> list[str]:
+def _is_gguf(source: str) -> bool:
+    reference = Reference.parse(source)
+    return is_gguf_name(source) or bool(reference and reference.quant)
+
+
+def _locate_all(sources: Collection[str]) -> dict[str, Weights | BadWeights]:
+    """Each source's files, or why there are none. One that the hub is silent on is left out."""
+    located: dict[str, Weights | BadWeights] = {}
+
+    def find(source: str) -> None:
+        try:
+            located[source] = locate(source)
+        except BadWeights as error:
+            located[source] = error
+
+    on_hub = set(filter(is_hub_reference, sources))
+    threads = [Thread(target=find, args=[source], daemon=True) for source in on_hub]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + HUB_SECONDS
+    for source in set(sources) - on_hub:
+        find(source)
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    return located.copy()
+
+
+def _readers_of(found: Weights | BadWeights | None) -> list[str]:
     """Weights that cannot be read must not keep the other models from being served.
 
     They get an engine all the same, whose variant says what is wrong and is checked again later.
     """
-    reference = Reference.parse(source)
-    if is_gguf_name(source) or (reference and reference.quant):
-        return engines_for(Format.GGUF)
-    try:
-        return engines_for(read_model_info(locate(source)).format)
-    except Unreachable:  # When the hub is back, those that can read them will.
+    if isinstance(found, Weights):
+        try:
+            return engines_for(read_model_info(found).format)
+        except BadWeights as error:
+            found = error
+    if found is None or isinstance(found, Unreachable):  # When the hub is back, some will do.
         return [name for name in ENGINES if engine_named(name).traits.formats]
-    except BadWeights:
-        return engines_for(Format.GGUF)
+    return engines_for(Format.GGUF)
 
 
 def _candidates(variant: VariantConfig, readers: list[str]) -> list[str]:
@@ -145,12 +179,21 @@ def _is_installed(spec: Spec) -> bool:
     return True
 
 
-def _different_models(name: str, model: ModelConfig) -> Iterator[Mistake]:
+def _listed(model: ModelConfig) -> dict[str, str]:
+    """The weights of a model that is written as a list of them."""
+    unnamed = {key: v.weights for key, v in model.variants.items() if UNNAMED.fullmatch(key)}
+    return {key: source for key, source in unnamed.items() if source and len(unnamed) > 1}
+
+
+def _different_models(
+    name: str, model: ModelConfig, located: Mapping[str, Weights | BadWeights]
+) -> Iterator[Mistake]:
     """A list of weights is easily mistaken for a list of models."""
-    listed = {key: v.weights for key, v in model.variants.items() if UNNAMED.fullmatch(key)}
-    for (_, first), (key, second) in itertools.pairwise(listed.items()):
+    found = [(key, located.get(source)) for key, source in _listed(model).items()]
+    readable = [(key, weights) for key, weights in found if isinstance(weights, Weights)]
+    for (_, first), (key, second) in itertools.pairwise(readable):
         try:
-            difference = first and second and other_shape(locate(first), locate(second))
+            difference = other_shape(first, second)
         except BadWeights:
             continue
         if difference:

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 
 import jsonschema_rs
 import pytest
@@ -94,6 +95,24 @@ def test_weights_that_cannot_be_read_do_not_stop_the_other_models(load, monkeypa
     models = load("models: {unknown: owner/repo, gguf: 'owner/repo:Q4_K_M'}")
     assert list(models["unknown"].variants) == ["llamacpp", "vllm", "exllamav2", "exllamav3"]
     assert list(models["gguf"].variants) == ["llamacpp"]
+
+
+def test_a_hub_that_never_answers_is_not_waited_for(load, monkeypatch):
+    loaded, on_disk = Event(), engine_choice.locate
+
+    def locate(source):
+        if source.startswith("owner/"):
+            assert loaded.wait(30)
+            raise Unreachable("The hub is down.")
+        return on_disk(source)
+
+    monkeypatch.setattr(engine_choice, "locate", locate)
+    monkeypatch.setattr(engine_choice, "HUB_SECONDS", 0)
+    models = load("models: {one: owner/repo, two: ['owner/a:Q8_0', ./awq]}")
+    loaded.set()
+
+    assert len(models["one"].variants) == 4
+    assert list(models["two"].variants) == ["llamacpp", "vllm"]
 
 
 @pytest.mark.parametrize(
