@@ -86,9 +86,13 @@ class HubWeights(Weights):
         return str(pinned)
 
     def remember(self) -> None:
-        """From now on, the reference means these files, to Gearshift and to other clients."""
+        """From now on, the reference means these files. Other clients keep a revision they have.
+
+        Offline they find theirs by its ref, which would go when these files are removed.
+        """
         cache_listing(self.reference, False, self.listing)
-        self._write_ref()
+        if not (self._folder / "refs" / (self.reference.revision or "main")).exists():
+            self._write_ref()
 
     @property
     def _ggufs(self) -> Mapping[str, HubFile]:

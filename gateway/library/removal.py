@@ -116,7 +116,8 @@ def free_unneeded(record: Record, borrowed: Collection[str] = ()) -> Removal:
 def _needs(record: Record) -> set[Path]:
     paths = {path for form in record.forms for path in stored_for(form.weights).paths}
     paths |= {*map(Path, record.downloads), *map(Path, record.awaited)}
-    return {path.resolve() for path in paths}
+    real = {path.resolve() for path in paths}
+    return real | {path.parent for path in real}  # A file may be in another model's conversion.
 
 
 def _hand_over(path: Path, name: str) -> None:

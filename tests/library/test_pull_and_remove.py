@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from huggingface_hub import scan_cache_dir
+from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
 from engines.errors import BadWeights
 from engines.headers import read_model_info
@@ -212,6 +212,25 @@ def test_what_another_client_downloaded_before_stays(hub, tmp_path):
 
     assert removal.freed_bytes and "before the pull" in removal.kept[0]
     assert everything_in(tmp_path / "hf" / "hub" / "models--acme--tiny-GGUF").keys() == before
+
+
+def test_another_client_still_finds_its_older_revision_offline(hub, tmp_path):
+    downloaded = tmp_path / "hf" / "hub"
+    theirs = in_hub_cache(downloaded, REPO, {"old.gguf": tiny(tmp_path / "old.gguf", mark="old")})
+
+    pull(Q4), remove(Q4)
+
+    assert try_to_load_from_cache(REPO, "old.gguf", downloaded) == str(theirs / "old.gguf")
+
+
+def test_a_conversion_stays_for_a_model_that_names_its_file(tmp_path, downloads, quick_converter):
+    pull(str(made_up.folder(tmp_path / "mine", TINY)), name="mine")
+    [made] = [path for path in downloads() if path.suffix == ".gguf"]
+    pull(str(made), name="made")
+
+    remove("mine"), pull(str(made), name="made")
+    assert made.exists()
+    assert remove("made").freed_bytes and not downloads()
 
 
 def test_what_another_client_has_taken_since_stays(hub, downloads):
