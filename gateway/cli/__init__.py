@@ -1,5 +1,6 @@
 """The `gearshift` command, one module per subcommand."""
 
+import os
 import sys
 from importlib.metadata import version
 from keyword import iskeyword
@@ -42,6 +43,9 @@ app.register_install_completion_command()
 def main() -> None:
     try:
         app()
+    except BrokenPipeError:  # A reader such as `head` has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (ConfigError, EngineError, GatewayError, OSError) as error:
         sys.exit(f"gearshift: {error}")
     except KeyboardInterrupt:

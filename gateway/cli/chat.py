@@ -17,6 +17,8 @@ from gateway.errors import Code, GatewayError
 
 _FENCE = '"""'
 _HELP = f"/clear forgets the chat, /bye or Ctrl-D ends it, and {_FENCE} encloses several lines."
+# With those of Ollama's chat, which are not meant for the model.
+_OTHER_COMMANDS = re.compile(r"/(help|\?|set|show|load|save|list)(\s|$)")
 # What a model writes must not move the cursor, or set the terminal's title or clipboard.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -40,7 +42,7 @@ class Chat:
                         return
                     case "/clear":
                         self._history.clear()
-                    case "/help" | "/?":
+                    case _ if _OTHER_COMMANDS.match(prompt):
                         print_notes([_HELP], "dim")
                     case _ if prompt:
                         self.ask(prompt)

@@ -25,6 +25,7 @@ from gateway.config.errors import ConfigError
 from gateway.config.schema import Config
 from gateway.errors import GatewayError
 from gateway.library import pull as pulling
+from gateway.library.records import untagged
 
 
 def pull(
@@ -52,7 +53,7 @@ def pull(
     if vram and not forms:
         raise ConfigError("--vram goes with --forms. `gearshift plan` takes it too.")
     if name is not None:
-        pulling.checked_name(name)
+        name = pulling.checked_name(name)
     if forms:
         wanted = _picked(weights, name, card_sizes(vram))
     elif name:
@@ -92,8 +93,8 @@ def pull_for_chat(source: str) -> None:
 
 
 def _by_own_name(text: str) -> tuple[str, list[str]]:
-    if sources := pulling.sources_of(text):
-        return text, sources
+    if sources := pulling.sources_of(untagged(text)):
+        return untagged(text), sources
     name = pulling.default_name(source := source_to_pull(text))
     present = pulling.sources_of(name)
     if present and source not in present and Path(source).is_absolute():

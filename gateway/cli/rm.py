@@ -9,7 +9,7 @@ from gateway.cli.tables import cell, print_parts
 from gateway.config.errors import ConfigError
 from gateway.errors import GatewayError
 from gateway.library.pull import hub_reference
-from gateway.library.records import record_of
+from gateway.library.records import record_of, untagged
 from gateway.library.removal import not_removable, remove
 from gateway.library.scan import scan
 
@@ -42,8 +42,8 @@ def rm(*models: str, models_dir: ModelDirs = None) -> None:
 
 def _pulled_name(text: str, models_dir: ModelDirs) -> str:
     """Only the spellings that `pull` takes for one name. A near miss must not delete a model."""
-    if record_of(text):
-        return text
+    if record_of(untagged(text)):
+        return untagged(text)
     with suppress(GatewayError):
         if record_of(reference := hub_reference(text)):
             return reference

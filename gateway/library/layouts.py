@@ -11,7 +11,7 @@ from typing import Any
 from engines.weights.choice import is_gguf_name, model_files, model_name, quant_of, stem_of
 from engines.weights.stamps import Stamp, stamp
 from gateway.library.details import ModelOrigin
-from gateway.library.ollama_store import BadManifest, is_store, name_of, read_manifest
+from gateway.library.ollama_store import STORE_FOLDERS, BadManifest, name_of, read_manifest
 
 # LM Studio's layout is three deep, and may itself be a few folders down.
 _DEEPEST = 8
@@ -19,6 +19,7 @@ _DEEPEST = 8
 _MOST_FOLDERS = 20_000
 _NO_MODELS = ("datasets--", "spaces--", "lost+found", "node_modules", "__pycache__", "$RECYCLE")
 _MODULE = re.compile(r"[1-9]\d*_\w+")  # a part of a sentence-transformers model, such as 2_Dense
+_HIDDEN = re.compile(r"\.(?!(ollama|lmstudio)$)")  # Those two are where programs keep models.
 _TENSORS = (".safetensors", ".bin")
 
 
@@ -36,7 +37,8 @@ class Candidate:
     variant_keys: Mapping[str, Any] = field(default_factory=dict)
     modified_at: float | None = None
     digest: str = ""
-    notes: tuple[str, ...] = ()
+    template: str = ""
+    """Its TEMPLATE, if it is Ollama's."""
 
 
 class FolderWalk:
@@ -59,16 +61,17 @@ class FolderWalk:
         if real in above or depth < 0:  # A link may lead back up.
             return
         files, folders = self._list(folder)
-        if is_store(folders):
-            self._ollama_store(folder)
-        elif folder.name.startswith("models--") and "snapshots" in folders:
+        if folder.name.startswith("models--") and "snapshots" in folders:
             self._hub_repository(folder)
-        else:
-            self._loose(folder, files)
-            for name in folders:
-                is_module = "modules.json" in files and _MODULE.fullmatch(name)
-                if not (is_module or name.startswith(_NO_MODELS)):
-                    self._walk(folder / name, above | {real}, depth - 1)
+            return
+        if STORE_FOLDERS.issubset(folders):
+            self._ollama_store(folder)
+            folders = [name for name in folders if name not in STORE_FOLDERS]
+        self._loose(folder, files)
+        for name in folders:
+            is_module = "modules.json" in files and _MODULE.fullmatch(name)
+            if not (is_module or name.startswith(_NO_MODELS)):
+                self._walk(folder / name, above | {real}, depth - 1)
 
     def _list(self, folder: Path) -> tuple[list[str], list[str]]:
         """The names of its files and of its folders, less the hidden ones."""
@@ -77,7 +80,7 @@ class FolderWalk:
             return [], []
         self.stamps |= stamp([folder])
         try:
-            entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+            entries = [entry for entry in os.scandir(folder) if not _HIDDEN.match(entry.name)]
         except OSError as error:
             self.unreadable[str(folder)] = f"{folder} cannot be read: {error.strerror}."
             return [], []
@@ -157,7 +160,7 @@ class FolderWalk:
                     variant_keys=manifest.variant_keys,
                     modified_at=manifest.modified_at,
                     digest=manifest.digest,
-                    notes=manifest.notes,
+                    template=manifest.template,
                 )
             )
 

@@ -1,12 +1,15 @@
 """Reads Ollama's store: `manifests/HOST/OWNER/MODEL/TAG` names layers, which are in `blobs/`."""
 
 import hashlib
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
+
+from gateway.config.schema.models import Example
+
+STORE_FOLDERS = frozenset({"manifests", "blobs"})
 
 _LAYER = "application/vnd.ollama.image."
 _MOST_TEXT_BYTES = 4 * 2**20
@@ -26,6 +29,11 @@ class _Layer(msgspec.Struct, rename="camel"):
 
 class _Layers(msgspec.Struct):
     layers: list[_Layer] | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str
 
 
 class _Parameters(msgspec.Struct, omit_defaults=True):
@@ -58,11 +66,8 @@ class Manifest:
     digest: str
     """Its first twelve digits are the ID that `ollama list` shows."""
     modified_at: float
-    notes: tuple[str, ...]
-
-
-def is_store(folders: Collection[str]) -> bool:
-    return "manifests" in folders and "blobs" in folders
+    template: str
+    """In Go's language."""
 
 
 def name_of(manifest: Path) -> str | None:
@@ -92,7 +97,7 @@ def read_manifest(file: Path, store: Path) -> Manifest:
             variant_keys=variant_keys,
             digest=hashlib.sha256(data).hexdigest(),
             modified_at=file.stat().st_mtime,
-            notes=("The MESSAGE lines of its Modelfile are not used.",) * ("messages" in blobs),
+            template="".join(map(_text, blobs.get("template", [])[-1:])),
         )
     except OSError as error:
         raise BadManifest(f"{error.filename} cannot be read: {error.strerror}") from None
@@ -104,7 +109,10 @@ def _keys(blobs: dict[str, list[Path]]) -> tuple[dict[str, Any], dict[str, Any]]
     model: dict[str, Any] = {}
     variant: dict[str, Any] = {}
     for blob in blobs.get("system", []):
-        model["system"] = _read(blob).decode(errors="replace")
+        model["system"] = _text(blob)
+    for blob in blobs.get("messages", []):
+        messages = msgspec.json.decode(_read(blob), type=list[_Message])
+        model["examples"] = [Example(role=each.role, content=each.content) for each in messages]
     for blob in blobs.get("params", []):
         given = msgspec.to_builtins(
             msgspec.json.decode(_read(blob), type=_Parameters, strict=False)
@@ -128,6 +136,10 @@ def _defaults(parameters: dict[str, Any]) -> dict[str, Any]:
     if "temperature" in defaults:
         defaults["temperature"] = min(max(defaults["temperature"], 0.0), _HOTTEST)
     return defaults
+
+
+def _text(file: Path) -> str:
+    return _read(file).decode(errors="replace")
 
 
 def _read(file: Path) -> bytes:

@@ -36,6 +36,7 @@ from gateway.library.records import (
     model_lock,
     record_of,
     save_record,
+    untagged,
 )
 from gateway.library.removal import free_unneeded
 from gateway.library.scan import model_config
@@ -60,7 +61,7 @@ class PullPlan:
 
 def hub_reference(text: str) -> str:
     """The one spelling of a reference, whether it came as a URL or in Ollama's form."""
-    reference = Reference.parse(text.strip().removesuffix(":latest"))
+    reference = Reference.parse(untagged(text.strip()))
     if reference is None:
         raise GatewayError(
             Code.INVALID_REQUEST,
@@ -82,14 +83,16 @@ def default_name(source: str) -> str:
 
 
 def checked_name(name: str) -> str:
-    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and name == name.strip()):
+    if not (
+        0 < len(untagged(name)) <= _LONGEST_NAME and name.isprintable() and name == name.strip()
+    ):
         raise GatewayError(
             Code.INVALID_REQUEST,
             f"A model's name is 1 to {_LONGEST_NAME} printable characters, with no space at "
             "either end.",
             param="name",
         )
-    return name
+    return untagged(name)
 
 
 def sources_of(name: str) -> list[str]:
@@ -100,7 +103,7 @@ def sources_of(name: str) -> list[str]:
 
 def plan_pull(name: str, sources: Sequence[str]) -> PullPlan:
     """Ask the hub, and read the headers. A source is an absolute path, or a `hub_reference`."""
-    record = record_of(checked_name(name))
+    record = record_of(name := checked_name(name))
     present = {form.source: form for form in record.forms} if record else {}
     forms: dict[PulledForm, Weights] = {}
     for source in sources:
@@ -139,6 +142,12 @@ def pull(plan: PullPlan, progress: Progress, configuration: str | None = None) -
                     weights.remember()
     for sentence in kept:
         progress.say(f"Of the version before, {sentence}")
+    if len(after.forms) > len(before.forms) > 0:
+        sources = ", ".join(form.source for form in after.forms)
+        progress.say(
+            f"{plan.name} now has {len(after.forms)} forms, and any may answer: {sources}. To "
+            "replace a model, remove it first."
+        )
     if before.forms and before.forms != after.forms and plan.config.task is Task.EMBEDDING:
         progress.say(f"{plan.name} has new weights: rebuild any index that holds its vectors.")
     return before.forms != after.forms

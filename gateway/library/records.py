@@ -48,6 +48,11 @@ class Damaged(GatewayError):
     """A record that cannot be decoded. It may be replaced, unlike one from a later release."""
 
 
+def untagged(name: str) -> str:
+    """To Ollama's users and clients, `name:latest` is `name`."""
+    return name.removesuffix(":latest")
+
+
 def library_dir() -> Path:
     return state_dir() / "library"
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from engines.atomic import write_atomically
 from engines.errors import BadWeights
+from engines.folders import cache_dir
 from engines.headers.fields import Fields
 from engines.headers.index import HeaderIndex, index_of
 from engines.llamacpp.conversions import conversions_of
@@ -16,20 +18,22 @@ from engines.model_info import ModelInfo
 from engines.spec import Task
 from engines.stored import bytes_in
 from engines.weights import Weights, locate
+from engines.weights.base import fingerprint
 from engines.weights.stamps import Stamp, stamp
 from gateway.config.engine_choice import engines_for, unused
 from gateway.config.schema import Config, ModelConfig, VariantConfig
 from gateway.errors import GatewayError
 from gateway.library.details import ModelOrigin
 from gateway.library.layouts import Candidate, FolderWalk
-from gateway.library.records import Record, all_records, records_dir
+from gateway.library.ollama_template import TurnTemplate
+from gateway.library.records import Record, all_records, records_dir, untagged
 
 # The coarsest clock of any file system. A second change within it can leave a stamp as it was.
 _CLOCK_STEP_NS = 2 * 10**9
 _TEXT_HEADS = ("LM", "Generation", "SequenceClassification")
 _NO_TEMPLATE = (
-    "Its GGUF has no chat template, and Ollama's own is not used. If its answers are poor, name "
-    "its weights in a configuration, with a `chat_template`."
+    "Its GGUF has no chat template, and its TEMPLATE uses more of Go's language than can be read. "
+    "Pull the model from the hub, or name its weights in a configuration with a `chat_template`."
 )
 
 
@@ -85,7 +89,8 @@ def scan(config: Config, also: Callable[[Record], bool] = lambda _: False) -> Li
         library.unreadable |= walk.unreadable
         library.stamps |= walk.stamps
         models += _read(library, walk.candidates, index_of(folder))
-    models = [model for model in models if model.name not in config.names]
+    configured = set(map(untagged, config.names))
+    models = [model for model in models if untagged(model.name) not in configured]
     library.models = {model.name: model for model in _named_apart(models, config.names)}
     return library
 
@@ -167,19 +172,33 @@ def _model(found: Candidate, index: HeaderIndex, stamps: dict[Path, Stamp | None
         if not weights.is_gguf and found.origin is not ModelOrigin.PULLED:
             _require_language_model(weights, forms[source])
     present = list(filter(None, files.values()))
-    bare = any(info.task is Task.CHAT and not info.chat_template for info in forms.values())
+    template_keys, notes = _stored_template(found.template, forms[found.sources[0]])
     return LibraryModel(
         name=found.name,
         origin=found.origin,
         location=found.location,
-        config=model_config(forms, found.model_keys, found.variant_keys),
+        config=model_config(forms, found.model_keys, {**found.variant_keys, **template_keys}),
         files=frozenset(files),
         size_bytes=sum(each.size for each in present) + sum(map(bytes_in, conversions)),
         modified_at=found.modified_at or max((s.modified_ns for s in present), default=0) / 1e9,
         digest=found.digest,
-        notes=found.notes + (_NO_TEMPLATE,) * (bare and found.origin is ModelOrigin.OLLAMA),
+        notes=notes,
         qualifiers=found.qualifiers,
     )
+
+
+def _stored_template(source: str, info: ModelInfo) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The variant's keys that put Ollama's TEMPLATE in force, or a note if it is missed."""
+    if not source or info.task is not Task.CHAT:
+        return {}, ()
+    if (template := TurnTemplate.parse(source)) is None:
+        return {}, () if info.chat_template else (_NO_TEMPLATE,)
+    if info.chat_template and not template.adds_to(info.chat_template):
+        return {}, ()
+    file = cache_dir() / "templates" / f"{fingerprint(template.jinja)}.jinja"
+    if not file.exists():
+        write_atomically(file, template.jinja.encode())
+    return {"chat_template": str(file)}, ()
 
 
 def _require_usable(path: Path) -> None:
@@ -213,10 +232,10 @@ def _named_apart(models: Sequence[LibraryModel], taken: Collection[str]) -> list
     """
     by_name: dict[str, list[LibraryModel]] = {}
     for model in models:
-        namesakes = by_name.setdefault(model.name, [])
+        namesakes = by_name.setdefault(untagged(model.name), [])
         if not any(_same(model, other) for other in namesakes):
             namesakes.append(model)
-    names, named = {*taken, *by_name}, []
+    names, named = {*taken, *(model.name for model in models)}, []
     for namesakes in by_name.values():
         given = (model for model in namesakes if model.origin is not ModelOrigin.FOLDER)
         keeper = namesakes[0] if len(namesakes) == 1 else next(given, None)

@@ -62,8 +62,11 @@ class LiveLibrary:
 
     async def open(self) -> None:
         """Comes before the registry opens."""
+        notice = "Reading the headers of the library's new models. Later starts are quick."
+        slow = asyncio.get_running_loop().call_later(REFRESH_SECONDS, self._events.info, notice)
         async with self.added_to(self._registry.config) as config:
             self._registry.config = config
+        slow.cancel()
         self._tasks.spawn(self._watch())
 
     def close(self) -> None:

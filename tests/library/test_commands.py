@@ -8,6 +8,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from gateway.cli.chat import Chat
 from gateway.cli.list import list_models
 from gateway.cli.pull import pull
 from gateway.cli.rm import rm
@@ -44,6 +45,17 @@ def test_weights_are_pulled_under_their_own_names_unless_given_one(hub, capsys):
 
     rm("both", f"hf.co/{REPO}:q8_0")
     assert list(listed(capsys)) == [f"{REPO}:Q4_K_M"]
+
+
+def test_latest_may_follow_a_name_and_a_second_form_is_announced(hub, capsys):
+    pull(f"{REPO}:Q4_K_M", name="tiny:latest")
+    pull(f"{REPO}:Q8_0", name="tiny")
+    assert "tiny now has 2 forms" in capsys.readouterr().err
+    pull("tiny:latest")
+    assert "tiny is up to date." in capsys.readouterr().out
+
+    rm("tiny:latest")
+    assert not library_of().models
 
 
 def test_one_failure_does_not_stop_the_other_pulls(hub, capsys):
@@ -180,6 +192,23 @@ def test_run_asks_the_running_server_its_prompt_and_standard_input(serve, monkey
         run("m", "Hi", url=gateway.url)
     with pytest.raises(GatewayError, match="There is no model `other`"):
         run("other", "Hi", url=gateway.url, key="a-key")
+
+
+def test_ollamas_commands_in_a_chat_are_not_sent_to_the_model(monkeypatch, capsys):
+    asked = []
+    monkeypatch.setattr("sys.stdin", io.StringIO("/set verbose\n/settle this\n/bye\nHi\n"))
+    monkeypatch.setattr(Chat, "ask", lambda self, prompt: asked.append(prompt))
+
+    Chat(None, "m", None).converse()
+
+    assert asked == ["/settle this"] and capsys.readouterr().err.count("/clear forgets") == 2
+
+
+def test_a_closed_pipe_ends_a_command_quietly():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*GEARSHIFT, "schema"], **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 @pytest.mark.full

@@ -27,6 +27,7 @@ from tests.support.made_up import TINY
 from tests.support.tools import conda_tool
 
 LLAMA = "registry.ollama.ai/library/llama/latest"
+TURN = [{"role": "user", "content": "2+2"}, {"role": "assistant", "content": "Four"}]
 
 
 @pytest.fixture
@@ -81,6 +82,27 @@ def test_every_layout_is_found_in_one_folder_and_left_as_it_is(models, tmp_path)
     assert len(library.models["big-Q4_K_M"].files) == 2
     assert list(library.models["tiny-awq"].config.variants) == ["vllm"]
     assert everything_in(models) == before
+
+
+def test_layouts_may_share_the_top_of_one_folder(models, tmp_path):
+    gguf = tiny(models / "loose.gguf")
+    tiny(models / "acme" / "t-GGUF" / "t.gguf")
+    in_hub_cache(models, "acme/t-GGUF", {"t-Q4_K_M.gguf": gguf})
+    in_ollama_store(models, LLAMA, model=gguf)
+    in_ollama_store(models / ".ollama/models", "registry.ollama.ai/library/old/7b", model=gguf)
+    tiny(models / ".Trash-1000" / "deleted.gguf")
+
+    names = ["acme/t-GGUF:Q4_K_M", "llama:latest", "loose", "old:7b", "t"]
+    assert list(library_of(models).models) == names
+
+
+def test_a_name_and_its_latest_are_one_name(models, tmp_path):
+    in_ollama_store(models, LLAMA, model=tiny(tmp_path / "x.gguf"))
+    tiny(models / "mine" / "llama.gguf", mark="mine")
+    assert list(library_of(models).models) == ["llama:latest", "mine/llama"]
+
+    config = parse_config({"model_dirs": str(models), "models": {"llama": f"{tmp_path}/x.gguf"}})
+    assert not scanning.scan(config).models
 
 
 def cut_short(path):
@@ -163,7 +185,7 @@ def test_a_configured_model_takes_the_place_of_its_namesake(models):
 def test_an_ollama_model_keeps_its_prompt_parameters_and_projector(models, tmp_path):
     parameters = {"temperature": 0, "top_k": 5, "repeat_penalty": 1.2, "stop": ["<e>"], "seed": 7}
     parameters |= {"num_ctx": 2**20, "num_predict": -1, "num_gpu": 99, "repeat_last_n": 32}
-    layers = {"system": "Be brief. ¿Sí?", "params": parameters, "projector": "p", "messages": []}
+    layers = {"system": "Be brief. ¿Sí?", "params": parameters, "projector": "p", "messages": TURN}
     in_ollama_store(models, LLAMA, model=tiny(tmp_path / "x.gguf"), template="{{ . }}", **layers)
 
     library = library_of(models)
@@ -183,7 +205,7 @@ def test_an_ollama_model_keeps_its_prompt_parameters_and_projector(models, tmp_p
     assert checked.models["llama:latest"].defaults == model.config.defaults
     assert variant.context == TINY.context
     assert variant.mmproj.startswith(str(models / "blobs"))
-    assert "MESSAGE" in model.notes[0]
+    assert [example.model_dump() for example in model.config.examples] == TURN
 
 
 def test_a_warm_start_reads_no_header_unless_the_file_has_changed(models, monkeypatch):

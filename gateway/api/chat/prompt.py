@@ -129,6 +129,17 @@ class ChatPrompt(Struct, frozen=True):
             has_system=True,
         )
 
+    def with_examples(self, examples: Sequence[Message]) -> Self:
+        """The same messages, with these after the system's."""
+        added = self._measure(examples, Raw(), "", _NOTHING)
+        own, at = decode(list[Raw], self.json), int(self.has_system)
+        return replace(
+            self,
+            json=Raw(msgspec.json.encode([*own[:at], *examples, *own[at:]])),
+            tokens=self.tokens + added.tokens,
+            outline=replace(self.outline, plain=False),
+        )
+
 
 def _read_part_by_part(source: Raw) -> tuple[Raw, list[ClientMessage]]:
     """For messages that cannot be decoded at once. One bad part does not spoil the others."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from engines import offload
 from engines.messages import Generation
 from engines.spec import Feature
+from gateway.api.chat.parts import Message
 from gateway.api.chat.prompt import ChatPrompt, Messages
 from gateway.api.chat.reply import ChatReply, FunctionCallReply
 from gateway.api.constraints import ConstrainedSampling
@@ -188,6 +189,8 @@ def translate_chat(
     settings, body = read_sampling(ChatSettings, raw, fields)
     if raw.model.system and not prompt.has_system:
         prompt = prompt.after_system(raw.model.system)
+    if raw.config.examples:
+        prompt = prompt.with_examples([Message(e.role, e.content) for e in raw.config.examples])
     body["messages"] = prompt.json
     body |= _reasoning(raw, settings, fields, thinking)
     needs, tokens = set(), prompt.tokens

@@ -158,12 +158,19 @@ class Preset(Section):
         return merged
 
 
+class Example(Section):
+    role: Annotated[Literal["system", "user", "assistant"], AnyCase]
+    content: str
+
+
 class ModelSettings(Section):
     task: Annotated[Task, AnyCase] | None = None
     """Detected from the weights when unset."""
     aliases: Strings = ()
     system: str = ""
     """The system prompt of a chat that does not begin with its own."""
+    examples: tuple[Example, ...] = ()
+    """Messages that begin every chat, after its system prompt."""
     defaults: dict[str, Any] = {}
     """Request fields to use where a request has none, such as {temperature: 0.7}."""
     presets: dict[Text, Preset] = {}
