@@ -1,10 +1,9 @@
-"""Every model's replicas, kept in step with the configuration, the engines and the weights."""
+"""The configuration in force, and every model's replicas. Each change to them is one commit."""
 
 import asyncio
 import itertools
 from collections.abc import (
     AsyncIterator,
-    Awaitable,
     Callable,
     Collection,
     Iterable,
@@ -12,14 +11,13 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from engines.fit import Fit, NoFit
-from engines.installs.environment import revision
+from engines.fit import Fit
 from engines.spec import Feature, Spec, Task
 from gateway.config.schema import Config, ModelConfig, VariantConfig, spec_of, specs_of
 from gateway.errors import Code, GatewayError, suggest
@@ -30,17 +28,10 @@ from gateway.runtime.events import EventBus
 from gateway.runtime.profiles import Profiles
 from gateway.runtime.replica import Replica
 from gateway.runtime.request import Model
-from gateway.runtime.resolver import FileChange, Recheck, Resolver
-from gateway.runtime.rollback import put_on_trial, template_problem, with_variant
+from gateway.runtime.resolver import Recheck, Resolver
 from gateway.runtime.tasks import Tasks, in_thread
-from gateway.scheduling.types import Role, State
+from gateway.scheduling.types import Role
 
-# An engine may be installed, or the hub come back, while the gateway runs.
-FIRST_RECHECK_SECONDS = 10.0
-LONGEST_RECHECK_SECONDS = 300.0
-WATCH_SECONDS = 2.0
-# A mistake in an engine's flags shows within this time, even in one that must first import torch.
-TRIAL_REPLY_SECONDS = 15.0
 # Each commit has the scheduler review every model, so a library's models share them.
 MODELS_PER_COMMIT = 25
 
@@ -137,20 +128,19 @@ class ModelRegistry:
         config: Config,
         dispatcher: Dispatcher,
         backend: Backend,
+        resolver: Resolver,
         events: EventBus,
         tasks: Tasks,
     ) -> None:
         self.config = config
         self.entries: dict[str, ModelEntry] = {}
         """By model. One is missing until its weights have first been read."""
-        self.rollbacks: list[str] = []
-        """What has gone back to its old settings since the last reload, and why."""
         self._dispatcher = dispatcher
         self._backend = backend
         self._events = events
         self._tasks = tasks
         self._profiles = Profiles()
-        self._resolver = Resolver(backend, events)
+        self._resolver = resolver
         self._ids = itertools.count()
         self._opening: dict[str, asyncio.Task[None]] = {}
         self._lock = asyncio.Lock()
@@ -172,9 +162,6 @@ class ModelRegistry:
             batch = names[first : first + MODELS_PER_COMMIT]
             previous = self._tasks.spawn(self._open_batch(batch, previous))
             self._opening |= dict.fromkeys(batch, previous)
-        self._tasks.every(WATCH_SECONDS, self._watch_files)
-        self._tasks.spawn(self._recheck_unavailable())
-        self._tasks.spawn(self._watch_installs(revision()))
 
     async def model(self, name: str) -> Model:
         owner = self.config.names.get(name)
@@ -185,81 +172,15 @@ class ModelRegistry:
             await asyncio.shield(self._opening[owner])
         return self.entries[owner].known_as(name)
 
-    async def reload(self, config: Config, accepted: Callable[[], Awaitable[object]]) -> None:
-        """`accepted` is awaited once nothing can refuse the change, just before it is made."""
-        async with self._changing():
-            inspections = (self._inspect(config, name, Recheck.RELOAD) for name in config.models)
-            entries = await asyncio.gather(*inspections)
-            await self._refuse_regressions(config, entries)
-            await accepted()
-            for replica in (replica for entry in entries for replica in entry.usable):
-                await self._resolver.accept(replica, replacing=True)
-                put_on_trial(replica, self._replicas(replica.spec))
-            await self._commit(entries, config)
-            self.rollbacks = []
-            self._dispatcher.apply(self._dispatcher.scheduler.abort_hung(monotonic()))
-            # Every vector made after this reload must come from the weights that it has accepted.
-            everyone = self._dispatcher.replicas.values()
-            self._stop_retired([r for r in everyone if r.resolved.task is Task.EMBEDDING])
-
-    async def await_trials(self) -> list[str]:
-        """Give the starts that a reload has begun a short time to fail. Returns `rollbacks`."""
-        scheduler, deadline = self._dispatcher.scheduler, monotonic() + TRIAL_REPLY_SECONDS
-        trials = [r for entry in self.entries.values() for r in entry.replicas if r.forerunners]
-
-        def is_undecided(replica: Replica) -> bool:
-            if not (replica.forerunners and replica.id in self._dispatcher.replicas):
-                return False
-            return scheduler.is_wanted(replica.id) or scheduler.state(replica.id) is State.STARTING
-
-        while any(map(is_undecided, trials)) and monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-        return self.rollbacks
-
-    def started(self, replica: Replica) -> None:
-        replica.has_started = True
-        for copy in self._replicas(replica.spec):
-            if copy.resolved is replica.resolved:
-                copy.forerunners = ()
-
-    async def roll_back(self, failed: Replica, cause: str) -> None:
-        """Put its forerunners back in its place. Requests that wait for it then go to them."""
-        async with self._changing():
-            spec, old = failed.spec, failed.forerunners
-            if not old or failed not in self._replicas(spec):
-                return
-            serves = (
-                any(replica.run for replica in old) and old[0].resolved.task is not Task.EMBEDDING
-            )
-            if not serves and await self._resolver.is_outdated(old[0].resolved):
-                return  # The files that they need have been replaced.
-            config = with_variant(self.config, spec.model, spec.variant, old[0].config)
-            settings = config.models[spec.model]
-            others = [
-                r for r in self.entries[spec.model].replicas if r.spec.variant != spec.variant
-            ]
-            order = list(settings.variants)
-            replicas = sorted([*others, *old], key=lambda r: order.index(r.spec.variant))
-            await self._commit([ModelEntry(spec.model, settings, replicas)], config)
-            message = f"{failed.label} has gone back to its old settings, as the new ones failed."
-            self.rollbacks.append(f"{message} {cause}")
-            self._events.warn(self.rollbacks[-1])
-
     async def change_models(self, models: Mapping[str, ModelConfig], gone: Collection[str]) -> None:
         """Add or replace some models and drop others, and leave the rest as they are."""
-        async with self._changing():
+        async with self.changing():
             staying = {name: each for name, each in self.config.models.items() if name not in gone}
             config = self.config.with_models({**staying, **models})
-            await self._commit([await self._inspect(config, name) for name in models], config)
+            await self.commit([await self.inspect(config, name) for name in models], config)
 
-    async def confirm(self, replica: Replica) -> bool:
-        """False if its files are not those that it was planned for. It then has a successor."""
+    def note_start(self, replica: Replica) -> None:
         self._started.add(replica.resolved.identity)
-        if not await self._resolver.is_outdated(replica.resolved):
-            await self._resolver.accept(replica, replacing=False)
-            return True
-        await self._take_files(replica)
-        return replica.id in self._current_ids()
 
     async def save_profiles(self) -> bool:
         """Returns whether all are stored."""
@@ -274,18 +195,18 @@ class ModelRegistry:
     async def _open(
         self, model: str, preload_best: bool, previous: asyncio.Task[None] | None
     ) -> None:
-        entry = await self._inspect(self.config, model)
+        entry = await self.inspect(self.config, model)
         if preload_best:  # Of the first model that can be served.
             if previous:
                 await asyncio.wait([previous])
             if not any(variant.preload for _, variant in specs_of(self.config)):
-                self._preload_best(entry, await self._capacity())
-        await self._commit([entry])
+                self._preload_best(entry, await self.capacity())
+        await self.commit([entry])
 
     async def _open_batch(self, models: list[str], previous: asyncio.Task[None] | None) -> None:
         if previous:
             await asyncio.wait([previous])
-        await self._commit([await self._inspect(self.config, model) for model in models])
+        await self.commit([await self.inspect(self.config, model) for model in models])
 
     def _preload_best(self, entry: ModelEntry, capacity: Mapping[str, int]) -> None:
         """Set `preload` on one variant. The scheduler has not seen them yet, so priors decide."""
@@ -300,68 +221,21 @@ class ModelRegistry:
             self.config = self.config.with_variants(lambda v: best.config if v is old else v)
 
     @asynccontextmanager
-    async def _changing(self) -> AsyncIterator[None]:
+    async def changing(self) -> AsyncIterator[None]:
         """Changes are made one at a time, and only after every model has an entry."""
         if self._opening:
             await asyncio.wait(self._opening.values())
         async with self._lock:
             yield
 
-    async def _watch_installs(self, known: object) -> None:
-        """Change over to an engine that has been tuned or upgraded, as in a reload."""
-        while True:
-            await asyncio.sleep(WATCH_SECONDS)
-            if (latest := await in_thread(revision)) == known:
-                continue
-            known = latest
-            async with self._changing():
-                await self._recheck(list(self.entries), Recheck.INSTALL)
-
-    async def _watch_files(self) -> None:
-        """A running engine keeps the files that it loaded, unless they are being overwritten."""
-        firsts = [r for e in self.entries.values() for r in e.replicas if r.index == 0]
-        for first in await self._resolver.worth_polling(firsts):
-            replicas = self._replicas(first.spec)
-            change = await self._resolver.poll(replicas) if first in replicas else None
-            if change is FileChange.REPLACED and any(replica.run for replica in replicas):
-                self._resolver.announce_waiting(first)
-            elif change:
-                await self._take_files(first)
-                if change is FileChange.OVERWRITTEN:
-                    self._stop_retired(replicas)
-
-    def _stop_retired(self, replicas: Iterable[Replica]) -> None:
+    def stop_retired(self, replicas: Iterable[Replica]) -> None:
         """Do not let these go on serving until their successors are ready. Requests will wait."""
-        dispatcher, current = self._dispatcher, self._current_ids()
+        dispatcher, current = self._dispatcher, self.current_ids()
         for replica in replicas:
             if replica.run and replica.id not in current:
                 dispatcher.apply(dispatcher.scheduler.unload(replica.id, monotonic()))
 
-    async def _take_files(self, replica: Replica) -> None:
-        async with self._changing():
-            if replica.id in self._current_ids():
-                spec = replica.spec
-                entry = await self._inspect(self.config, spec.model, Recheck.FILES, spec.variant)
-                await self._commit([entry])
-
-    async def _recheck_unavailable(self) -> None:
-        seconds = FIRST_RECHECK_SECONDS
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._backend.grown.wait(), seconds)
-            self._backend.grown.clear()
-            seconds = min(2 * seconds, LONGEST_RECHECK_SECONDS)
-            async with self._changing():
-                lacking = [n for n, e in self.entries.items() if len(e.usable) < len(e.replicas)]
-                await self._recheck(lacking, Recheck.NOTHING)
-
-    async def _recheck(self, models: Iterable[str], recheck: Recheck) -> None:
-        for model in models:
-            entry = await self._inspect(self.config, model, recheck)
-            if entry.replicas != self.entries[model].replicas:
-                await self._commit([entry])
-
-    async def _inspect(
+    async def inspect(
         self, config: Config, model: str, recheck: Recheck = Recheck.NOTHING, only: str = ""
     ) -> ModelEntry:
         """Read a model's weights and probe its engines, without putting the result in force.
@@ -383,7 +257,7 @@ class ModelRegistry:
         for (spec, variant), resolved, role in zip(
             wanted, variants, roles(settings, variants), strict=True
         ):
-            kept = [r for r in self._replicas(spec) if r.resolved is resolved and r.role is role]
+            kept = [r for r in self.replicas_of(spec) if r.resolved is resolved and r.role is role]
             replicas += kept or [
                 Replica(id=next(self._ids), index=i, config=variant, role=role, resolved=resolved)
                 for i in range(variant.replicas.max)
@@ -393,38 +267,13 @@ class ModelRegistry:
     async def _resolve(
         self, spec: Spec, variant: VariantConfig, recheck: Recheck
     ) -> ResolvedVariant:
-        replicas = [r for r in self._replicas(spec) if r.spec == spec and r.config == variant]
+        replicas = [r for r in self.replicas_of(spec) if r.spec == spec and r.config == variant]
         return await self._resolver.resolve(spec, variant, replicas, recheck)
 
-    async def _refuse_regressions(self, config: Config, entries: Sequence[ModelEntry]) -> None:
-        """A mistyped path, device or size must not take down a variant that works."""
-        capacity, same_devices = await self._capacity(), config.devices == self.config.devices
-
-        def problem(resolved: ResolvedVariant) -> str | None:
-            fit = resolved.fit(capacity) if same_devices else None
-            return resolved.unavailable or (fit.reason if isinstance(fit, NoFit) else None)
-
-        for new in (replica for entry in entries for replica in entry.replicas):
-            old = next((replica.resolved for replica in self._replicas(new.spec)), None)
-            if old is None or problem(old):
-                continue
-            cause = problem(new.resolved)
-            if not cause and new.spec.chat_template and new.resolved is not old:
-                cause = await in_thread(template_problem, old, new.resolved)
-            if cause:
-                raise GatewayError(Code.INVALID_REQUEST, f"{new.label} would stop working: {cause}")
-        # A variant that is named after an inferred engine can change its name with its weights.
-        for entry in (entry for entry in entries if entry.name in self.entries):
-            before = (problem(replica.resolved) for replica in self.entries[entry.name].replicas)
-            causes = [problem(replica.resolved) for replica in entry.replicas]
-            if all(causes) and not all(before):
-                message = f"{entry.name} would stop working: {causes[0]}"
-                raise GatewayError(Code.INVALID_REQUEST, message)
-
-    async def _commit(self, entries: Sequence[ModelEntry], config: Config | None = None) -> None:
+    async def commit(self, entries: Sequence[ModelEntry], config: Config | None = None) -> None:
         """Put these entries in force, and in the same step any new configuration."""
         dispatcher, scheduler = self._dispatcher, self._dispatcher.scheduler
-        current = self._current_ids()
+        current = self.current_ids()
         coming = [r for entry in entries for r in entry.replicas if r.id not in current]
         await self.save_profiles()
         load = self._profiles.load
@@ -435,7 +284,7 @@ class ModelRegistry:
         new = [replica for replica in coming if replica.id not in known]
         for replica in (replica for replica in new if replica.index == 0):
             self._announce(replica)
-        before = self._current_ids()
+        before = self.current_ids()
         self.config = config = config or self.config
         self.entries = {name: each for name, each in self.entries.items() if name in config.models}
         self.entries |= {entry.name: entry for entry in entries}
@@ -443,7 +292,7 @@ class ModelRegistry:
         specs = [replica.for_scheduler(profiles[replica]) for replica in new]
         scheduler.reinstate(known, monotonic())
         dispatcher.apply(scheduler.add(specs, monotonic()))
-        dispatcher.apply(scheduler.retire(sorted(before - self._current_ids()), monotonic()))
+        dispatcher.apply(scheduler.retire(sorted(before - self.current_ids()), monotonic()))
 
     def _announce(self, new: Replica) -> None:
         if cause := new.resolved.unavailable:
@@ -452,17 +301,20 @@ class ModelRegistry:
                 self._events.warn(f"{new.label} is unavailable: {cause}")
             self._missing_engines.update(filter(None, [new.resolved.missing_engine]))
             return
-        if old := next((r for r in self._replicas(new.spec) if r.spec == new.spec), None):
+        if old := next((r for r in self.replicas_of(new.spec) if r.spec == new.spec), None):
             self._resolver.announce(old, new)
         if new.vision_problem:
             self._events.warn(f"{new.label} takes no images. {new.vision_problem}")
 
-    async def _capacity(self) -> dict[str, int]:
+    async def capacity(self) -> dict[str, int]:
         return {name: each.capacity_bytes for name, each in (await self._backend.read()).items()}
 
-    def _replicas(self, spec: Spec) -> list[Replica]:
+    def replicas(self) -> list[Replica]:
+        return [replica for entry in self.entries.values() for replica in entry.replicas]
+
+    def replicas_of(self, spec: Spec) -> list[Replica]:
         entry = self.entries.get(spec.model)
         return [r for r in entry.replicas if r.spec.variant == spec.variant] if entry else []
 
-    def _current_ids(self) -> set[int]:
-        return {replica.id for entry in self.entries.values() for replica in entry.replicas}
+    def current_ids(self) -> set[int]:
+        return {replica.id for replica in self.replicas()}

@@ -21,10 +21,13 @@ from gateway.runtime.library import LiveLibrary
 from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.registry import ModelRegistry
 from gateway.runtime.relay import Relay
+from gateway.runtime.reloads import Reloader
+from gateway.runtime.resolver import Resolver
 from gateway.runtime.response_store import ResponseStore
 from gateway.runtime.status import ModelStatuses, Status, device_statuses
 from gateway.runtime.supervisor import Supervisor
 from gateway.runtime.tasks import Tasks, in_thread
+from gateway.runtime.watcher import VariantWatcher
 from gateway.scheduling.types import QueueLimits, State
 
 TICK_SECONDS = 0.25
@@ -55,14 +58,28 @@ class Runtime:
         self._tasks = Tasks()
         self._backend = backend = backend or Backend(progress or Progress())
         self._dispatcher = dispatcher = Dispatcher(_queue_limits(config), events)
-        self._registry = registry = ModelRegistry(config, dispatcher, backend, events, self._tasks)
+        resolver = Resolver(backend, events)
+        self._registry = registry = ModelRegistry(
+            config, dispatcher, backend, resolver, events, self._tasks
+        )
+        self._reloader = Reloader(registry, resolver, dispatcher, events)
+        self._watcher = VariantWatcher(registry, resolver, backend)
 
         def current() -> Config:
             return registry.config
 
         self._memory = MemoryMonitor(backend, dispatcher, events)
         self._health = health = HealthMonitor(dispatcher, events, self._tasks, current)
-        self._supervisor = Supervisor(dispatcher, backend, self._memory, health, events, registry)
+        self._supervisor = Supervisor(
+            dispatcher,
+            backend,
+            self._memory,
+            health,
+            events,
+            registry,
+            self._reloader,
+            self._watcher,
+        )
         self._model_statuses = ModelStatuses(dispatcher.scheduler)
         self._reloading = asyncio.Lock()
         self.responses = ResponseStore(lambda: registry.config.limits)
@@ -91,6 +108,7 @@ class Runtime:
         await self._use_devices(self.config)
         await self.library.open()
         self._registry.open(self.library.models.keys(), preload_best=self._preload_best)
+        self._watcher.open(self._tasks)
         self._tasks.spawn(self._supervisor.take_commands())
         self._tasks.every(TICK_SECONDS, self._tick)
         self._tasks.every(POLL_SECONDS, self._memory.read)
@@ -135,7 +153,7 @@ class Runtime:
             version=self._version,
             uptime_seconds=monotonic() - self._started,
             ready=self.ready,
-            problems=self._backend.problems + self._registry.rollbacks,
+            problems=self._backend.problems + self._reloader.rollbacks,
             keys=self.keys.statuses(self.config),
             devices=device_statuses(self._backend.devices, self._memory.readings, scheduler),
             models=self._model_statuses.of(
@@ -167,7 +185,7 @@ class Runtime:
         # Shielded: a client that hangs up must not leave a configuration half applied.
         if problem := await asyncio.shield(self._tasks.spawn(self._reload())):
             raise GatewayError(Code.INVALID_REQUEST, problem)
-        if rollbacks := await self._registry.await_trials():
+        if rollbacks := await self._reloader.await_trials():
             message = f"{' '.join(rollbacks)} The rest of the configuration is in force."
             raise GatewayError(Code.INVALID_REQUEST, message)
 
@@ -184,7 +202,7 @@ class Runtime:
             try:
                 written = await in_thread(self._reread) if self._reread else None
                 async with self.library.added_to(written) as new:
-                    await self._registry.reload(new, lambda: self._use_devices(new))
+                    await self._reloader.reload(new, lambda: self._use_devices(new))
             except (ConfigError, GatewayError) as error:
                 self.events.warn(problem := f"The configuration in force is unchanged. {error}")
                 return problem

@@ -16,9 +16,11 @@ from gateway.runtime.events import Change, EventBus
 from gateway.runtime.health import HealthMonitor
 from gateway.runtime.memory_monitor import MemoryMonitor
 from gateway.runtime.registry import ModelRegistry
+from gateway.runtime.reloads import Reloader
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.runtime.stalls import StallDetector
 from gateway.runtime.tasks import Tasks, in_thread
+from gateway.runtime.watcher import VariantWatcher
 from gateway.scheduling.lifecycle import OVERDUE_SECONDS
 from gateway.scheduling.types import (
     Abort,
@@ -75,6 +77,8 @@ class Supervisor:
         health: HealthMonitor,
         events: EventBus,
         registry: ModelRegistry,
+        reloader: Reloader,
+        watcher: VariantWatcher,
     ) -> None:
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
@@ -83,6 +87,8 @@ class Supervisor:
         self._health = health
         self._events = events
         self._registry = registry
+        self._reloader = reloader
+        self._watcher = watcher
         self._tasks = Tasks()
         self._work: dict[Replica, _Work] = {}
         self._prompts = PromptStore(lambda: registry.config.limits.max_saved_prompt_bytes)
@@ -180,7 +186,8 @@ class Supervisor:
         await self._prompts.keep_only({replica.saved_prompts for replica in replicas})
 
     async def _start(self, replica: Replica, command: Start) -> list[Effect]:
-        if not await self._registry.confirm(replica):
+        self._registry.note_start(replica)
+        if not await self._watcher.confirm(replica):
             return await self._abandon(replica)
         self._publish(replica, "starting", command.reason)
         began = monotonic()
@@ -188,7 +195,7 @@ class Supervisor:
         replica.saved_prompts = self._prompts.share_for(replica.saved_prompts)
         instance = await self._backend.start(replica, command.fit, self._registry.config)
         run = replica.run = EngineRun(instance, command.fit, StallDetector())
-        if not await self._registry.confirm(replica):  # They may have changed as it loaded them.
+        if not await self._watcher.confirm(replica):  # They may have changed as it loaded them.
             return await self._abandon(replica)
         if command.probe or replica.forerunners:
             await self._health.probe(replica, run)
@@ -199,7 +206,7 @@ class Supervisor:
             self._events.warn(f"{replica.label}: {compromise}")
         if instance.can_sleep:
             self._dispatcher.apply(self._scheduler.can_sleep(replica.id, monotonic()))
-        self._registry.started(replica)
+        self._reloader.started(replica)
         self._scheduler.saves_prompts(replica.id, instance.saves_prompts)
         self._tasks.spawn(self._health.watch_exit(replica, run))
         return self._scheduler.started(
@@ -279,7 +286,7 @@ class Supervisor:
         ours = isinstance(error.__cause__, Shortage) or as_shortage(error)
         # It comes first, or the requests that wait for this start would be refused.
         if replica.forerunners and not (work.withdrawn or tries_again or ours):
-            await self._registry.roll_back(replica, cause)
+            await self._reloader.roll_back(replica, cause)
         return self._scheduler.failed(replica.id, cause, monotonic(), out_of_memory=out_of_memory)
 
     async def _stop_engine(self, replica: Replica) -> None:

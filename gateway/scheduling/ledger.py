@@ -69,7 +69,7 @@ class Ledger:
     def best_fit(self, replica: ReplicaState) -> Fit | NoFit:
         """Its settings if all our engines stopped, and other programs kept their memory."""
         if (fit := self._best_fits.get(replica.id)) is None:
-            fit = replica.fit_within(self.limits(with_returning=True))
+            fit = replica.sizer.fit_within(self.limits(with_returning=True))
             self._best_fits[replica.id] = fit
         return fit
 

@@ -8,7 +8,8 @@ from engines.fit import Fit, NoFit
 from gateway.scheduling.latency_model import Work, pace_of
 from gateway.scheduling.ledger import plus_held
 from gateway.scheduling.lifecycle import COMING_UP, DOWN, Preemption, StartRequest
-from gateway.scheduling.replica import ReplicaState, devices_of
+from gateway.scheduling.replica import ReplicaState
+from gateway.scheduling.sizing import devices_of
 from gateway.scheduling.state import SchedulerState
 from gateway.scheduling.types import Fitter, Priority, Role, State
 
@@ -151,12 +152,12 @@ class Placement:
             fit = replica.fit if fits else NoFit("There is no room to wake it.")
         else:
             allowed = {name: free for name, free in room.items() if name not in self._excluded}
-            fit = replica.fit_within(allowed)
+            fit = replica.sizer.fit_within(allowed)
         if isinstance(fit, NoFit):
             return fit
         if devices_of(fit) & self._excluded:
             return NoFit("Each device that it can use has a copy already.")
-        if replica.context_with(fit) < self._start.min_context:
+        if replica.sizer.context_with(fit) < self._start.min_context:
             return NoFit(f"There is no room for a context of {self._start.min_context} tokens.")
         return fit
 
@@ -179,7 +180,7 @@ def _while_asleep(replica: ReplicaState, room: Mapping[str, int]) -> dict[str, i
     """What is left of the room if it sleeps instead of stopping; `None` if it cannot."""
     if not (replica.gpus and replica.can_sleep and replica.state is State.READY) or replica.retired:
         return None
-    asleep = replica.sleeping_footprint()
+    asleep = replica.held_asleep
     left = {name: free - asleep.get(name, 0) for name, free in room.items()}
     return None if any(left.get(name, 0) < 0 for name in asleep) else left
 

@@ -24,8 +24,9 @@ from gateway.scheduling.pausing import (
     running_seconds,
 )
 from gateway.scheduling.queue import Ticket
-from gateway.scheduling.replica import ReplicaState, devices_of
+from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.routing import RouteOptions, has_slot
+from gateway.scheduling.sizing import devices_of
 from gateway.scheduling.types import Priority, Reason, Role, State, Why
 
 if TYPE_CHECKING:

@@ -22,8 +22,9 @@ from gateway.scheduling.lifecycle import (
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import SAME_PACE, Placement, Plan, eviction_cost
 from gateway.scheduling.queue import Ticket
-from gateway.scheduling.replica import ReplicaState, devices_of
+from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.routing import RouteOptions
+from gateway.scheduling.sizing import devices_of
 from gateway.scheduling.state import SchedulerState
 from gateway.scheduling.switching import first_to_preload
 from gateway.scheduling.types import Reason, Role, State, Why
@@ -199,7 +200,8 @@ def _start_kept_warm(
         plan = Placement(state, replica, start).plan(now)
         # Only a model's first start may put weights in RAM just to be up.
         first = not served and replica.ready_at == -math.inf
-        if isinstance(plan, Plan) and (first or replica.caps or _at_full_pace(replica, plan.fit)):
+        shrunk = replica.sizer.caps
+        if isinstance(plan, Plan) and (first or shrunk or _at_full_pace(replica, plan.fit)):
             claimed |= _advance(state, replica, start, claimed | held_back, now)
             if replica.state is State.PREPARING:
                 held_back |= devices_of(plan.fit)

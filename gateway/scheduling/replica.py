@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from engines.fit import DeviceKind, Fit, NoFit
 from gateway.scheduling.latency_model import Forecast, LatencyModel, Work, pace_of
@@ -23,12 +21,12 @@ from gateway.scheduling.lifecycle import (
     Trigger,
 )
 from gateway.scheduling.load import Occupancy
+from gateway.scheduling.sizing import Sizer, at_least, devices_of, sleeping_footprint
 from gateway.scheduling.types import (
     Abort,
     Prepare,
     Reason,
     ReplicaSpec,
-    ReplicaView,
     Sleep,
     Start,
     State,
@@ -37,15 +35,8 @@ from gateway.scheduling.types import (
     Why,
 )
 
-PROFILE_VERSION = 1
 # vLLM's sleep mode moves the weights from RAM instead of reading and compiling them again.
 WAKE_SHARE_OF_START = 0.1
-# A sleeping vLLM keeps its CUDA context and graphs: up to about a tenth of what it held.
-SLEEPING_SHARE = 0.1
-# After running out of memory, an engine is offered this share of what it asked for, a few times:
-# estimates are meant to be within 10%.
-SHRINK = 0.85
-MAX_SHRINKS = 3
 
 
 class ReplicaState:
@@ -82,11 +73,7 @@ class ReplicaState:
         """Tokens per request: what it runs with, else the most that it could."""
         self.held: Mapping[str, int] = {}
         self.held_awake: Mapping[str, int] = {}
-        self.caps: Mapping[str, int] = {}
-        """The most bytes to offer it, by device, after a start ran out of memory."""
-        self._shrinks = 0
-        self._shortened = 0, 0
-        """The last context that the engine would not give in full, and what it gave."""
+        self.sizer = Sizer(spec.fit)
 
         self.backoff = Backoff()
         self._swaps_seen = 0, -math.inf
@@ -97,9 +84,6 @@ class ReplicaState:
         self.wake_time = DurationEstimate(spec.prior.start_seconds * WAKE_SHARE_OF_START)
         self.forecast = Forecast(self.latency_model, typical, 1, 1.0)
         self._on_change = on_change
-        # An invalid profile is ignored, and the replica is measured again.
-        with suppress(AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
-            self._restore(spec.profile or {})
 
     # What is asked of it. `reconcile` carries these requests out when the devices allow.
 
@@ -184,7 +168,7 @@ class ReplicaState:
     def start(self, fit: Fit, start: StartRequest, now: float) -> Start | Wake:
         self.pending_start, self.last_start, reason = None, start, start.reason
         if self.state is State.ASLEEP:
-            self.held = _larger({**self.held_awake, **self.held}, self.held_awake)
+            self.held = at_least({**self.held_awake, **self.held}, self.held_awake)
             self._move(Transition.WAKE, now, reason.text)
             return Wake(self.id, reason)
         self._use(fit)
@@ -195,7 +179,7 @@ class ReplicaState:
     def stop(self, stop: StopRequest, now: float) -> Stop | Sleep:
         self.pending_stop = None
         if stop.sleep and self.state is State.DRAINING:
-            self.held = _larger(self.sleeping_footprint(), self.held)
+            self.held = at_least(self.held_asleep, self.held)
             self._move(Transition.SLEEP, now, stop.reason.text)
             return Sleep(self.id, stop.reason)
         self._move(Transition.STOP, now, stop.reason.text)
@@ -209,7 +193,7 @@ class ReplicaState:
         """A dead engine is freeing its memory already, so this stop does not wait its turn."""
         self.backoff.crashed(cause, now - self.ready_at, now)
         if self.state is State.READY:
-            self.keep_warm = self.keep_warm or Trigger.RESTART
+            self.try_again()
         self._move(Transition.CRASH, now, cause)
         return Stop(self.id, Reason(Why.FAULT, cause))
 
@@ -230,32 +214,30 @@ class ReplicaState:
         duration.observe(now - self.since)
         # RAM is taken as it is touched, so a new engine shows less than it will use.
         in_ram = {name: held for name, held in self.held_awake.items() if name not in self.gpus}
-        self.held = self.held_awake = _larger({**self.held_awake, **measured}, in_ram)
-        if context and self.fit and context < (planned := self.fit.context or 0):
-            self._shortened = planned, context
+        self.held = self.held_awake = at_least({**self.held_awake, **measured}, in_ram)
+        self.sizer.started(self.fit, context)
         self.context = context or self.context
         if self.aborted:  # Too late, so a start that was to follow is not needed.
             self.pending_start = None
         self.ready_at = self.occupancy.used_at = now
         self.backoff.started()
-        self._shrinks = 0
         self._cancel_restart()
         self._move(Transition.FINISH_STARTING, now)
         if self.pending_stop:
             self.request_stop(self.pending_stop, now)
 
     def finish_sleeping(self, measured: Mapping[str, int], now: float) -> None:
-        self.held = {**self.sleeping_footprint(), **measured}
+        self.held = {**self.held_asleep, **measured}
         self._move(Transition.FINISH_SLEEPING, now)
         self.occupancy.observe(None, now)
 
     def finish_stopping(self, now: float) -> None:
         self._go_down(Transition.FINISH_STOPPING, now)
-        self.caps = {}
+        self.sizer.lift_caps()
         self._back_off(now)
 
     def fail(self, cause: str, now: float) -> bool:
-        """True if a start or its preparation failed. Then `shrink` or `give_up` must follow."""
+        """True if a start or its preparation failed. Then `try_again` or `give_up` must follow."""
         if self.aborted:
             self._finish_aborting(self.aborted, now)
             return False
@@ -274,20 +256,8 @@ class ReplicaState:
             self.backoff.hung(f"{cause}memory. If it is only slow, set its `start_time`.", now)
             self._back_off(now)
 
-    def can_shrink(self, fit: Fit, room: Mapping[str, int]) -> bool:
-        if fit.offered_bytes is not None:  # Its size is not known, so it has no smaller settings.
-            return False
-        smaller = self.spec.fit(_capped(room, _caps_below(fit)))
-        return self._shrinks < MAX_SHRINKS and isinstance(smaller, Fit) and smaller != fit
-
-    def shrink(self, fit: Fit, room: Mapping[str, int]) -> bool:
-        """Start again with less memory than `fit`. False if there are no smaller settings."""
-        if not self.can_shrink(fit, room):
-            self.caps, self._shrinks = {}, 0
-            return False
-        self.caps, self._shrinks = _caps_below(fit), self._shrinks + 1
+    def try_again(self) -> None:
         self.keep_warm = self.keep_warm or Trigger.RESTART
-        return True
 
     def give_up(self, cause: str, now: float) -> None:
         self.backoff.failed_to_start(cause, now)
@@ -315,7 +285,8 @@ class ReplicaState:
 
     def _back_off(self, now: float) -> None:
         if self.backoff.retry_at > now:
-            self.pending_start, self.keep_warm = None, self.keep_warm or Trigger.RESTART
+            self.cancel_start()
+            self.try_again()
             self._move(Transition.BACK_OFF, now, self.backoff.cause)
 
     def _cancel_restart(self) -> None:
@@ -352,30 +323,16 @@ class ReplicaState:
         pace = pace_of(fit) / pace_of(self.ideal) if isinstance(self.ideal, Fit) else 1.0
         return Forecast(self.latency_model, typical, fit.slots, pace)
 
-    def fit_within(self, room: Mapping[str, int]) -> Fit | NoFit:
-        return self.spec.fit(_capped(room, self.caps))
-
     def is_late(self, now: float) -> bool:
         """True if it is on its way up, and past starts give no reason to expect it soon."""
         usual_seconds = self.start_time.measured_seconds or 0.0
         late = self.state in COMING_UP and now - self.since >= usual_seconds
         return late or self.state is State.PREPARING
 
-    def context_with(self, fit: Fit) -> float:
-        """An engine may give less than was planned, and would do so again."""
-        planned, given = self._shortened
-        context = fit.context or math.inf
-        return min(context, given) if context <= planned else context
-
-    def sleeping_footprint(self) -> dict[str, int]:
-        """Its weights move to the RAM of its node, and a little stays on each GPU."""
+    @property
+    def held_asleep(self) -> dict[str, int]:
         assert self.fit
-        held = dict(self.held_awake)
-        for device in self.fit.devices:
-            held[device.name] = int(held.get(device.name, 0) * SLEEPING_SHARE)
-            host = f"{device.node}/host" if device.node else "host"
-            held[host] = held.get(host, 0) + self.fit.weights_bytes // len(self.fit.devices)
-        return held
+        return sleeping_footprint(self.fit, self.held_awake)
 
     @property
     def label(self) -> str:
@@ -452,54 +409,6 @@ class ReplicaState:
         """How long it would take to become ready again after an eviction."""
         return (self.wake_time if self.can_sleep else self.start_time).seconds
 
-    def view(self, *, chosen: bool) -> ReplicaView:
-        fitted, slots, pace = self.latency_model, self.forecast.slots, self.forecast.pace
-        steps = [] if fitted.unknown else [*(2**i for i in range(9) if 2**i < slots), slots]
-        misfit = self.state is State.STOPPED and isinstance(self.ideal, NoFit)
-        return ReplicaView(
-            state=State.UNAVAILABLE if self.unavailable else self.state,
-            detail=self.ideal.reason if misfit else self.detail,
-            fit=self.settings,
-            held=self.held,
-            running=self.occupancy.running,
-            chosen=chosen,
-            speed={n: fitted.tokens_per_second(n) * pace for n in steps},
-            samples=fitted.samples,
-            start_seconds=self.start_time.seconds,
-        )
-
-    def profile(self) -> dict[str, Any]:
-        return {
-            "version": PROFILE_VERSION,
-            "start_seconds": self.start_time.measured_seconds,
-            "wake_seconds": self.wake_time.measured_seconds,
-            **self.latency_model.store(),
-        }
-
-    def _restore(self, profile: Mapping[str, Any]) -> None:
-        if profile["version"] != PROFILE_VERSION:
-            return
-        self.latency_model.restore(profile)
-        for duration, key in ((self.start_time, "start_seconds"), (self.wake_time, "wake_seconds")):
-            if profile[key] is not None and 0 <= profile[key] < math.inf:
-                duration.observe(profile[key])
-
-
-def devices_of(fit: Fit) -> frozenset[str]:
-    return frozenset(device.name for device in fit.devices)
-
 
 def _kept_warm_by(spec: ReplicaSpec) -> Trigger | None:
     return Trigger.PRELOAD if spec.preload else Trigger.RESIDENT if spec.resident else None
-
-
-def _caps_below(fit: Fit) -> dict[str, int]:
-    return {d.name: int(fit.footprint.get(d.name, 0) * SHRINK) for d in fit.devices}
-
-
-def _capped(room: Mapping[str, int], caps: Mapping[str, int]) -> dict[str, int]:
-    return {name: max(0, min(free, caps.get(name, free))) for name, free in room.items()}
-
-
-def _larger(held: Mapping[str, int], floor: Mapping[str, int]) -> dict[str, int]:
-    return {name: max(size, floor.get(name, 0)) for name, size in held.items()}

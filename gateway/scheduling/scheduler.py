@@ -23,6 +23,7 @@ from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import Placement
 from gateway.scheduling.preemption import preempt
 from gateway.scheduling.reconcile import expire_timers, reconcile, start_successors, vacate_devices
+from gateway.scheduling.reports import profile_of, view_of
 from gateway.scheduling.savings import Saving
 from gateway.scheduling.scaling import Scaler
 from gateway.scheduling.state import SchedulerState
@@ -301,11 +302,11 @@ class Scheduler:
     def can_shrink(self, id: ReplicaId) -> bool:
         """True if its start, should it run out of memory, will be made again with less."""
         replica, room = self._replicas[id], self._state.ledger.limits(with_returning=True)
-        return replica.fit is not None and replica.can_shrink(replica.fit, room)
+        return replica.fit is not None and replica.sizer.can_shrink(replica.fit, room)
 
     def view(self, id: ReplicaId) -> ReplicaView:
         replica = self._replicas[id]
-        return replica.view(chosen=replica in self._models[replica.model].gearbox.engaged())
+        return view_of(replica, chosen=replica in self._models[replica.model].gearbox.engaged())
 
     def expires_at(self, id: ReplicaId, now: float) -> float:
         """When it will be unloaded, if no other request comes and those that it has end now."""
@@ -332,7 +333,7 @@ class Scheduler:
         """All that has been measured of it, as JSON for `ReplicaSpec.profile` in a later run."""
         replica = self._replicas[id]
         self._models[replica.model].learn()
-        return replica.profile()
+        return profile_of(replica)
 
     def _reconcile(self, now: float) -> list[Effect]:
         self._admission.review(now)

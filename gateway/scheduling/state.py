@@ -7,6 +7,7 @@ from gateway.scheduling.ledger import Ledger
 from gateway.scheduling.load import ShareClock
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.replica import ReplicaState
+from gateway.scheduling.reports import restore
 from gateway.scheduling.types import Effect, Forget, QueueLimits, ReplicaId, ReplicaSpec, State
 
 
@@ -26,6 +27,7 @@ class SchedulerState:
             model = ModelState(spec.model, self.ledger.best_fit, self.effects)
             self.models[spec.model] = model
         replica = self.replicas[spec.id] = ReplicaState(spec, model.demand.typical, model.changed)
+        restore(replica, spec.profile or {})
         model.set_replicas([*model.replicas, replica])
         self.refit(replica)
         self.use(spec.model)
@@ -90,7 +92,11 @@ class SchedulerState:
         self.ledger.settle(replica, before, now)
         self.refit(replica)
         room = self.ledger.limits(with_returning=True)
-        if was_starting and not (out_of_memory and fit and replica.shrink(fit, room)):
+        if not was_starting:
+            return
+        if out_of_memory and fit and replica.sizer.shrink(fit, room):
+            replica.try_again()
+        else:
             replica.give_up(cause, now)
 
 

@@ -142,10 +142,10 @@ def test_no_other_module_assigns_to_a_replicas_state():
     owned = {"state", "detail", "pending_start", "pending_stop", "last_start", "keep_warm"}
     owned |= {"prepared", "can_sleep", "retired", "held", "held_awake", "caps", "fit", "context"}
     writers = {
-        path.name
+        (path.name, node.attr == "caps")
         for path in Path(scheduling.__file__).parent.glob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         if node.attr in owned
     }
-    assert writers == {"replica.py"}
+    assert writers == {("replica.py", False), ("sizing.py", True)}
