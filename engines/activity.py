@@ -15,6 +15,9 @@ from typing import NamedTuple
 _BUSY_CORES = 0.08
 # Each second, weights load faster than this from any disk, and an idle program's heap grows less.
 _BUSY_BYTES = 2**18
+# A thread that waits for a stuck GPU spins, so CPU time alone counts as work for only this long.
+# A compiler that is at work also takes memory, writes files or starts processes.
+SPIN_SECONDS = 30.0
 
 
 class _Usage(NamedTuple):
@@ -22,12 +25,12 @@ class _Usage(NamedTuple):
     resident_bytes: int
     disk_bytes: int
 
-    def shows_work_since(self, before: "_Usage", seconds: float) -> bool:
-        return (
-            self.cpu_seconds - before.cpu_seconds >= _BUSY_CORES * seconds
-            or abs(self.resident_bytes - before.resident_bytes) >= _BUSY_BYTES * seconds
-            or self.disk_bytes != before.disk_bytes
-        )
+    def has_loaded_since(self, before: "_Usage", seconds: float) -> bool:
+        grown_bytes = abs(self.resident_bytes - before.resident_bytes)
+        return grown_bytes >= _BUSY_BYTES * seconds or self.disk_bytes != before.disk_bytes
+
+    def has_computed_since(self, before: "_Usage", seconds: float) -> bool:
+        return self.cpu_seconds - before.cpu_seconds >= _BUSY_CORES * seconds
 
 
 class Aborted(BaseException):
@@ -43,7 +46,7 @@ class Activity:
         self._aborted = threading.Event()
         self._used: dict[int, _Usage] = {}
         self._printed = 0
-        self._sampled_at = self._active_at = monotonic()
+        self._sampled_at = self._active_at = self._progressed_at = monotonic()
 
     def watch(self, pid: int, printed: Callable[[], int] = lambda: 0) -> None:
         """`printed` counts the lines of its output."""
@@ -59,9 +62,13 @@ class Activity:
             not before
             or before.keys() != self._used.keys()
             or printed != self._printed
-            or any(used.shows_work_since(before[pid], seconds) for pid, used in self._used.items())
+            or any(used.has_loaded_since(before[pid], seconds) for pid, used in self._used.items())
         ):
-            self._active_at, self._printed = now, printed
+            self._active_at, self._progressed_at, self._printed = now, now, printed
+        elif now - self._progressed_at < SPIN_SECONDS and any(
+            used.has_computed_since(before[pid], seconds) for pid, used in self._used.items()
+        ):
+            self._active_at = now
         return now - self._active_at
 
     def abort(self) -> None:

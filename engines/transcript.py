@@ -91,6 +91,11 @@ class Transcript:
         text, stops = self.text, Stops(self.request.body.get("stop", ()))
         return self._last_wordless != self.tokens and stops.feed(text) == text
 
+    @property
+    def ends_in_space(self) -> bool:
+        pieces = self._pieces or self._reasoning
+        return bool(pieces) and pieces[-1][-1].isspace()
+
     def drop_reasoning(self) -> None:
         """For an engine that can only be given the text. The reasoning still counts as written."""
         self._dropped_tokens = self._reasoning_tokens

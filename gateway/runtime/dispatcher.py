@@ -55,8 +55,7 @@ class Dispatcher:
         """Wait for a slot. Whatever happens next, `release` must follow."""
         if self.refusal:
             raise self.refusal
-        if request.pausable:
-            self._pausers[request.id] = pause
+        self._pausers[request.id] = pause
         effects = self.scheduler.submit(request, monotonic())
         if (
             len(effects) == 1

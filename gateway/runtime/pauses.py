@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from time import monotonic
 
-from engines.errors import ContextOverflow, EngineError
+from engines.errors import ContextOverflow, EngineError, Refused
 from engines.messages import Delta, Finish, Generation
 from engines.transcript import Diverged, Events, Transcript
 from gateway.runtime.events import Paused, Resumed
@@ -18,8 +18,9 @@ from gateway.runtime.prompts import Prompter
 from gateway.runtime.request import Answer, Attempt, Job
 from gateway.scheduling.types import Reason, Sample
 
-# A prompt that ends inside a word, or in a space, is tokenised as no model would write it. So a
-# pause waits this long for the next word: a few tokens, on all but the slowest engines.
+# A prompt that ends inside a word is tokenised as no model would write it. White space at its end
+# may be trimmed by the template, and then written twice. So a pause waits this long for the end of
+# a word: a few tokens, on all but the slowest engines.
 WORD_SECONDS = 0.25
 
 
@@ -43,8 +44,9 @@ class PendingPause:
         # A call could not be continued, so this is the last chance.
         if self.reached or event.tool_calls:
             raise PauseReached
-        new_word = (event.text or event.reasoning).startswith(" ")
-        if (new_word or self._overdue) and self._transcript.ends_cleanly:
+        transcript = self._transcript
+        word_ends = (event.text or event.reasoning).startswith(" ") and not transcript.ends_in_space
+        if (word_ends or self._overdue) and transcript.ends_cleanly:
             raise PauseReached
 
     async def stop(self, attempt: Attempt, *, keeps_text: bool) -> bool:
@@ -136,17 +138,30 @@ async def rest_of(
         yield Finish("length")
         return
     shorter = context is not None and context < answer.longest_context
-    async with aclosing(generate(rest)) as events:
-        async for event in events:
-            if shorter and isinstance(event, Finish) and _ran_out_of_context(transcript, event):
-                raise ContextOverflow("The answer has filled the context.", context=context)
-            yield event
+    try:
+        async with aclosing(generate(rest)) as events:
+            async for event in events:
+                if shorter and isinstance(event, Finish) and _ran_out_of_context(transcript, event):
+                    raise ContextOverflow("The answer has filled the context.", context=context)
+                yield event
+    except Refused as error:
+        if (
+            attempt.first_event
+            or isinstance(error, ContextOverflow)
+            or not _is_move(answer, attempt)
+        ):
+            raise
+        raise CannotContinue from None  # The variant that it left had accepted the request.
+
+
+def _is_move(answer: Answer, attempt: Attempt) -> bool:
+    source = answer.paused_on
+    return source is not None and source.spec.variant != attempt.replica.spec.variant
 
 
 async def _fit_transcript(answer: Answer, attempt: Attempt, engine: Prompter) -> None:
     """A move by choice must lose nothing. After a failure, the text alone is better than none."""
-    transcript, source = answer.transcript, answer.paused_on
-    by_choice = source is not None and source.spec.variant != attempt.replica.spec.variant
+    transcript, by_choice = answer.transcript, _is_move(answer, attempt)
     if (by_choice or transcript.reasoning) and not await engine.can_continue(
         transcript.with_prefix
     ):

@@ -10,6 +10,7 @@ from gateway.errors import Code, GatewayError
 from gateway.scheduling.lifecycle import COMING_UP
 from gateway.scheduling.model import ModelState
 from gateway.scheduling.pausing import note_pause
+from gateway.scheduling.preemption import is_held_up
 from gateway.scheduling.queue import Flow, Ticket
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.routing import RouteOptions
@@ -138,7 +139,12 @@ class Admission:
     def expire(self, now: float) -> None:
         max_wait = self._state.limits.max_wait_seconds
         for model in self._state.in_use.values():
-            for waiting in list(model.queue.by_need.values()):
+            for need, waiting in list(model.queue.by_need.items()):
+                options = model.options(need, now)
+                if isinstance(options, RouteOptions) and is_held_up(self._state, options, now):
+                    waiting.held_up_at = now
+                if now - waiting.held_up_at < max_wait:
+                    continue
                 while (ticket := waiting.next_to_expire()) and now - ticket.arrived_at >= max_wait:
                     states = dict.fromkeys(f"{r.name} is {r.state}" for r in model.replicas)
                     error = GatewayError(

@@ -89,10 +89,27 @@ def _newcomer(state: SchedulerState, replica: ReplicaState) -> ReplicaState | No
     if replica.pending_stop and replica.pending_stop.room_for is not None:
         return state.replicas.get(replica.pending_stop.room_for)
     for other in state.replicas.values():
-        waits = other.pending_start and other.prepared and other.state in STARTABLE
-        if waits and other.settings and devices_of(other.settings) & replica.devices:
+        if other.prepared and other.state in STARTABLE and _starts_after(other, replica):
             return other
     return replica if replica.pending_start else None
+
+
+def _starts_after(replica: ReplicaState, draining: ReplicaState) -> bool:
+    if not (replica.pending_start and replica.settings and draining.pending_stop):
+        return False
+    is_for_it = draining.pending_stop.room_for == replica.id
+    return is_for_it or bool(devices_of(replica.settings) & draining.devices)
+
+
+def is_held_up(state: SchedulerState, options: RouteOptions, now: float) -> bool:
+    """True if nothing can serve these requests until an answer that is left to finish has ended."""
+    return not options.gears and any(
+        candidate is other or _starts_after(candidate, other)
+        for other in state.replicas_in_use()
+        if other.state is State.DRAINING and other.occupancy.running
+        if now - other.since > MAX_DRAIN_SECONDS
+        for candidate in options.candidates
+    )
 
 
 def _end_drain(
@@ -159,8 +176,9 @@ def _backfill(
 ) -> None:
     """Give free slots to requests that will not make the drain any longer.
 
-    A request with no limit is taken to be typical only while an answer from before the drain runs.
-    Otherwise each long one could let in the next, and the drain would never end.
+    A request may prove longer than is typical, or begin a tool call and so cease to be pausable.
+    That risk is taken only while an answer from before the drain runs. Otherwise each such request
+    could let in the next, and the drain would never end.
     """
     seconds = BACKFILL_SHARE * max(blockers.values())
     original = any(running_seconds(ticket, now) >= now - replica.since for ticket in blockers)
@@ -177,7 +195,7 @@ def _backfill(
             request = ticket.request
             tokens = min(request.max_tokens or math.inf, typical)
             short = tokens < math.inf and answer_seconds(request, tokens, replica) <= seconds
-            if short or (request.pausable and not request.begins_again):
+            if short or (original and request.pausable and not request.begins_again):
                 model.bind(ticket, replica, BACKFILL, now)
                 model.queue.remove(ticket, served=True)
 
@@ -203,10 +221,12 @@ def _free_slots(model: ModelState, now: float) -> None:
 
 
 def _is_behind_a_batch(model: ModelState, ticket: Ticket, now: float) -> bool:
-    """True if the next turn is that of a request that has to leave the last slot free."""
+    """True if the next turn is that of a low-priority request that cannot take a free slot."""
     options, head = model.options(ticket.need, now), model.queue.by_need[ticket.need].head()[2]
     gears = options.gears if isinstance(options, RouteOptions) else ()
-    return any(must_leave_slot(model, head, gear) for gear in gears)
+    # Only high priority may go past the batch limit.
+    overtakes = (ticket.request.priority, head.request.priority) == (Priority.HIGH, Priority.LOW)
+    return any(must_leave_slot(model, head, g) or (overtakes and _has_room(g)) for g in gears)
 
 
 def _victim_for(model: ModelState, ticket: Ticket, now: float) -> Ticket | None:

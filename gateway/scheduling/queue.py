@@ -71,6 +71,8 @@ class Subqueue:
         """Those of them that can time out."""
         self.heap: list[Entry] = []
         """By turn. Stale entries are dropped when they reach the top."""
+        self.held_up_at = -math.inf
+        """When an answer that is left to finish last held them up. `max_wait` counts from then."""
 
     def head(self) -> Entry:
         while not _is_current(self.heap[0]):

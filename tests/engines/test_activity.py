@@ -39,6 +39,16 @@ def test_work_in_a_child_process_counts():
     assert 0 in readings[6:]
 
 
+def test_a_process_that_only_spins_is_soon_seen_to_be_inactive(monkeypatch):
+    monkeypatch.setattr(activity, "SPIN_SECONDS", 0.1)
+    with ThreadPoolExecutor() as pool:
+        watcher, _ = followed(pool, lambda: run(["sh", "-c", "while :; do :; done"]))
+        try:
+            eventually(lambda: watcher.inactive_seconds() > 0.3)
+        finally:
+            watcher.abort()
+
+
 def test_a_wait_for_anothers_download_can_be_aborted(tmp_path):
     def wait():
         with locked(tmp_path / "lock", Progress()):

@@ -150,6 +150,20 @@ async def test_a_pause_waits_for_the_end_of_a_word(scene, monkeypatch):
     assert scene.text == "Rayleigh is"
 
 
+async def test_a_pause_does_not_come_after_white_space_which_a_template_may_trim(
+    scene, monkeypatch
+):
+    scene, more = await scene(), asyncio.Event()
+    monkeypatch.setattr(pauses, "WORD_SECONDS", 60)
+    first = [chunk("if x:\n"), more, chunk("   "), chunk(" return"), chunk(" 1"), silence()]
+    answer = await scene.stream(chat("Hi"), first, [chunk(" 2"), *ending()])
+    urgent = asyncio.create_task(scene.urgent())
+    await asyncio.sleep(0.1)
+    more.set()
+    await asyncio.gather(urgent, answer)
+    assert scene.asked[1]["messages"][-1]["content"] == "if x:\n    return"
+
+
 async def test_a_pause_does_not_split_a_character_from_its_logprobs(scene):
     def token(text, byte):
         logprobs = {"content": [{"token": "", "logprob": -1, "bytes": [byte]}]}
@@ -290,6 +304,17 @@ async def test_a_moved_answer_that_fills_a_shorter_context_moves_back(scene):
     await scene.runtime.unload("m", "long")
     assert (await answer).reason == "stop" and scene.text == "A b c"
     assert [(each.source, each.variant) for each in scene.seen(Resumed)] == [("long", "short")]
+
+
+async def test_a_moved_answer_that_its_new_variant_refuses_moves_back(scene):
+    scene = await scene(variants={"old": {"speed": {1: 100}}, "new": {"speed": {1: 99}}})
+    await scene.runtime.load("m", "old")
+    refusal = (400, {"error": {"message": "`min_p` is not supported."}})
+    replies = [chunk("A"), silence()], refusal, [chunk(" b"), *ending()]
+    answer = await scene.stream(chat("Hi"), *replies)
+    await scene.runtime.load("m", "new")
+    await scene.runtime.unload("m", "old")
+    assert (await answer).reason == "stop" and scene.text == "A b"
 
 
 @pytest.mark.parametrize("end", ["hangs up", "shutdown"])

@@ -90,6 +90,51 @@ def test_backfilling_does_not_keep_a_drain_from_ending(pausable):
     assert other.first_token_at - long.finished_at < 20
 
 
+def test_backfilled_answers_that_turn_into_tool_calls_do_not_keep_a_drain_from_ending():
+    world, calling = two_models(), set()
+
+    def call_a_tool():
+        calling.add(world.send(1500, call_a_tool, pausable=True).request.id)
+
+    def pause(id):
+        if id in calling:
+            world.scheduler.cannot_continue(id, begins_again=False)
+        else:
+            World._pause(world, id)
+
+    world._pause = pause
+    for seconds in (0, 6, 12):
+        world.after(seconds, call_a_tool)
+    world.run(30)
+    other = world.send(model="other")
+    world.run(200)
+    assert waited(other) < 60
+
+
+def test_nobody_times_out_behind_an_answer_that_is_left_to_finish():
+    world = two_models()
+    world.add(BIG, model="third")
+    long = world.send(70_000)
+    world.run(20)
+    waiting = [world.send(model=name) for name in ("other", "third")]
+    world.run(5)
+    waiting.append(world.send(50, max_tokens=10**6, begins_again=True))
+    world.run(1000)
+    assert long.finished_at - long.sent_at > 2 * world.scheduler.limits.max_wait_seconds
+    assert all(answer.error is None and answer.finished_at < world.now for answer in waiting)
+
+
+def test_a_held_up_drain_does_not_excuse_the_wait_for_a_slot_elsewhere():
+    world = two_models()
+    world.add(replace(SMALL, slots=1), model="full")
+    world.send(70_000), world.send(70_000, model="full")
+    world.run(20)
+    world.send(model="other")
+    behind = world.send(model="full")
+    world.run(310)
+    assert behind.error.code is Code.QUEUE_TIMEOUT
+
+
 def test_a_paused_answer_neither_times_out_nor_is_pushed_out():
     world = two_models()
     long = world.send(5000, pausable=True)
@@ -192,6 +237,20 @@ def test_high_priority_starts_within_two_seconds_beside_a_full_batch(tokens, fie
     assert all(answer.error is None for answer in urgent) and max(map(waited, urgent)) < 2
     assert {answer.error.code for answer in batch if answer.error} == {Code.QUEUE_FULL}
     assert sum(answer.pauses for answer in batch) <= len(urgent)
+
+
+def test_a_batch_that_waits_at_the_batch_limit_does_not_hold_up_high_priority():
+    world = serving(Engine("flat", {1: 100, 16: 100}, slots=16))
+    for _ in range(200):
+        world.send(600, **LOW)
+    world.run(400)
+    assert world.scheduler.view(0).running < 12
+    urgent = []
+    for _ in range(150):
+        urgent.append(world.send(5, **HIGH))
+        world.run(0.3)
+    world.run(5)
+    assert max(map(waited, urgent)) < 2
 
 
 def test_a_batch_that_cannot_be_paused_leaves_a_slot_free():
