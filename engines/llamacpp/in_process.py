@@ -26,7 +26,7 @@ from engines.weights import locate
 from engines.worker.ngrams import DRAFT_TOKENS
 
 _INSTALL = (
-    "Add the extra gearshift[llamacpp], with `pip install '.[llamacpp]'` in Gearshift's source "
+    "Add the extra gearshift[llamacpp], with `uv tool install '.[llamacpp]'` in Gearshift's source "
     "folder; or use the engine llamacpp, which needs no compiler."
 )
 
