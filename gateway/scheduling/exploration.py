@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from gateway.scheduling.fitting import BANDS, band_of
-from gateway.scheduling.latency_model import Work
+from gateway.scheduling.latency_model import Forecast, Work
 from gateway.scheduling.replica import ReplicaState
 
 # Optimism begins after this many answers, and is one standard deviation after this many rounds of
@@ -21,7 +21,7 @@ ROUNDS_PER_STDDEV = 24.0
 HALVINGS_PER_ROUND = 4
 # A measurement goes stale, however exact it was, and no guess is worth more than the upper bound.
 MIN_STDDEV, MAX_STDDEV = 0.06, 0.9
-# A few answers may all have been of a kind that is slow on it, such as prose if it speculates.
+# A few answers may all have been of a kind that it writes slowly, such as prose if it speculates.
 ONE_ANSWER_STDDEV = 0.4
 # The engine in use can be measured at a higher load without a shift, so it starts with this much.
 INCUMBENT_STDDEVS = 0.4
@@ -60,7 +60,8 @@ class Optimism:
         rounds = self._rounds.get(replica, {}).get(band_of(running), _first_rounds(replica))
         grace = GRACE_ANSWERS / running if replica.spec.prior.speed else 0.0
         stddevs = math.sqrt(max(0.0, rounds - grace) / ROUNDS_PER_STDDEV)
-        floor = max(MIN_STDDEV, ONE_ANSWER_STDDEV / math.sqrt(running + fitted.evidence(running)))
+        luck = ONE_ANSWER_STDDEV * (1 - _reading_share(forecast, 1))
+        floor = max(MIN_STDDEV, luck / math.sqrt(running + fitted.evidence(running)))
         gain = stddevs * min(MAX_STDDEV, max(floor, fitted.stddev(running)))
         if incumbent:
             gain = max(gain, INCUMBENT_STDDEVS * batching_stddev(replica, running))
@@ -73,16 +74,18 @@ class Optimism:
             # measured, assume that the further requests cost it nothing.
             bias = min(bias, forecast.latency(known) / forecast.latency(running))
         # However well it batches, each prompt must still be read.
-        typical = forecast.typical
-        reading = running * forecast.first_token_seconds(Work(typical.prompt, 0, typical.cached))
-        least = self.bias(replica, 1, incumbent=False) * min(1, reading / forecast.latency(running))
-        return max(bias, least)
+        return max(bias, self.bias(replica, 1, incumbent=False) * _reading_share(forecast, running))
 
 
 def batching_stddev(replica: ReplicaState, running: int) -> float:
     """How much less is known of its speed with this many requests than with one."""
     stddev = replica.latency_model.stddev
     return min(MAX_STDDEV / 2, math.sqrt(max(0.0, stddev(running) ** 2 - stddev(1) ** 2)))
+
+
+def _reading_share(forecast: Forecast, running: int) -> float:
+    prompt = Work(forecast.typical.prompt, 0, forecast.typical.cached)
+    return min(1.0, running * forecast.seconds(prompt, 1) / forecast.latency(running))
 
 
 def _first_rounds(replica: ReplicaState) -> float:

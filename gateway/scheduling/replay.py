@@ -160,8 +160,8 @@ class Gear:
     ) -> bool:
         """True if it should take over now, having been the better gear for this long.
 
-        Rent or buy: what it would have saved by the end of the next round must repay reading the
-        running answers, and the live conversations, again.
+        Rent or buy: what it would have saved by the end of the next round must repay moving or
+        finishing the running answers, and reading the live conversations again.
         """
         if not running and (not self.cache_seconds or wanted_seconds >= LIVE_SECONDS):
             return True
@@ -170,7 +170,11 @@ class Gear:
         typical, before = self.speeds.forecast.typical, old.delay(load)
         reading = self.speeds.read_seconds(typical.prompt + typical.output / 2, 0, 1)
         saved = (1 - self.delay(load) / before) * (wanted_seconds + before)
-        return saved >= max(running * reading, self.cache_seconds)
+        # The longest of several answers outlasts a typical one by about the logarithm of their number.
+        finishing = (
+            typical.output * old.speeds[running][3] * (1 + math.log(running)) if running else 0
+        )
+        return saved >= max(min(running * reading, finishing), self.cache_seconds)
 
 
 class Outcome(NamedTuple):
@@ -221,10 +225,11 @@ def replay(traffic: Traffic, gear_for: Callable[[int], Gear], *, in_order: bool 
         ):
             step = gear.speeds[len(writing) or 1][3]
             gear, shifted_at_load, wanted_at = wanted, load, now
+            left = (max(writing)[0] - steps) * step if writing else 0.0
             if all(records[index].pausable for _, index in writing):
-                now += sum(read(i, records[i].output_tokens - done + steps) for done, i in writing)
-            else:
-                now += (max(writing)[0] - steps) * step  # They keep half of the device to the end.
+                written = ((i, records[i].output_tokens - done + steps) for done, i in writing)
+                left = min(left, sum(read(*each) for each in written))
+            now += left
 
         running, next_at = len(writing), coming[0][0] if coming else math.inf
         if waiting and running < gear.speeds.forecast.slots:
