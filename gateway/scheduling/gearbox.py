@@ -6,7 +6,7 @@ gear, takes all of it. The group's policy says which, and is chosen again as its
 
 import math
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
@@ -17,10 +17,10 @@ from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.types import Reason, Role, Shift, State, Why
 
 # A replay covers this many requests, or this many rounds at a high load, up to a bound on its cost.
-WINDOW, WINDOW_ROUNDS, MAX_WINDOW = 400, 8, 1024
-# It is repeated once this share of them or of their time is new, and takes about 1% of a core.
+WINDOW, WINDOW_ROUNDS, MAX_WINDOW = 400, 4, 640
+# It is repeated once this share of them or of their time is new, and takes under 1% of a core.
 NEW_SHARE = 0.08
-RECORDS_PER_SECOND = 100
+RECORDS_PER_SECOND = 50
 # The replay has this much more traffic. An engine that only just keeps up is a risk.
 HEADROOM = 1.1
 # When no two requests have met for this long, a lone one gets the engine that is fastest for it.
@@ -53,6 +53,7 @@ class DeviceGroup:
         self._gear: ReplicaState | None = None
         """It stays after its replica stops, so that a swap counts as a shift."""
         self._leaving_since: float | None = None
+        self._exploring = False
         self._load = self._shifted_at_load = 1
         self._records = deque[Record](maxlen=MAX_WINDOW)
         self._new_records = self._peak_load = 0
@@ -60,6 +61,7 @@ class DeviceGroup:
         self._led_for = 0
         """How many requests have been answered since the policy's replica last changed."""
         self._replayed_at = self._crowded_at = -math.inf
+        self._planning: Iterator[bool] | None = None
         self._known_gears: tuple[Gears, Gears] | None = None
 
     def record(self, record: Record, load: int) -> None:
@@ -99,38 +101,61 @@ class DeviceGroup:
             since = self._leaving_since = (
                 now if self._leaving_since is None else self._leaving_since
             )
-            rose = load > self._shifted_at_load or self.reason is EXPLORE
+            rose = load > self._shifted_at_load or self._exploring
             running = old.occupancy.running
             if not hoped[wanted].takes_over(hoped[old], load, running, now - since, rose=rose):
                 self.is_settling = True
                 return old
         self.is_settling, self._leaving_since = load == 1 and policy.stay is not None, None
         delay = expected[wanted].delay(load) * (1 - SHIFT_MARGIN)
-        on_hope = hoped[wanted].delay(load) < delay > min(g.delay(load) for g in expected.values())
-        self.reason = EXPLORE if on_hope else LEADER if load <= policy.up_to else fastest(load)
+        seems_slower = delay > min(gear.delay(load) for gear in expected.values())
+        self._exploring = seems_slower and hoped[wanted].delay(load) < delay
+        usual = LEADER if load <= policy.up_to else fastest(load)
+        self.reason = EXPLORE if self._exploring else usual
         return wanted
 
-    def plan(self, now: float) -> bool:
-        """Choose the batch limits and the policy again, if that is due. True if it was."""
-        count = min(len(self._records), max(WINDOW, WINDOW_ROUNDS * self._peak_load))
-        # A new leader may owe its place to optimism, so it is checked again soon.
-        due = self._new_records > min(NEW_SHARE * count, self._led_for / 2)
-        due |= self._new_seconds > NEW_SHARE * self.traffic.seconds
-        if not due or now - self._replayed_at < count / RECORDS_PER_SECOND:
-            return False
-        self._new_records, self._new_seconds, self._peak_load, self._replayed_at = 0, 0.0, 0, now
-        self.traffic = Traffic(islice(reversed(self._records), count))
-        traffic, alone = self.traffic.denser(HEADROOM), {}
+    def begin_planning(self, now: float) -> bool:
+        """Begin to choose the batch limits and the policy again, if due. True while it is."""
+        if self._planning is None:
+            count = min(len(self._records), max(WINDOW, WINDOW_ROUNDS * self._peak_load))
+            # A new leader may owe its place to optimism, so it is checked again soon.
+            due = self._new_records > min(NEW_SHARE * count, self._led_for / 2)
+            due |= self._new_seconds > NEW_SHARE * self.traffic.seconds
+            if due and now - self._replayed_at >= count / RECORDS_PER_SECOND:
+                self._new_records = self._peak_load = 0
+                self._new_seconds, self._replayed_at = 0.0, now
+                self._planning = self._plan(Traffic(islice(reversed(self._records), count)))
+        return self._planning is not None
+
+    def plan(self) -> bool:
+        """Take the next step. True if it was the last."""
+        assert self._planning
+        if done := next(self._planning):
+            self._planning = None
+        return done
+
+    def _plan(self, seen: Traffic) -> Iterator[bool]:
+        """It yields between engines, since nothing else in the gateway runs during a step."""
+        traffic, alone = seen.denser(HEADROOM), {}
         for replica, gear in self._gears()[0].items():
             limit, alone[replica] = best_limit(traffic, gear.speeds)
             replica.occupancy.limit = limit if limit < replica.forecast.slots else math.inf
+            yield False
+        self.traffic = seen
         self.refresh()
-        if len(alone) > 1:
+        if len(alone) > 1 and alone.keys() == set(self._contenders()):
             policy = leader(traffic, *self._gears(), alone, self._policy, self._load)
-            self._led_for *= policy.stay is self._policy.stay
+            if policy.stay is not self._policy.stay:
+                self._led_for = 0
             self._policy = policy
             self.refresh()
-        return True
+            yield False
+        yield True
+
+    @property
+    def is_busy(self) -> bool:
+        """True if it has work to do even without requests."""
+        return self.is_settling or self._planning is not None
 
     def _contenders(self) -> list[ReplicaState]:
         best = min(map(_tier, self.replicas))
@@ -186,10 +211,6 @@ class Gearbox:
         self.load = max(1, load)
         shares = zip(self.groups, self._loads(), strict=True)
         return [shift for group, share in shares if (shift := group.rank(share, now))]
-
-    @property
-    def is_settling(self) -> bool:
-        return self.has_choice and any(group.is_settling for group in self.groups)
 
     def gears(self, among: Collection[ReplicaState]) -> list[ReplicaState]:
         """The best of these in each device group."""

@@ -16,7 +16,7 @@ from gateway.scheduling.load import BatchStats, Demand
 from gateway.scheduling.moves import end_shifts
 from gateway.scheduling.pausing import must_leave_slot
 from gateway.scheduling.queue import Queue, Ticket
-from gateway.scheduling.replay import TOKENS_PER_TURN, Record, Speeds, yield_turns
+from gateway.scheduling.replay import Record, Speeds, yield_turns
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.routing import RouteOptions, Router, options_for
 from gateway.scheduling.savings import Savings
@@ -24,6 +24,7 @@ from gateway.scheduling.types import (
     Dispatch,
     Effect,
     Pause,
+    Priority,
     Reason,
     Request,
     RequestId,
@@ -36,6 +37,8 @@ MAX_SAMPLES = 64
 # That engines on one device get equal slices of it is only a guess. It is taken to double a
 # sample's error, so one that shared its device throughout counts for a quarter.
 SHARED_WEIGHT = 0.25
+# A shorter prompt is read too quickly for its cache to matter.
+MIN_CACHED_TOKENS = 256
 # Clients ask for far more tokens than they expect, so only this many count towards the context.
 ANSWER_TOKENS = 256
 # An engine is not swapped out this soon after a request that only it could serve.
@@ -139,7 +142,7 @@ class ModelState:
             return False
         if (choice := self._router.choose(request, self._work(request), options, waiting)) is None:
             return False
-        if must_leave_slot(self, ticket, choice[0]):
+        if request.priority is Priority.LOW and must_leave_slot(self, ticket, choice[0]):
             return False
         self.bind(ticket, *choice, now)
         return True
@@ -179,7 +182,7 @@ class ModelState:
         request, written = ticket.request, ticket.written_tokens
         prompt, output = max(0, sample.prompt_tokens - written), sample.output_tokens + written
         cached = 0 if request.resumed else sample.cached_tokens
-        if len(self.replicas) > 1:
+        if len(self.replicas) > 1 and prompt >= MIN_CACHED_TOKENS:
             cached = max(cached, self._router.affinity.missed_tokens(request, replica))
         cached = min(cached, prompt)
         self.demand.learn(Work(prompt, output, cached))
@@ -198,7 +201,7 @@ class ModelState:
 
     def _unread(self, request: Request, replica: ReplicaState | None = None) -> int:
         """About how much of its prompt is not cached: on this replica, or on any."""
-        if request.prompt_tokens < TOKENS_PER_TURN:
+        if request.prompt_tokens < MIN_CACHED_TOKENS:
             return request.prompt_tokens
         found = self._router.affinity.find(request).items()
         cached = max(
@@ -235,14 +238,14 @@ class ModelState:
             return
         load = -(-self.gearbox.load // max(1, len(self.gearbox.groups)))
         self._samples.append(_Measurement(replica, sample, batch, replica.forecast.pace, load))
-        if not request.side_task:
-            tokens = sample.prompt_tokens + sample.output_tokens
+        tokens = sample.prompt_tokens + sample.output_tokens
+        if tokens >= MIN_CACHED_TOKENS and not request.side_task:
             self._router.affinity.remember(request, replica, tokens)
 
     @property
     def active(self) -> bool:
         busy = self.demand.load or self.demand.foreign or self.queue.length or self._samples
-        return bool(busy) or self.gearbox.is_settling
+        return bool(busy) or any(group.is_busy for group in self.gearbox.groups)
 
     def tick(self, now: float) -> None:
         self._ticked_at = now
@@ -256,10 +259,10 @@ class ModelState:
         self.refresh()
         groups = self.gearbox.groups
         # One group at a time, so that a tick stays short however many replicas there are.
-        planned = next((group for group in groups if group.plan(now)), None)
-        if planned and len(groups) == 1:
-            self.savings.add(planned.traffic, self.replicas)
-        if planned or self.gearbox.is_settling:
+        planner = next((group for group in groups if group.begin_planning(now)), None)
+        if planner and planner.plan() and len(groups) == 1:
+            self.savings.add(planner.traffic, self.replicas)
+        if planner or any(group.is_settling for group in groups):
             self._rank()
         for replica in self.replicas:
             occupancy = replica.occupancy

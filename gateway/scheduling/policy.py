@@ -50,16 +50,11 @@ FOLLOW_THE_LOAD = Policy()
 
 def best_limit(traffic: Traffic, speeds: Speeds) -> tuple[int, Outcome]:
     """The highest batch limit that no lower one clearly beats, and the outcome with it."""
-
-    def outcome(limit: int) -> Outcome:
-        gear = Gear(speeds, limit)
-        return replay(traffic, lambda _: gear)
-
     slots = speeds.forecast.slots
-    best = slots, (unlimited := outcome(slots))
+    best = slots, (unlimited := Gear(speeds, slots).alone(traffic))
     for limit in reversed(LOADS):
         if limit < min(slots, unlimited.peak_load):
-            limited = outcome(limit)
+            limited = Gear(speeds, limit).alone(traffic)
             if limited.cost < best[1].cost * (1 - LIMIT_MARGIN):
                 best = limit, limited
             elif limited.cost > best[1].cost * (1 + LIMIT_MARGIN):

@@ -155,6 +155,9 @@ class Gear:
         running, speeds = min(load, self.limit), self.speeds
         return speeds.forecast.latency(running) * speeds.bias(running) * load / running
 
+    def alone(self, traffic: Traffic, *, in_order: bool = False) -> "Outcome":
+        return replay(traffic, lambda _: self, in_order=in_order)
+
     def takes_over(
         self, old: "Gear", load: int, running: int, wanted_seconds: float, *, rose: bool
     ) -> bool:
@@ -170,7 +173,7 @@ class Gear:
         typical, before = self.speeds.forecast.typical, old.delay(load)
         reading = self.speeds.read_seconds(typical.prompt + typical.output / 2, 0, 1)
         saved = (1 - self.delay(load) / before) * (wanted_seconds + before)
-        # The longest of several answers outlasts a typical one by about the logarithm of their number.
+        # The longest of several answers is longer than most by about the logarithm of their number.
         finishing = (
             typical.output * old.speeds[running][3] * (1 + math.log(running)) if running else 0
         )

@@ -79,7 +79,7 @@ class Router:
         if has_choice and (unmeasured := self._to_calibrate(request, options)):
             return unmeasured, CALIBRATE
         unlimited = pinned or request.priority is Priority.HIGH
-        if (gear := soonest(options.gears, waiting, pinned=unlimited)) is None:
+        if (gear := soonest(options.gears, waiting, unlimited=unlimited)) is None:
             return None
         if request.side_task and not pinned:
             return gear, SIDE_TASK
@@ -99,7 +99,7 @@ class Router:
             return None
         for replica in options.candidates:
             wanted = replica.latency_model.unknown and self._calibrations[replica] < CALIBRATIONS
-            if wanted and replica in options.ready and has_slot(replica, pinned=False):
+            if wanted and replica in options.ready and has_slot(replica, unlimited=False):
                 self._calibrations[replica] += 1
                 return replica
         return None
@@ -114,7 +114,11 @@ class Router:
         holder = max(found, key=lambda r: (found[r].tokens, r is gear), default=None)
         if holder is gear:
             found[gear].lost_seconds = 0.0
-        if holder is None or holder is gear or not has_slot(holder, pinned=request.pin is not None):
+        if (
+            holder is None
+            or holder is gear
+            or not has_slot(holder, unlimited=request.pin is not None)
+        ):
             return None
         if request.resumed and holder.devices & gear.devices:
             return None  # It was paused in order to leave that engine.
@@ -124,29 +128,29 @@ class Router:
         return holder if stays else None
 
 
-def has_slot(replica: ReplicaState, *, pinned: bool) -> bool:
-    """A pinned request may fill every slot, which is how `bench` measures past the batch limit."""
+def has_slot(replica: ReplicaState, *, unlimited: bool) -> bool:
+    """An `unlimited` request may fill every slot, which is how `bench` passes the batch limit."""
     occupancy, running = replica.occupancy, replica.occupancy.running
     if running >= replica.forecast.slots:
         return False
-    if pinned or not running:
+    if unlimited or not running:
         return True
     return not occupancy.cache_full and (running < occupancy.limit or occupancy.overdue)
 
 
-def soonest(gears: Sequence[ReplicaState], waiting: int, *, pinned: bool) -> ReplicaState | None:
+def soonest(gears: Sequence[ReplicaState], waiting: int, *, unlimited: bool) -> ReplicaState | None:
     """The gear that would finish a request soonest, or `None` if the request should wait.
 
     Taking a slow device's slot shortens the whole queue, so it is weighed against the wait of the
     last request in the queue and not of the first.
     """
     if len(gears) == 1:
-        return gears[0] if has_slot(gears[0], pinned=pinned) else None
+        return gears[0] if has_slot(gears[0], unlimited=unlimited) else None
     free: list[tuple[float, int, ReplicaState]] = []
     full_rate, full_latency = 0.0, math.inf
     for gear in gears:
         load = gear.occupancy.in_flight
-        if has_slot(gear, pinned=pinned):
+        if has_slot(gear, unlimited=unlimited):
             free.append((gear.forecast.latency(load + 1), load, gear))
         else:
             latency = gear.forecast.latency(load)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from gateway.scheduling.replay import Gear, Speeds, Traffic, replay
+from gateway.scheduling.replay import Gear, Speeds, Traffic
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.types import Role
 
@@ -44,14 +44,10 @@ class Savings:
         if len(new) > PROVISIONAL_REQUESTS:
             self._final_until = sorted(r.finished_at for r in new.values())[-PROVISIONAL_REQUESTS]
         for name, forecast in rivals.items():
-            latest[name], latencies = 0.0, _latencies_alone(traffic, Speeds(forecast))
+            latest[name] = 0.0
+            latencies = Gear(Speeds(forecast), math.inf).alone(traffic, in_order=True).latencies
             for index, record in new.items():
                 sums = self._final if record.finished_at <= self._final_until else latest
                 sums[name] += latencies[index] - (record.finished_at - record.arrived_at)
         totals = (Saving(name, self._final[name] + latest[name]) for name in rivals)
         self.over_the_best = min(totals, key=attrgetter("seconds"))
-
-
-def _latencies_alone(traffic: Traffic, speeds: Speeds) -> list[float]:
-    gear = Gear(speeds, math.inf)
-    return replay(traffic, lambda _: gear, in_order=True).latencies

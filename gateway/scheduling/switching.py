@@ -23,7 +23,7 @@ from gateway.scheduling.model import ModelState
 from gateway.scheduling.placement import Placement, Plan, fit_beside
 from gateway.scheduling.policy import best_limit
 from gateway.scheduling.preemption import drain_seconds
-from gateway.scheduling.replay import Speeds
+from gateway.scheduling.replay import Gear, Outcome, Speeds
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.state import SchedulerState
 from gateway.scheduling.types import Role, State
@@ -39,6 +39,8 @@ HEADROOM = 1.4
 CAUTION_STDDEVS = 0.5
 # Requests come in spells. Unless none has come for half as long as a swap takes, expect this many.
 SPELL_REQUESTS = 2
+# The first requests are judged by their prompts only this soon, while little of them has been read.
+FIRST_SECONDS = 3.0
 # The range of `Regret.patience`, from the simulator's mixed day.
 MIN_PATIENCE, MAX_PATIENCE = 0.25, 8.0
 
@@ -126,7 +128,11 @@ class Switcher:
             self._weigh(group, self._rivals(gears))
         if any(regret.request_seconds for regret in self._regrets.values()):
             self._switch_if_due(current, self._rivals(gears), load, now)
-        elif model.running and not group.traffic.records:
+        elif (
+            model.running
+            and not model.demand.is_measured
+            and now - current.occupancy.entered_at < FIRST_SECONDS
+        ):
             self._switch_before_caching(current, self._rivals(gears), now)
 
     def _weigh(self, group: DeviceGroup, rivals: Rivals) -> None:
@@ -134,19 +140,19 @@ class Switcher:
         new, self._weighed_until = traffic.since(self._weighed_until), traffic.ended_at
         first_at = min(record.arrived_at for record in new.values())
 
-        def seconds(speeds: Speeds, headroom: float) -> float:
-            latencies = best_limit(traffic.denser(headroom), speeds)[1].latencies
-            return sum(latencies[index] for index in new) or MIN_SECONDS
+        def seconds(outcome: Outcome) -> float:
+            return sum(outcome.latencies[index] for index in new) or MIN_SECONDS
 
         @cache
         def spent(headroom: float) -> float:
-            return min(seconds(Speeds(replica.forecast), headroom) for replica in group.replicas)
+            gears = (Gear(Speeds(r.forecast), r.occupancy.limit) for r in group.replicas)
+            return min(seconds(gear.alone(traffic.denser(headroom))) for gear in gears)
 
         for rival, fit in rivals.items():
             hard_to_undo = group.replicas[0].restart_seconds > rival.startup_seconds
             headroom, stddevs = (HEADROOM, CAUTION_STDDEVS) if hard_to_undo else (1.0, 0.0)
             speeds = Speeds(rival.forecast_with(fit, typical), partial(_caution, rival, stddevs))
-            otherwise = seconds(speeds, headroom)
+            otherwise = seconds(best_limit(traffic.denser(headroom), speeds)[1])
             self._regrets[rival.name].add(spent(headroom), otherwise, first_at, traffic.ended_at)
             if self._last_switch and self._last_switch.replaced == rival.name:
                 self._last_switch.add(spent(headroom), otherwise, len(new))
