@@ -81,7 +81,7 @@ def _running_on(model: ModelState, replica: ReplicaState) -> list[Ticket]:
 
 
 def _has_room(replica: ReplicaState) -> bool:
-    return has_slot(replica, pinned=True) and not replica.occupancy.cache_full
+    return has_slot(replica, unlimited=True) and not replica.occupancy.cache_full
 
 
 def _newcomer(state: SchedulerState, replica: ReplicaState) -> ReplicaState | None:
