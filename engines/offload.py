@@ -121,12 +121,19 @@ def _after_rounds(loop: asyncio.AbstractEventLoop, rounds: int, served: threadin
 @contextmanager
 def without_giving_way() -> Iterator[None]:
     """For work that holds a lock which the loop takes too. Each would wait for the other."""
+    if not _is_offloaded():  # Any hook here is a profiler's.
+        yield
+        return
     hook = sys.getprofile()
     sys.setprofile(None)
     try:
         yield
     finally:
         sys.setprofile(hook)
+
+
+def _is_offloaded() -> bool:
+    return threading.current_thread().name.startswith("offload")
 
 
 def count_values(source: bytes | Raw) -> int:
@@ -138,7 +145,7 @@ def count_values(source: bytes | Raw) -> int:
 
 def apart(work: Callable[..., T], *args: object) -> T:
     """Call it in the child process, from offloaded work. It and its arguments must pickle."""
-    if not threading.current_thread().name.startswith("offload"):
+    if not _is_offloaded():
         return work(*args)
     from engines.offload_child import child
 

@@ -14,7 +14,7 @@ from sse_starlette import EventSourceResponse
 from gateway.api.validation import parse, read_json
 from gateway.runtime.runtime import Runtime
 from gateway.telemetry.feed import Feed
-from gateway.telemetry.logs import History
+from gateway.telemetry.history import History
 
 UPDATE_SECONDS = 1.0
 MAX_LOG_LINES = 5000
@@ -43,17 +43,17 @@ def admin_router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(prefix="/admin", tags=["admin"])
     history = History()
     runtime.events.subscribe(history.record)
-    feed = Feed(runtime.status, history)
+    feed = Feed(history)
 
     @routes.get("/status")
     async def status() -> Response:
         """Devices, variants, queues and speeds."""
-        return _json(runtime.status())
+        return _json(await runtime.status_in_slices())
 
     @routes.get("/updates")
     async def updates(since: Annotated[str, Query(max_length=64)] = "") -> Response:
         """What has changed, and what has happened, since an earlier reply's `cursor`."""
-        return _json(feed.since(since))
+        return _json(feed.since(since, await runtime.status_in_slices()))
 
     @routes.get("/events", response_class=EventSourceResponse)
     async def events() -> Response:
@@ -104,8 +104,9 @@ async def _updates(runtime: Runtime, history: History) -> AsyncIterator[bytes]:
     """Ends when the keys change, so that every viewer has to authenticate again."""
     cursor, keys = 0, runtime.config.server.api_keys
     while runtime.config.server.api_keys == keys:
+        status = await runtime.status_in_slices()
         entries, cursor = history.since(cursor), history.cursor
-        update = {"time": time.time(), "status": runtime.status(), "entries": entries}
+        update = {"time": time.time(), "status": status, "entries": entries}
         yield b"data: %b\n\n" % _encode(update)
         await asyncio.sleep(UPDATE_SECONDS)
 

@@ -87,14 +87,16 @@ def _discovery(runtime: Runtime) -> APIRouter:
     @routes.get("/v1/models")
     async def models(request: Request) -> Response:
         """Every name that a request may use, with its context length, features and state."""
-        return _json(list_models(runtime.status(), names_for(request.scope, runtime.config)))
+        status = await runtime.status_in_slices()
+        return _json(list_models(status, names_for(request.scope, runtime.config)))
 
     @routes.get("/v1/models/{id:path}")
     async def model(request: Request, id: str) -> Response:
         """One model. Its name may contain `/`."""
         if id not in runtime.config.names:
             await runtime.refresh_models()
-        return _json(find_model(runtime.status(), id, names_for(request.scope, runtime.config)))
+        status = await runtime.status_in_slices()
+        return _json(find_model(status, id, names_for(request.scope, runtime.config)))
 
     @routes.head("/health", include_in_schema=False)
     @routes.get("/health")

@@ -62,7 +62,8 @@ class BlockReply(Reply):
     Whatever an engine interleaves with it is held back, and follows at the end.
 
     A call to the hosted search is answered here. If the model called nothing else, the answer
-    then goes on in another round, with the tools that were found.
+    then goes on in another round, with the tools that were found. Such a call too stays open until
+    the end, which a large request writes off the event loop.
     """
 
     def __init__(self, conversation: Conversation) -> None:
@@ -148,11 +149,14 @@ class BlockReply(Reply):
             _append(self._held[key], more)
         elif more.kind is Kind.CALL and not more.call_id:
             pass  # Its call closed as a whole object, so this can only be trailing space.
-        elif self._held or (block and block.kind is Kind.CALL and block.arguments() is None):
+        elif self._held or (block and self._stays_open(block)):
             self._held[key] = more
         else:
             return self._begin_block(more)
         return b""
+
+    def _stays_open(self, block: Block) -> bool:
+        return block.kind is Kind.CALL and (self._is_hosted(block) or block.arguments() is None)
 
     def _begin_block(self, block: Block) -> bytes:
         events = self._close(None)

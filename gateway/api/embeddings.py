@@ -59,7 +59,7 @@ def embed(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitable[
             "Token ids are refused, since they do not say which tokenizer made them. LangChain "
             "sends OpenAI's, which are other words to this model: give its OpenAIEmbeddings "
             "`check_embedding_ctx_length=False`, and it sends text. If your clients use this "
-            f"model's own tokenizer, set `accept_token_ids: true` for `{raw.model.name}`.",
+            f"model's own tokenizer, set `accept_token_ids: true` for `{raw.model.shown_name}`.",
         )
     inputs = [as_input(each) for each in sent]
     job = raw.job(max(map(estimate_tokens, inputs)))

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from zlib import crc32
 
 from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from engines.offload import TooLargeForTheLoop, if_large, large_bytes
@@ -100,8 +101,11 @@ class RawRequest(Struct, frozen=True, kw_only=True):
         if name not in runtime.config.names:
             await await_if_new(runtime, name)
         config, client = runtime.config, client_of(scope)
-        names = names_for(scope, config)
-        model = await runtime.model(name if name in names else meant_name(name, names))
+        names = client.names(config) if client else config.names
+        meant = name if name in names else meant_name(name, names)
+        model = await runtime.model(meant)
+        if model.name not in names:
+            model = replace(model, granted_as=meant)
         if model.task is not task and not any_task:
             raise invalid(
                 "model", f"The task of `{name}` is {model.task}. Use {_ROUTES[model.task]}."

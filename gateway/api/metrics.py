@@ -16,14 +16,14 @@ _GZIP_LEVEL = 1  # The lines repeat so much that the quickest is enough.
 
 def metrics_router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(tags=["monitoring"])
-    figures = Metrics(runtime.status)
+    figures = Metrics()
     runtime.events.subscribe(figures.count)
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
         """Metrics, in Prometheus's text format."""
-        parts = []
-        for text in figures.scrape(for_prometheus=_SCRAPER_HEADER in request.headers):
+        status, parts = await runtime.status_in_slices(), []
+        for text in figures.scrape(status, for_prometheus=_SCRAPER_HEADER in request.headers):
             parts.append(text.encode(errors="replace"))
             await asyncio.sleep(0)
         body = b"".join(parts)

@@ -258,7 +258,7 @@ async def _send_whole(
         return reply.whole([(_joined(deltas), finish) for _, deltas, finish in results])
 
     tokens = sum([len(deltas) for _, deltas, _ in results])
-    whole = await offload(write) if _is_large_after(tokens) else write()
+    whole = await offload(write) if is_large_after(tokens) else write()
     if reply.next_round:
         await _send_whole(runtime, reply.next_round, reply, responder)
     else:
@@ -284,7 +284,7 @@ async def _send_stream(
         reply.variant = variant
         if several:
             await stream.flush(reply.finish(index, finish))
-        elif _is_large_after(finish.usage.completion_tokens if finish.usage else 0):
+        elif is_large_after(finish.usage.completion_tokens if finish.usage else 0):
             stream.buffer(await offload(reply.finish, index, finish))  # It may repeat everything.
         else:  # A lone answer's end shares a write with the end of the reply.
             stream.buffer(reply.finish(index, finish))
@@ -315,7 +315,7 @@ async def _send_stream(
         await stream.flush(ending, last=True)
 
 
-def _is_large_after(tokens: int) -> bool:
+def is_large_after(tokens: int) -> bool:
     """A long answer makes a request large, as a long body does."""
     if tokens > _LONG_ANSWER_TOKENS:
         large_bytes.set(large_bytes.get() + tokens * _MOST_TOKEN_BYTES)

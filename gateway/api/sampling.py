@@ -105,7 +105,7 @@ def read_sampling(
         request = parse(kind, merged)
     except GatewayError as error:
         if error.param in defaults and error.param not in fields:
-            message = f"{error.message} It comes from the `defaults` of `{raw.model.name}`."
+            message = f"{error.message} It comes from the `defaults` of `{raw.model.shown_name}`."
             raise GatewayError(Code.INVALID_REQUEST, message, param=error.param) from None
         raise
 
@@ -152,7 +152,7 @@ def _biases(request: Sampling, raw: RawRequest) -> dict[str, float] | Raw:
     if size and (highest := max(int(token) for token in biases)) >= size:
         raise invalid(
             "logit_bias",
-            f"The token ids of `{raw.model.name}` end at {size - 1}, so {highest} comes from "
+            f"The token ids of `{raw.model.shown_name}` end at {size - 1}, so {highest} comes from "
             "another tokenizer, perhaps OpenAI's. Use the model's own.",
         )
     if len(biases) <= _DECODED_BIASES:

@@ -102,7 +102,7 @@ def detokenize(runtime: Runtime, raw: RawRequest, responder: Responder) -> Await
     """Turn the model's tokens into text."""
     tokens, size = parse(DetokenizeRequest, raw.fields).tokens, raw.model.vocabulary
     if size and max(tokens, default=0) >= size:
-        raise invalid("tokens", f"The token ids of `{raw.model.name}` end at {size - 1}.")
+        raise invalid("tokens", f"The token ids of `{raw.model.shown_name}` end at {size - 1}.")
 
     job = raw.job(1)
 

@@ -13,7 +13,7 @@ from gateway.api.chat.request import AllowedChoice, Function, NamedChoice, Tool,
 MAX_OFFERED_TOOLS = 10_000  # Anthropic's limit. Chat's own applies to those in the prompt.
 
 _MAX_FOUND = 5  # As many as Anthropic's search gives.
-_SEARCHED_CHARACTERS = 2_000_000  # Of all tools together. These hold the event loop for 0.1 s.
+_SEARCHED_CHARACTERS = 2_000_000  # Of all tools together. These are searched in 0.1 s.
 _SEARCH_DESCRIPTION = (
     "More tools exist than are listed here. Whenever none of the listed tools fits the task, "
     "search for one with a few keywords. The tools that are found can then be called."

@@ -315,7 +315,9 @@ class RequestContext:
         self._release()
         job, attempt, meter = self._job, self._attempt, self.meter
         cause = error.for_log if isinstance(error, GatewayError) else ""
-        if meter and (error or meter.cut_short):
+        if error and attempt and self._part_tokens:  # A batch costs the parts that it got to.
+            self.usage = Usage(self.usage.prompt_tokens + self._part_tokens)
+        elif meter and (error or meter.cut_short):
             self.usage, cause = meter.usage, cause if error else CUT_SHORT
         served = Served(
             id=job.id,
@@ -339,6 +341,8 @@ class RequestContext:
         if meter:
             meter.settle(served)
         self._events.publish(served)
+        if job.model.granted_as and isinstance(error, GatewayError):
+            raise job.model.concealed_in(error) from None
 
 
 def _outcome(error: BaseException | None) -> str:

@@ -44,7 +44,8 @@ class Served(Struct, frozen=True, kw_only=True, tag="request"):
     @property
     def ran(self) -> bool:
         """True if an engine worked on it. A prompt that is turned away costs a key nothing."""
-        return bool(self.output_tokens or (self.variant and self.outcome not in _TURNED_AWAY))
+        answered = self.output_tokens or self.first_token_seconds is not None
+        return bool(answered or (self.variant and self.outcome not in _TURNED_AWAY))
 
 
 class Changed(Struct, frozen=True, kw_only=True, tag="variant"):

@@ -51,11 +51,12 @@ class _LaterFormat(Exception):
 
 
 class KeyStore:
-    """Every method blocks. Limits hold in memory without the file, so problems are only logged."""
+    """Every method blocks. Limits hold in memory without the file, so problems raise nothing."""
 
     def __init__(self) -> None:
         self.file = state_dir() / "keys" / "usage.json"
-        self._problem = ""
+        self.problem = ""
+        """Why the file cannot be used, until it has been written again."""
 
     def load(self) -> KeyUsage:
         try:
@@ -64,19 +65,23 @@ class KeyStore:
             self._report(error)
             return KeyUsage()
 
-    def save(self, changed: KeyUsage) -> bool:
-        """Other entries are kept, since another gateway may share the folder."""
+    def save(self, earlier: KeyUsage, changed: KeyUsage) -> bool:
+        """Other entries are kept, since another gateway may share the folder.
+
+        The `earlier` ones fill in for any that the file has lost, by damage or deletion.
+        """
         try:
             self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with locked(self.file.with_suffix(".lock"), Progress()):
                 stored = self._read()
-                counts, spent = stored.counts | changed.counts, stored.spent | changed.spent
+                counts = earlier.counts | stored.counts | changed.counts
+                spent = earlier.spent | stored.spent | changed.spent
                 whole = {"format": FORMAT, "counts": counts, "spent": spent}
                 write_atomically(self.file, msgspec.json.encode(whole))
         except (OSError, _LaterFormat) as error:
             self._report(error)
             return False
-        self._problem = ""
+        self.problem = ""
         return True
 
     def _read(self) -> KeyUsage:
@@ -96,7 +101,8 @@ class KeyStore:
 
     def _report(self, error: Exception) -> None:
         """Once, and not at every try."""
-        problem = getattr(error, "strerror", None) or str(error)
-        if problem != self._problem:
-            log.warning("Cannot use %s: %s. A restart will reset keys' limits.", self.file, problem)
-        self._problem = problem
+        cause = getattr(error, "strerror", None) or error
+        problem = f"Cannot use {self.file}: {cause}. A restart will reset keys' limits."
+        if problem != self.problem:
+            log.warning("%s", problem)
+        self.problem = problem

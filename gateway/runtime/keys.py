@@ -146,8 +146,12 @@ class Keyring:
             for name, clients in by_name.items()
         ]
 
-    async def save(self) -> None:
-        """Writes only if something has changed."""
+    @property
+    def problems(self) -> list[str]:
+        return [self._store.problem] if self._store.problem and self._keys else []
+
+    async def save(self, *, last: bool = False) -> None:
+        """Writes only if something has changed. The `last` save also restores a lost file."""
         async with self._saving:
             saved, changed = self._saved, KeyUsage()
             for name, counts in self._counts.items():
@@ -156,7 +160,8 @@ class Keyring:
             for digest, client in self._ever.items():
                 if (spent := client.spent()) != saved.spent.get(_stored_as(digest), Spent()):
                     changed.spent[_stored_as(digest)] = spent
-            if changed != KeyUsage() and await in_thread(self._store.save, changed):
+            is_due = changed != KeyUsage() or (last and self._ever and saved != KeyUsage())
+            if is_due and await in_thread(self._store.save, saved, changed):
                 saved.counts |= changed.counts
                 saved.spent |= changed.spent
 

@@ -1,6 +1,8 @@
 """A request as the runtime sees it: what it asks for, its attempts, and who answers it."""
 
+import re
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,7 @@ from msgspec import Struct
 from engines.spec import Feature, Task
 from engines.transcript import Events, Transcript
 from engines.truncation import Truncation
+from gateway.errors import Code, GatewayError
 from gateway.runtime.quota import Quota
 from gateway.runtime.replica import EngineRun, Replica
 from gateway.runtime.stalls import Watch
@@ -35,6 +38,23 @@ class Model(Struct, frozen=True, kw_only=True):
     """What only its fallbacks can do, if it has other variants too."""
     vocabulary: int = 0
     """How many token ids it has, or 0 if that is not known."""
+    granted_as: str = ""
+    """The name that the client used, if its key has that one and not the model's own."""
+
+    @property
+    def shown_name(self) -> str:
+        """What errors call it."""
+        return self.granted_as or self.name
+
+    def concealed_in(self, error: GatewayError) -> GatewayError:
+        """The error without the model's own name. It is a copy, since many requests may get one."""
+        shown = copy(error)
+        if error.code is Code.ENGINE_UNAVAILABLE:  # An engine's words and files name the model.
+            shown.message = f"`{self.shown_name}` cannot answer now. The server's log says why."
+        else:
+            mention = re.compile(rf"(?<!variant )`{re.escape(self.name)}(?=[`/])")
+            shown.message = mention.sub(lambda _: f"`{self.shown_name}", error.message)
+        return shown
 
 
 class Outline(Struct, frozen=True):

@@ -24,7 +24,7 @@ from gateway.runtime.relay import Relay
 from gateway.runtime.reloads import Reloader
 from gateway.runtime.resolver import Resolver
 from gateway.runtime.response_store import ResponseStore
-from gateway.runtime.status import ModelStatuses, Status, device_statuses
+from gateway.runtime.status import ModelStatus, ModelStatuses, Status, device_statuses
 from gateway.runtime.supervisor import Supervisor
 from gateway.runtime.tasks import Tasks, in_thread
 from gateway.runtime.watcher import VariantWatcher
@@ -34,6 +34,7 @@ TICK_SECONDS = 0.25
 POLL_SECONDS = 1.0
 SAVE_SECONDS = 60.0
 SAVE_KEYS_SECONDS = 2.0  # what a crash can lose of their use
+MODELS_PER_SLICE = 20  # Their statuses take about 2 ms.
 
 
 class Runtime:
@@ -80,10 +81,10 @@ class Runtime:
             self._reloader,
             self._watcher,
         )
-        self._model_statuses = ModelStatuses(dispatcher.scheduler)
         self._reloading = asyncio.Lock()
         self.responses = ResponseStore(lambda: registry.config.limits)
         self.library = LiveLibrary(registry, events, self._tasks)
+        self._model_statuses = ModelStatuses(dispatcher.scheduler, registry, self.library)
         self.keys = Keyring(events)
         self.on_reload.append(self.keys.warn_of_unknown_models)
 
@@ -122,7 +123,7 @@ class Runtime:
     async def __aexit__(self, *_: object) -> None:
         self.abort()
         await self._tasks.cancel()
-        await self.keys.save()
+        await self.keys.save(last=True)
         await self._supervisor.close()
         await self._registry.save_profiles()
         await self._backend.close()
@@ -148,17 +149,27 @@ class Runtime:
         return True
 
     def status(self) -> Status:
+        return self._status_with(list(self._model_statuses))
+
+    async def status_in_slices(self) -> Status:
+        """For a route. It lets streams run meanwhile, so its models are of different moments."""
+        models = []
+        for model in self._model_statuses:
+            models.append(model)
+            if len(models) % MODELS_PER_SLICE == 0:
+                await asyncio.sleep(0)
+        return self._status_with(models)
+
+    def _status_with(self, models: list[ModelStatus]) -> Status:
         scheduler = self._dispatcher.scheduler
         return Status(
             version=self._version,
             uptime_seconds=monotonic() - self._started,
             ready=self.ready,
-            problems=self._backend.problems + self._reloader.rollbacks,
+            problems=self._backend.problems + self.keys.problems + self._reloader.rollbacks,
             keys=self.keys.statuses(self.config),
             devices=device_statuses(self._backend.devices, self._memory.readings, scheduler),
-            models=self._model_statuses.of(
-                self.config.models, self._registry.entries, self.library.models
-            ),
+            models=models,
             pulls=self.library.pulls,
             unreadable=self.library.unreadable,
         )

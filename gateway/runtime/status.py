@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,8 @@ from gateway.scheduling.types import MemoryReading, Role, State
 if TYPE_CHECKING:  # `gearshift ps` imports this module, and should not load the whole runtime
     from gateway.config.schema import ModelConfig
     from gateway.library.scan import LibraryModel
-    from gateway.runtime.registry import ModelEntry
+    from gateway.runtime.library import LiveLibrary
+    from gateway.runtime.registry import ModelEntry, ModelRegistry
     from gateway.runtime.replica import Replica
     from gateway.scheduling.scheduler import Scheduler
 
@@ -175,24 +176,22 @@ def device_statuses(
 class ModelStatuses:
     """Most of a library is at rest, so a model's status is kept until something changes it."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, registry: ModelRegistry, library: LiveLibrary) -> None:
+        self._scheduler, self._registry, self._library = scheduler, registry, library
         self._kept: dict[str, tuple[object, ModelStatus]] = {}
 
-    def of(
-        self,
-        configs: Mapping[str, ModelConfig],
-        entries: Mapping[str, ModelEntry],
-        library: Mapping[str, LibraryModel],
-    ) -> list[ModelStatus]:
-        before, self._kept = self._kept, {}
-        for name, config in configs.items():
-            entry, mark = entries.get(name), self._scheduler.rest_mark(name)
-            basis, kept = (config, entry, mark, library.get(name)), before.get(name)
+    def __iter__(self) -> Iterator[ModelStatus]:
+        """Each is made when it is asked for, so the caller may await between them."""
+        before, after = self._kept, {}
+        for name, config in self._registry.config.models.items():
+            entry, found = self._registry.entries.get(name), self._library.models.get(name)
+            mark = self._scheduler.rest_mark(name)
+            basis, kept = (config, entry, mark, found), before.get(name)
             if not (mark and kept and kept[0] == basis):
-                kept = basis, model_status(name, config, entry, library.get(name), self._scheduler)
-            self._kept[name] = kept
-        return [status for _, status in self._kept.values()]
+                kept = basis, model_status(name, config, entry, found, self._scheduler)
+            after[name] = kept
+            yield kept[1]
+        self._kept = after
 
 
 def model_status(
@@ -202,9 +201,10 @@ def model_status(
     found: LibraryModel | None,
     scheduler: Scheduler,
 ) -> ModelStatus:
-    variants = [_variant_status(replica, scheduler) for replica in entry.replicas] if entry else []
     replicas = entry.replicas if entry else ()
+    variants = [_variant_status(replica, scheduler) for replica in replicas]
     contexts = [scheduler.max_context(replica.id) or replica.spec.context for replica in replicas]
+    usable = (each for each in variants if each.state is not State.UNAVAILABLE)
     saving = scheduler.saving(name)
     return ModelStatus(
         name=name,
@@ -219,8 +219,8 @@ def model_status(
         variants=variants,
         saved_seconds=saving.seconds if saving else None,
         best_single=saving.variant if saving else None,
-        fits=any(scheduler.view(r.id).fit for r in entry.usable) if entry else None,
-        details=details_of(found, (r.resolved for r in entry.replicas)) if entry else None,
+        fits=any(each.footprint_bytes is not None for each in usable) if entry else None,
+        details=details_of(found, (r.resolved for r in replicas)) if entry else None,
     )
 
 

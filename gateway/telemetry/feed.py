@@ -2,14 +2,13 @@
 
 import secrets
 import time
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.runtime.status import ModelStatus, Status
-from gateway.telemetry.logs import History
+from gateway.telemetry.history import History
 
 
 class Update(Struct, frozen=True, kw_only=True):
@@ -28,15 +27,14 @@ class Update(Struct, frozen=True, kw_only=True):
 class Feed:
     """It keeps nothing for a reader, and does no work while nobody reads."""
 
-    def __init__(self, status: Callable[[], Status], history: History) -> None:
-        self._status, self._history = status, history
+    def __init__(self, history: History) -> None:
+        self._history = history
         self._run = secrets.token_hex(4)
         self._revision = self._names_revision = 0
         self._models: dict[str, tuple[ModelStatus, int]] = {}
         """Each as it was last seen, and the revision at which it last changed."""
 
-    def since(self, cursor: str) -> Update:
-        status = self._status()
+    def since(self, cursor: str, status: Status) -> Update:
         self._note_changes(status.models)
         revision, entry = self._position(cursor)
         changed = [model for model, changed_at in self._models.values() if changed_at > revision]

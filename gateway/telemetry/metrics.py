@@ -1,6 +1,6 @@
 """A gateway's Prometheus metrics: counters and histograms fed by events, beside the gauges."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
@@ -45,8 +45,7 @@ _KEY_TOKENS = {
 class Metrics:
     """Labels come from the configuration and from enums, never from a client's text."""
 
-    def __init__(self, status: Callable[[], Status]) -> None:
-        self._status = status
+    def __init__(self) -> None:
         self._process = CollectorRegistry()
         ProcessCollector(namespace="gearshift", registry=self._process)
         self._series: dict[Counter | Histogram, list[Labels]] = {}
@@ -97,9 +96,8 @@ class Metrics:
         text = "Times that a model's requests moved to the variant."
         self._switches = Counter("switches", text, ("model", "variant"))
 
-    def scrape(self, *, for_prometheus: bool = False) -> Iterator[str]:
+    def scrape(self, status: Status, *, for_prometheus: bool = False) -> Iterator[str]:
         """One metric at a time, so that the caller can let streams run between them."""
-        status = self._status()
         yield from gauges(status)
         in_full = shown_in_full(status)
         variants = [

@@ -1,11 +1,15 @@
 """Deferred tools, and the searches that load them, in both dialects."""
 
+import asyncio
 import json
+import threading
 
 import pytest
 
 from engines.messages import Delta, Finish, ToolCallDelta, Usage
+from engines.offload import LARGE_BYTES
 from gateway.api.conversation import MAX_SEARCH_ROUNDS
+from gateway.api.toolbox import Toolbox
 from tests.support.scripted_app import HELLO, ROUTE, STOP
 
 SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}}}
@@ -158,3 +162,19 @@ async def test_a_model_that_only_searches_is_stopped(api, max_tokens, rounds, re
     api.runtime.script = calling(ANTHROPIC_SEARCH["name"])
     reply = await message(api, True, tools=[ANTHROPIC_SEARCH, *DEFERRED], max_tokens=max_tokens)
     assert (len(api.runtime.asked), reply.stop_reason) == (rounds, reason)
+
+
+async def test_a_large_request_is_searched_off_the_loop_whatever_follows_the_call(api, monkeypatch):
+    threads, search = [], Toolbox.search
+
+    def noting(*args):
+        threads.append(threading.current_thread())
+        return search(*args)
+
+    monkeypatch.setattr(Toolbox, "search", noting)
+    *start, finish = calling("tool_search")
+    play(api, [*start, Delta("Searching."), finish])
+    tools = [{"type": "tool_search"}, *FUNCTIONS]
+    reply = await asyncio.create_task(response(api, True, input="word " * LARGE_BYTES, tools=tools))
+    assert (reply.output[1].tools[0].name, reply.output_text) == ("tide", "Searching.Low.")
+    assert len(threads) == 1 and threading.main_thread() not in threads

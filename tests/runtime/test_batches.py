@@ -10,8 +10,12 @@ from msgspec.structs import replace
 
 from engines.messages import Embeddings, Usage
 from gateway.config.load import parse_config
+from gateway.config.units import parse_token_rate
+from gateway.errors import GatewayError
 from gateway.runtime import batches, failover
 from gateway.runtime.events import Served
+from gateway.runtime.key_store import Spent
+from gateway.runtime.quota import Quota
 from gateway.runtime.request import Job, Route
 from gateway.runtime.runtime import Runtime
 
@@ -113,6 +117,17 @@ async def test_only_a_failed_part_is_repeated_however_many_fail(runtime, encoder
     assert numbers(embeddings) == TEXTS
     answered = [part for at, part in enumerate(encoder.parts, 1) if at not in (2, 4, 6)]
     assert [text for part in answered for text in part] == TEXTS
+
+
+async def test_a_batch_that_is_refused_half_way_costs_the_parts_that_it_got_to(runtime, encoder):
+    async def refuse(count):
+        if count == 3:
+            raise web.HTTPBadRequest
+
+    encoder.before, quota = refuse, Quota("team", parse_token_rate("1M/day"), Spent())
+    with pytest.raises(GatewayError):
+        await runtime.embed(replace(await job_for(runtime), quota=quota), ["7"] * 2048)
+    assert quota.used_tokens == sum(map(len, encoder.parts)) < 2048
 
 
 async def in_parts(texts, seconds_for, weights_of=lambda count: "first"):

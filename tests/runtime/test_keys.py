@@ -1,5 +1,6 @@
 import json
 import time
+from pathlib import Path
 
 import pytest
 
@@ -170,3 +171,30 @@ async def test_a_file_that_cannot_be_read_is_reported_once_and_kept(caplog, cont
     await run.keyring.save()
     assert file.with_name(kept_as).read_bytes() == content
     assert len(caplog.records) == 1 and kept_as in caplog.text
+
+
+@pytest.mark.parametrize(
+    "lose", [Path.unlink, lambda file: file.write_text("{")], ids=["gone", "cut"]
+)
+@pytest.mark.parametrize("last", [False, True])
+async def test_a_file_that_is_lost_under_a_running_gateway_is_written_whole(lose, last):
+    keys = budgeted(), budgeted("other")
+    run = Run(*keys)
+    run.holder().quota.charge(600)
+    await run.keyring.save()
+    lose(KeyStore().file)
+    if not last:
+        run.holder("other").quota.charge(1)
+    await run.keyring.save(last=last)
+    assert Run(*keys).holder().quota.used_tokens == 600
+
+
+async def test_a_file_that_cannot_be_written_is_a_problem_until_it_can():
+    (obstacle := KeyStore().file.parent).write_text("not a folder")
+    run = Run(budgeted())
+    run.holder().quota.charge(600)
+    await run.keyring.save()
+    assert "A restart will reset" in run.keyring.problems[0]
+    obstacle.unlink()
+    await run.keyring.save()
+    assert (run.keyring.problems, Run(budgeted()).holder().quota.used_tokens) == ([], 600)

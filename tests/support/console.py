@@ -3,7 +3,7 @@
 import msgspec
 
 from gateway.telemetry.feed import Feed
-from gateway.telemetry.logs import History
+from gateway.telemetry.history import History
 
 MARKUP = "<img src=x id=planted>"
 
@@ -13,7 +13,7 @@ def show(page, gateway, snapshot, *events, at=""):
     history = History()
     for event in events:
         history.record(event)
-    body = msgspec.json.encode(Feed(lambda: snapshot, history).since(""))
+    body = msgspec.json.encode(Feed(history).since("", snapshot))
     page.route("**/admin/updates?*", lambda route: route.fulfill(body=body))
     page.goto(f"{gateway.url}/{at}")
 

@@ -102,6 +102,9 @@ class ScriptedRuntime:
     async def unload(self, name, variant):
         self.unloaded.append(name)
 
+    async def status_in_slices(self):
+        return self.status()
+
     def status(self):
         models = [
             ModelStatus(

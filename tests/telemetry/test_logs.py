@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from gateway.runtime.events import Changed, FailedOver, Notice, Served, Shifted
 from gateway.scheduling.types import Reason, Why
-from gateway.telemetry.logs import KEPT_REQUESTS, History, configure, log_event, printable
+from gateway.telemetry.history import KEPT_REQUESTS, History
+from gateway.telemetry.logs import configure, log_event, printable
 
 FASTEST = Reason(Why.FASTEST, "fastest for 8 at once")
 ANSWERED = Served(

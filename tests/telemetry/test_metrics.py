@@ -17,10 +17,10 @@ FASTEST = Reason(Why.FASTEST, "free text")
 
 def scrape(snapshot, *events):
     """A function from a metric's name and some labels to the values of the matching series."""
-    metrics = Metrics(lambda: snapshot)
+    metrics = Metrics()
     for event in events:
         metrics.count(event)
-    families = text_string_to_metric_families("".join(metrics.scrape()))
+    families = text_string_to_metric_families("".join(metrics.scrape(snapshot)))
     samples = [sample for family in families for sample in family.samples]
     series = [(sample.name, *sample.labels.items()) for sample in samples]
     assert len(series) == len(set(series)), "Prometheus refuses a series that appears twice"
@@ -147,7 +147,7 @@ def test_any_name_survives_as_a_label():
 
 
 def test_the_manual_lists_every_metric():
-    text = "".join(Metrics(status).scrape())
+    text = "".join(Metrics().scrape(status()))
     names = re.findall(r"^# TYPE gearshift_(?!process_)(\w+)", text, re.MULTILINE)
     manual = (ROOT / "docs/monitoring.md").read_text()
     assert len(names) > 30
@@ -171,7 +171,7 @@ def test_a_library_at_rest_costs_a_few_lines_a_model():
     idle = [model(variant(state=State.STOPPED, memory_bytes={}), name=f"m{n}") for n in range(298)]
     broken = model(variant(state=State.UNAVAILABLE, memory_bytes={}), name="broken")
     library = status(model(variant()), broken, *idle)
-    assert sum(map(len, Metrics(lambda: library).scrape())) < 250_000
+    assert sum(map(len, Metrics().scrape(library))) < 250_000
 
     values = scrape(library, Served(id="r", **SOLO | {"model": "m7"}, outcome="ok"))
     assert values("requests_total", model="m7") == [1]
@@ -181,11 +181,13 @@ def test_a_library_at_rest_costs_a_few_lines_a_model():
 
 
 def test_prometheus_sees_a_new_series_at_zero_before_it_sees_the_count():
-    metrics = Metrics(status)
+    metrics = Metrics()
 
     def counts(**options):
         pattern = r"^gearshift_(?:requests_total|queue_wait_seconds_count)\S+ (\S+)"
-        return list(map(float, re.findall(pattern, "".join(metrics.scrape(**options)), re.M)))
+        return list(
+            map(float, re.findall(pattern, "".join(metrics.scrape(status(), **options)), re.M))
+        )
 
     assert counts(for_prometheus=True) == []
     metrics.count(Served(id="r", **SOLO, outcome="ok"))

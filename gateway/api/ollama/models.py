@@ -92,9 +92,9 @@ async def until_read(runtime: Runtime) -> None:
                 await runtime.model(name)
 
 
-def list_tags(runtime: Runtime, names: Mapping[str, str]) -> ListedModels:
+async def list_tags(runtime: Runtime, names: Mapping[str, str]) -> ListedModels:
     """`names` are those that the caller may use, each with its model. The newest come first."""
-    statuses = {model.name: model for model in runtime.status().models}
+    statuses = {model.name: model for model in (await runtime.status_in_slices()).models}
     listed = [
         ListedModel(
             **asdict(_summary(runtime, name, statuses[model])),
@@ -107,11 +107,11 @@ def list_tags(runtime: Runtime, names: Mapping[str, str]) -> ListedModels:
     return ListedModels(sorted(listed, key=lambda each: each.modified_at, reverse=True))
 
 
-def list_loaded(runtime: Runtime, names: Mapping[str, str]) -> LoadedModels:
+async def list_loaded(runtime: Runtime, names: Mapping[str, str]) -> LoadedModels:
     """Each model once, under the first of its names that the caller may use."""
     first_names = {model: name for name, model in reversed(list(names.items()))}
     loaded = []
-    for model in runtime.status().models:
+    for model in (await runtime.status_in_slices()).models:
         variants = [variant for variant in model.variants if variant.state in _LOADED]
         if not (variants and model.name in first_names):
             continue
@@ -136,7 +136,9 @@ def list_loaded(runtime: Runtime, names: Mapping[str, str]) -> LoadedModels:
 async def show(runtime: Runtime, asked: str, names: Collection[str]) -> ShownModel:
     name = asked if asked in names else meant_name(asked, names)
     model = await runtime.model(name)
-    [status] = [each for each in runtime.status().models if each.name == model.name]
+    [status] = [
+        each for each in (await runtime.status_in_slices()).models if each.name == model.name
+    ]
     info = runtime.model_info(model.name)
     template = (info and info.chat_template) or ""
     capabilities = [_TASKS[model.task]]

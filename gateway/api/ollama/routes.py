@@ -79,12 +79,12 @@ def ollama_router(runtime: Runtime) -> APIRouter:
     async def tags(request: Request) -> Response:
         """Every name that a request may use."""
         await models.until_read(runtime)
-        return _json(models.list_tags(runtime, names_for(request.scope, runtime.config)))
+        return _json(await models.list_tags(runtime, names_for(request.scope, runtime.config)))
 
     @routes.get("/ps")
     async def ps(request: Request) -> Response:
         """The models that are loaded."""
-        return _json(models.list_loaded(runtime, names_for(request.scope, runtime.config)))
+        return _json(await models.list_loaded(runtime, names_for(request.scope, runtime.config)))
 
     @routes.post("/show")
     async def show(request: Request) -> Response:

@@ -6,11 +6,12 @@ from itertools import count
 from typing import Any, Literal
 
 from engines.messages import Finish
+from engines.offload import offload
 from gateway.api.blocks import Block, BlockReply, Kind
 from gateway.api.chat.reply import token_logprobs
 from gateway.api.conversation import Conversation
 from gateway.api.errors import STATUS, in_openai_shape
-from gateway.api.reply import event
+from gateway.api.reply import event, is_large_after
 from gateway.api.responses import output as out
 from gateway.api.responses.stored import item_id
 from gateway.api.responses.tools import CUSTOM_ARGUMENT, SEARCH, FlatTools
@@ -58,9 +59,13 @@ class ResponseReply(BlockReply):
             + self._event("response.failed", response=self._response)
         )
 
-    def abandon(self) -> None:
+    async def abandon(self) -> None:
         """The client has gone. It may still refer to the items that it was sent."""
-        if self.variant and self._response.status == "in_progress":
+        if not self.variant or self._response.status != "in_progress":
+            return
+        if is_large_after(len(self._open.logprobs) if self._open else 0):
+            await offload(self._end, "cancelled")
+        else:
             self._end("cancelled")
 
     def _start(self, block: Block) -> bytes:

@@ -126,7 +126,7 @@ def respond(runtime: Runtime, raw: RawRequest, responder: Responder) -> Awaitabl
             await send_reply(runtime, translation, reply, responder)
         finally:
             if translation.stream:
-                reply.abandon()
+                await reply.abandon()
 
     return answer()
 

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from engines.messages import Delta, Finish, ToolCallDelta, Usage
+from engines.offload import LARGE_BYTES
 from gateway.config.schema import Limits
 from gateway.errors import Code, GatewayError
 from tests.support.scripted_app import HELLO, ROUTE, events, refused_field
@@ -103,7 +104,8 @@ async def test_the_items_of_a_failed_stream_can_be_referred_to(api):
     assert api.runtime.body["messages"][1] == {"role": "assistant", "content": "Hi th"}
 
 
-async def test_a_stream_that_its_client_left_is_kept_as_far_as_it_went(api, monkeypatch):
+@pytest.mark.parametrize("words", [1, LARGE_BYTES])
+async def test_a_stream_that_its_client_left_is_kept_as_far_as_it_went(api, monkeypatch, words):
     monkeypatch.setattr("secrets.token_hex", lambda size: "ab" * size)
 
     def script(job):
@@ -112,7 +114,7 @@ async def test_a_stream_that_its_client_left_is_kept_as_far_as_it_went(api, monk
         yield asyncio.Event()
 
     api.runtime.script = script
-    request = asyncio.create_task(respond(api, stream=True))
+    request = asyncio.create_task(respond(api, "Hi " * words, stream=True))
     await asyncio.wait([request])
     response = await api.openai.responses.retrieve("resp_" + "ab" * 12)
     assert (response.status, response.output_text) == ("cancelled", "Hi th")
