@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import quote
 
 import httpx
 import msgspec
+from cyclopts import Parameter
 from rich.console import Console
 
 from engines.installs.commands import started
@@ -30,17 +32,18 @@ from gateway.config.load import weights_source
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError, suggest
 from gateway.library.pull import hub_reference, prepare
-from gateway.library.scan import scan
+from gateway.library.scan import Library, scan
 from gateway.runtime.status import PullState, PullStatus, Status
 
 _POLL_SECONDS = 0.25
 _KEPT_LINES = 10
+_OPTION = re.compile(r"--[a-z][\w-]*(=\S*)?")  # A prompt may begin with hyphens in other ways.
 
 
 def run(
     model: str,
     /,
-    *prompt: str,
+    *prompt: Annotated[str, Parameter(allow_leading_hyphen=True)],
     system: str | None = None,
     models_dir: ModelDirs = None,
     url: Url = USUAL_URL,
@@ -63,6 +66,8 @@ def run(
     key
         The server's API key, if it has keys.
     """
+    if option := next(filter(_OPTION.fullmatch, prompt), None):
+        raise ConfigError(f"`run` has no option {option}. `gearshift run --help` lists them.")
     piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
     question = "\n\n".join(filter(str.strip, [" ".join(prompt), piped]))
     if not question and not sys.stdin.isatty():
@@ -110,14 +115,15 @@ def _on_server(client: httpx.Client, model: str, models_dir: ModelDirs) -> str |
     return _pull_on_server(client, hub_reference(model))
 
 
-def _library(models_dir: ModelDirs) -> Config:
-    config = config_to_serve((), None, None, models_dir)
-    return scan(config).added_to(config)
+def _library(models_dir: ModelDirs) -> Library:
+    return scan(config_to_serve((), None, None, models_dir))
 
 
-def _in_library(model: str, library: Config) -> str | None:
+def _in_library(model: str, library: Library) -> str | None:
     with suppress(GatewayError):
         return model if model in library.models else meant_name(model, library.models)
+    if not is_hub_reference(model) and (cause := library.why_left_out(model)):
+        raise ConfigError(cause)
     return None
 
 
@@ -133,9 +139,10 @@ def _make_ready(model: str, models_dir: ModelDirs) -> tuple[str, list[str]]:
         arguments, config = ["--", model], config_to_serve([model], None, None, None)
         [name] = config.models
     else:
-        config = _library(models_dir)
-        arguments = [f"--models-dir={folder}" for folder in config.model_dirs]
-        name = _in_library(model, config) or ""
+        library = _library(models_dir)
+        config = library.added_to(Config(library=True))
+        arguments = [f"--models-dir={folder}" for folder in models_dir or ()]
+        name = _in_library(model, library) or ""
     if not name and is_hub_reference(model):
         pull_for_chat(name := hub_reference(model))
         return name, arguments

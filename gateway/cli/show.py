@@ -14,7 +14,9 @@ from gateway.cli.plan import plan_lines, print_lines
 from gateway.cli.planning import dry_run
 from gateway.cli.source import ModelDirs, config_to_serve
 from gateway.cli.tables import cell, print_parts
+from gateway.config.errors import ConfigError
 from gateway.config.schema import ModelConfig
+from gateway.errors import GatewayError
 from gateway.library.scan import LibraryModel, scan
 
 
@@ -42,7 +44,11 @@ def show(
     written = config_to_serve((), config, None, models_dir)
     library = scan(written)
     settings = library.added_to(written)
-    name = settings.names[model if model in settings.names else meant_name(model, settings.names)]
+    try:
+        spelt = model if model in settings.names else meant_name(model, settings.names)
+    except GatewayError as error:
+        raise ConfigError(library.why_left_out(model) or error.message) from None
+    name = settings.names[spelt]
     result = dry_run(settings.with_models({name: settings.models[name]}))
     [found] = listed(library, result)
     facts = _facts(found, settings.models[name], library.models.get(name))

@@ -17,7 +17,7 @@ from gateway.config.errors import ConfigError
 from gateway.config.load import load_config, parse_config, weights_source
 from gateway.config.schema import Config
 from gateway.library.layouts import usual_folders
-from gateway.library.pull import default_name, hub_reference
+from gateway.library.pull import default_name, hub_reference, looks_like_a_path
 
 ModelDirs = Annotated[list[Path] | None, Parameter(negative=(), consume_multiple=False)]
 
@@ -54,9 +54,8 @@ def advice_for_no_models(command: str, config: Config) -> Iterator[str]:
 def source_to_pull(text: str) -> str:
     """An absolute path, or a hub reference in its one spelling."""
     source = weights_source(text, Path.cwd())
-    is_path = text.startswith((".", "/", "~")) or text.lower().endswith(".gguf")
     if Path(source).is_absolute() and (
-        is_path or os.path.lexists(source.rpartition(":")[0] or source)
+        looks_like_a_path(text) or os.path.lexists(source.rpartition(":")[0] or source)
     ):
         return source
     return hub_reference(text)

@@ -37,6 +37,8 @@ class YamlDocument:
         except yaml.MarkedYAMLError as error:
             line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
             hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+            if not hint and ":\N{NO-BREAK SPACE}".encode() in content:  # pasted from a web page
+                hint = "; a colon is followed by a no-break space, so retype that"
             raise ConfigError(f"{file}{line}: not valid YAML: {error.problem}{hint}") from None
         except yaml.YAMLError:
             raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8.") from None

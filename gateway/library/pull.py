@@ -42,6 +42,11 @@ from gateway.library.removal import free_unneeded
 from gateway.library.scan import model_config
 
 _LONGEST_NAME = 200
+_FOR_A_PATH = "To add a file or folder, run `gearshift pull` on the server's machine."
+_FOR_A_NAME = (
+    "Names in Ollama's registry cannot be pulled: pull the model's GGUF from the hub, or add "
+    "Ollama's own folder with --models-dir."
+)
 
 
 @dataclass(frozen=True)
@@ -63,16 +68,21 @@ def hub_reference(text: str) -> str:
     """The one spelling of a reference, whether it came as a URL or in Ollama's form."""
     reference = Reference.parse(untagged(text.strip()))
     if reference is None:
+        advice = _FOR_A_PATH if looks_like_a_path(text) else _FOR_A_NAME
         raise GatewayError(
             Code.INVALID_REQUEST,
             f"`{text[:200]}` is not a model on the Hugging Face hub, which is written "
-            "owner/repo[@revision][:QUANT]. Names in Ollama's registry cannot be pulled: pull "
-            "the model's GGUF from the hub, or add Ollama's own folder with --models-dir.",
+            f"owner/repo[@revision][:QUANT]. {advice}",
             param="model",
         )
     quant = (reference.quant or "").upper()
     is_quant = quant and quant_of(quant) == quant  # It may be a file's name, in which case matters.
     return str(replace(reference, quant=quant) if is_quant else reference)
+
+
+def looks_like_a_path(text: str) -> bool:
+    """True if it is written as one, whether or not it exists. `owner/repo:FILE.gguf` is not."""
+    return text.startswith((".", "/", "~")) or (is_gguf_name(text) and ":" not in text)
 
 
 def default_name(source: str) -> str:

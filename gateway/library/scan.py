@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -70,6 +71,11 @@ class Library:
             each and abs(self.read_at_ns - each.changed_ns) < _CLOCK_STEP_NS
             for each in self.stamps.values()
         )
+
+    def why_left_out(self, name: str) -> str | None:
+        """The cause, if what has this name is there and cannot be served."""
+        named = re.compile(rf"[`/]{re.escape(untagged(name))}(:latest`|`|\.gguf|[ /])", re.I)
+        return next(filter(named.search, self.unreadable.values()), None)
 
     def added_to(self, config: Config) -> Config:
         models = {name: model.config for name, model in self.models.items()}

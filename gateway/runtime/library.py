@@ -7,6 +7,7 @@ from contextvars import copy_context
 from pathlib import Path
 from time import monotonic
 
+from engines.weights import is_hub_reference
 from gateway.config.schema import Config
 from gateway.errors import Code, GatewayError
 from gateway.library import pull as pulling
@@ -108,6 +109,9 @@ class LiveLibrary:
         """
         known = self.models.get(weights[0]) if len(weights) == 1 and not name else None
         updating = known is not None and known.origin is ModelOrigin.PULLED
+        if known and not updating and not is_hub_reference(known.name):
+            message = f"`{known.name}` is served already, from a folder that Gearshift only reads."
+            raise GatewayError(Code.INVALID_REQUEST, f"{message} Use it as it is.", param="model")
         sources = [] if updating else [pulling.hub_reference(text) for text in weights]
         if not name and len(weights) != 1:
             message = "Several forms of one model need a `name`."

@@ -141,3 +141,9 @@ def test_what_is_no_configuration_says_why(load, content, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"Cannot read .*absent\.yaml: No such file"):
         load_config(tmp_path / "absent.yaml")
+
+
+def test_a_no_break_space_is_named(tmp_path):
+    (file := tmp_path / "c.yaml").write_bytes("models:\n  a:\xa0x\n  b: y\n".encode())
+    with pytest.raises(ConfigError, match="no-break space"):
+        load_config(file)

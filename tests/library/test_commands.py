@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import re
 import socket
 import subprocess
@@ -8,6 +9,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from gateway.cli import app
 from gateway.cli.chat import Chat
 from gateway.cli.list import list_models
 from gateway.cli.pull import pull
@@ -202,6 +204,26 @@ def test_ollamas_commands_in_a_chat_are_not_sent_to_the_model(monkeypatch, capsy
     Chat(None, "m", None).converse()
 
     assert asked == ["/settle this"] and capsys.readouterr().err.count("/clear forgets") == 2
+
+
+def test_a_prompt_may_begin_with_hyphens_but_an_unknown_option_is_refused():
+    _, bound, _ = app.parse_args(["run", "m", "--- a/file.py", "- this?", "--system", "Be brief."])
+    assert (bound.args[1:], bound.kwargs) == (("--- a/file.py", "- this?"), {"system": "Be brief."})
+    with pytest.raises(ConfigError, match="no option --verbose"):
+        run("m", "Hi", "--verbose")
+
+
+def test_running_a_damaged_model_gives_the_cause(tmp_path, no_server, monkeypatch):
+    os.truncate(tiny(tmp_path / "models" / "half.gguf"), 3000)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hi")))
+    options = {"models_dir": [tmp_path / "models"], "url": os.environ["GEARSHIFT_URL"]}
+
+    with pytest.raises(ConfigError, match="cut off"):
+        run("Half", **options)
+    with pytest.raises(ConfigError, match="There is no model"):
+        run("hal", "Hi", **options)
+    with pytest.raises(ConfigError, match="cut off"):
+        show("half", models_dir=options["models_dir"])
 
 
 def test_a_closed_pipe_ends_a_command_quietly():

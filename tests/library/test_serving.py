@@ -130,3 +130,11 @@ async def test_a_removal_spares_what_the_servers_configuration_names(hub):
 
         assert "a running server" in removal.kept[0] and locate(Q4).paths[0].exists()
         assert list(runtime.config.models) == ["own"]
+
+
+async def test_a_pull_of_a_path_or_of_a_folders_model_says_what_to_do(tmp_path):
+    file = tiny(tmp_path / "models" / "mine.gguf")
+    async with serving(parse_config({"model_dirs": str(file.parent)})) as (runtime, _):
+        for weights, advice in {str(file): "server's machine", "mine": "served already"}.items():
+            with pytest.raises(GatewayError, match=advice):
+                runtime.library.pull([weights])

@@ -195,7 +195,7 @@ class Conversion:
             for each in reversed(inner):
                 value = {each: value}
             if problem := self._problem(name, model | {"defaults": {key: value}}, ".defaults."):
-                self._note(name, f"the parameter {problem}")
+                self._note(name, f"the parameter {problem}, so it is no default")
             else:
                 kept = merged(kept, {key: value}) if inner else kept | {key: value}
         return kept

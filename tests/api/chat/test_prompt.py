@@ -1,8 +1,11 @@
 """No URL here is ever opened: the runtime is scripted."""
 
+import msgspec
 import pytest
 
 from engines.spec import Feature
+from gateway.api.chat.parts import Message
+from gateway.api.chat.prompt import ChatPrompt
 from tests.support.scripted_app import refused_field
 
 
@@ -122,3 +125,13 @@ async def test_a_url_beside_a_good_part_never_reaches_the_engine(api, part):
     path, fields = chat(part)
     await api.post(path, **fields)
     assert WEB not in str(api.runtime.body)
+
+
+@pytest.mark.parametrize("opening", [[], ["system"]], ids=["alone", "after the system prompt"])
+def test_a_models_examples_come_before_the_chat(opening):
+    prompt = ChatPrompt.of([Message(role, role) for role in [*opening, "user"]])
+
+    longer = prompt.with_examples([Message("user", "2+2"), Message("assistant", "4")])
+
+    texts = [message["content"] for message in msgspec.json.decode(longer.json)]
+    assert texts == [*opening, "2+2", "4", "user"] and longer.tokens > prompt.tokens
