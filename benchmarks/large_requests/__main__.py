@@ -39,6 +39,9 @@ REQUESTS = bodies.EMBEDDING_BATCHES | bodies.AT_THE_LIMIT | bodies.LONG_REPLIES
 READINGS = {
     f"a scrape of {MODELS} models": "/metrics",
     f"opening the console on {MODELS} models": "/admin/updates",
+    f"listing {MODELS} models": "/v1/models",
+    f"listing {MODELS} models for Ollama": "/api/tags",
+    "opening the API reference": "/openapi.json",
 }
 MIB = 2**20
 
@@ -87,6 +90,8 @@ def send(url, name):
     with httpx.stream(method, url + path, **options) as reply:
         for piece in reply.iter_raw():
             last = piece
+            if "abandoned" in name:
+                break
     failed = not reply.is_success or b'"error":{' in last
     return time.monotonic() - began, f", FAILED: {last[-300:]}" if failed else ""
 

@@ -6,7 +6,7 @@ import random
 
 from PIL import Image
 
-from benchmarks.large_requests.sink import CONTROL_TOKEN
+from benchmarks.large_requests.sink import CONTROL_TOKEN, SEARCH_FIRST
 from gateway.api.chat.prompt import MAX_MESSAGES
 from gateway.api.chat.request import MAX_TOOLS
 from gateway.api.embeddings import MAX_INPUTS
@@ -51,6 +51,11 @@ def functions(key="parameters"):
 
 def tools(functions):
     return [{"type": "function", "function": each} for each in functions]
+
+
+def deferred_tools():
+    deferred = {"type": "function", "defer_loading": True, "description": text(2**14)}
+    return [{"type": "tool_search"}, *(deferred | each for each in functions())]
 
 
 def image(size):
@@ -141,6 +146,10 @@ AT_THE_LIMIT = {
     "responses: parts": lambda: response(said(parts("input_text"))),
     "responses: instructions, streamed": lambda: response(instructions=text(), stream=True),
     "responses: tools": lambda: response(tools=[{"type": "function"} | f for f in functions()]),
+    "responses: items, abandoned": lambda: response(turns(), max_output_tokens=8192, stream=True),
+    "responses: a search for tools": lambda: response(
+        SEARCH_FIRST, tools=deferred_tools(), max_output_tokens=9, stream=True
+    ),
     "messages: one text": lambda: message(text()),
     "messages: messages": lambda: message(messages=turns()),
     "messages: parts": lambda: message(parts()),

@@ -16,9 +16,12 @@ from msgspec.json import encode
 DIMENSIONS = 4096
 STEP_TOKENS, STEP_SECONDS = 8, 0.008  # for each answer, which is faster than any engine writes
 CONTROL_TOKEN = "<|im_end|>"
+SEARCH_FIRST = "Search first."
+"""As a chat's only message, it is answered with a search for tools, and then some text."""
 
 _random = random.Random(0)
 _VECTOR = Raw(encode([_random.gauss(0, 0.016) for _ in range(DIMENSIONS)]))
+_SEARCH = {"id": "a", "function": {"name": "tool_search", "arguments": '{"query": "field"}'}}
 _SCORED = {"token": " word", "logprob": -1.2345678, "bytes": list(b" word")}
 
 
@@ -50,6 +53,10 @@ async def generate(request):
     token = b"data: %b\n\n" % encode({"choices": [choice]})
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
+    if bytes(body.messages).endswith(b'"%b"}]' % SEARCH_FIRST.encode()):
+        await response.write(
+            b"data: %b\n\n" % encode({"choices": [{"delta": {"tool_calls": [_SEARCH]}}]})
+        )
     for left in range(body.max_tokens, 0, -STEP_TOKENS):
         await response.write(token * min(left, STEP_TOKENS))
         await asyncio.sleep(STEP_SECONDS)
@@ -93,7 +100,8 @@ def main():
     app.router.add_post("/v1/rerank", rerank)
     app.router.add_post("/tokenize", tokenize)
     app.router.add_post("/apply-template", render)
-    web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None, print=None)
+    options = {"access_log": None, "print": None, "handler_cancellation": True}
+    web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), **options)
 
 
 if __name__ == "__main__":

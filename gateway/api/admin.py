@@ -1,7 +1,6 @@
 """The operator's routes: /admin/*. The guards say who may use them."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -11,7 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from sse_starlette import EventSourceResponse
 
-from gateway.api.validation import parse, read_json
+from gateway.api.bodies import documented_body, encode, json_response, read_body
 from gateway.runtime.runtime import Runtime
 from gateway.telemetry.feed import Feed
 from gateway.telemetry.history import History
@@ -31,14 +30,6 @@ class Target(msgspec.Struct, forbid_unknown_fields=True):
     wait: Annotated[bool, msgspec.Meta(description="If false, the reply comes at once.")] = True
 
 
-_TARGET_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": msgspec.json.schema(Target)["$defs"]["Target"]}},
-    }
-}
-
-
 def admin_router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(prefix="/admin", tags=["admin"])
     history = History()
@@ -48,12 +39,12 @@ def admin_router(runtime: Runtime) -> APIRouter:
     @routes.get("/status")
     async def status() -> Response:
         """Devices, variants, queues and speeds."""
-        return _json(await runtime.status_in_slices())
+        return _uncached(await runtime.status_in_slices())
 
     @routes.get("/updates")
     async def updates(since: Annotated[str, Query(max_length=64)] = "") -> Response:
         """What has changed, and what has happened, since an earlier reply's `cursor`."""
-        return _json(feed.since(since, await runtime.status_in_slices()))
+        return _uncached(feed.since(since, await runtime.status_in_slices()))
 
     @routes.get("/events", response_class=EventSourceResponse)
     async def events() -> Response:
@@ -64,19 +55,19 @@ def admin_router(runtime: Runtime) -> APIRouter:
     @routes.get("/plan")
     async def plan(model: str, variant: str | None = None, replica: int | None = None) -> Response:
         """What a load would start, and what it would stop to make room. Nothing is changed."""
-        return _json(await runtime.plan_load(model, variant, replica))
+        return _uncached(await runtime.plan_load(model, variant, replica))
 
-    @routes.post("/load", openapi_extra=_TARGET_BODY)
+    @routes.post("/load", openapi_extra=documented_body(Target))
     async def load(request: Request) -> Response:
         """Start a variant, or the model's best one. Gives the status once it is ready."""
-        target = await _read_target(request, runtime)
+        target = await read_body(Target, request, runtime.config.limits)
         await runtime.load(target.model, target.variant, target.replica, wait=target.wait)
         return await status()
 
-    @routes.post("/unload", openapi_extra=_TARGET_BODY)
+    @routes.post("/unload", openapi_extra=documented_body(Target))
     async def unload(request: Request) -> Response:
         """Drain and stop a replica, a variant or a model. Gives the status once it is done."""
-        target = await _read_target(request, runtime)
+        target = await read_body(Target, request, runtime.config.limits)
         await runtime.unload(target.model, target.variant, target.replica, wait=target.wait)
         return await status()
 
@@ -107,21 +98,9 @@ async def _updates(runtime: Runtime, history: History) -> AsyncIterator[bytes]:
         status = await runtime.status_in_slices()
         entries, cursor = history.since(cursor), history.cursor
         update = {"time": time.time(), "status": status, "entries": entries}
-        yield b"data: %b\n\n" % _encode(update)
+        yield b"data: %b\n\n" % encode(update)
         await asyncio.sleep(UPDATE_SECONDS)
 
 
-def _json(value: object) -> Response:
-    return Response(_encode(value), media_type="application/json", headers=_UNCACHED)
-
-
-def _encode(value: object) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # a message names a file whose name is not UTF-8
-        return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
-
-
-async def _read_target(request: Request, runtime: Runtime) -> Target:
-    fields, _ = await read_json(request.scope, request.receive, runtime.config.limits)
-    return parse(Target, fields)
+def _uncached(body: object) -> Response:
+    return json_response(body, headers=_UNCACHED)

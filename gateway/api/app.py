@@ -1,20 +1,16 @@
 """The ASGI application: every route, behind the guards."""
 
 from collections.abc import Awaitable, Mapping
-from functools import cache
-from typing import Any
 
-import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.openapi.utils import get_openapi
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engines.spec import Task
 from gateway.api.admin import admin_router
+from gateway.api.bodies import json_response
 from gateway.api.endpoint import InferenceEndpoint
 from gateway.api.errors import error_response, internal_error
 from gateway.api.guards import Guard, names_for
@@ -23,7 +19,7 @@ from gateway.api.library import library_router
 from gateway.api.metrics import metrics_router
 from gateway.api.models import find_model, list_models
 from gateway.api.ollama.routes import ollama_router
-from gateway.api.openapi import complete_document, with_examples
+from gateway.api.openapi import openapi_router
 from gateway.api.operations import OPERATIONS
 from gateway.api.pages import pages_router
 from gateway.api.paths import canonical_path
@@ -57,7 +53,7 @@ def create_app(runtime: Runtime) -> ASGIApp:
 
 
 def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> FastAPI:
-    app = FastAPI(title="Gearshift", docs_url=None, redoc_url=None, redirect_slashes=False)
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.router.routes += [Route(*route, methods=["POST"]) for route in endpoints.items()]
     for router in (
         _discovery,
@@ -69,15 +65,9 @@ def _framework(runtime: Runtime, endpoints: Mapping[str, InferenceEndpoint]) -> 
     ):
         app.include_router(router(runtime))
     app.include_router(pages_router())
+    app.include_router(openapi_router(runtime, app.routes))
     for kind in (GatewayError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _handle_error)
-
-    @cache
-    def document() -> dict[str, Any]:
-        version = runtime.status().version
-        return complete_document(get_openapi(title=app.title, version=version, routes=app.routes))
-
-    app.openapi = lambda: with_examples(document(), _example_models(runtime))  # type: ignore[method-assign]
     return app
 
 
@@ -88,7 +78,7 @@ def _discovery(runtime: Runtime) -> APIRouter:
     async def models(request: Request) -> Response:
         """Every name that a request may use, with its context length, features and state."""
         status = await runtime.status_in_slices()
-        return _json(list_models(status, names_for(request.scope, runtime.config)))
+        return json_response(list_models(status, names_for(request.scope, runtime.config)))
 
     @routes.get("/v1/models/{id:path}")
     async def model(request: Request, id: str) -> Response:
@@ -96,7 +86,7 @@ def _discovery(runtime: Runtime) -> APIRouter:
         if id not in runtime.config.names:
             await runtime.refresh_models()
         status = await runtime.status_in_slices()
-        return _json(find_model(status, id, names_for(request.scope, runtime.config)))
+        return json_response(find_model(status, id, names_for(request.scope, runtime.config)))
 
     @routes.head("/health", include_in_schema=False)
     @routes.get("/health")
@@ -113,17 +103,6 @@ def _discovery(runtime: Runtime) -> APIRouter:
         return JSONResponse({"status": "not ready"}, 503)
 
     return routes
-
-
-def _example_models(runtime: Runtime) -> dict[Task, str]:
-    """The document is open to all, so it names real models only where there are no keys."""
-    if runtime.config.server.api_keys:
-        return {}
-    return {model.task: model.name for model in reversed(runtime.status().models)}
-
-
-def _json(body: msgspec.Struct) -> Response:
-    return Response(msgspec.json.encode(body), media_type="application/json")
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

@@ -12,7 +12,7 @@ from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
-from engines.offload import TooLargeForTheLoop, if_large, large_bytes
+from engines.offload import TooLargeForTheLoop, if_large
 from engines.spec import Feature, Task
 from gateway.api import headers
 from gateway.api.errors import error_response, for_client, record_refusal
@@ -52,6 +52,8 @@ class ModelRequest(TruncationFields, kw_only=True):
 
     passes_on: ClassVar[bool] = False
     """True if the fields that it does not declare go to the engine."""
+    refers_to_stored: ClassVar[bool] = False
+    """True if it can bring in stored items, so that a small body may hold much memory."""
     any_task: ClassVar[bool] = False
     feature: ClassVar[Feature | None] = None
     """What a model must have to be taken for a request that names none."""
@@ -234,6 +236,10 @@ class InferenceEndpoint:
     def _kind(self) -> type[ModelRequest]:
         return self.request if issubclass(self.request, ModelRequest) else ModelRequest
 
+    @cached_property
+    def _unmeasured_bytes(self) -> int:
+        return 0 if self._kind.refers_to_stored else MEASURED_BYTES
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         model, reply = "", None
         try:
@@ -242,7 +248,10 @@ class InferenceEndpoint:
                 with Arriving(size_bytes):
                     raw = await self._read(scope, body, size_bytes, responder)
                     model = raw.model.name
-                    reply = await self._translate(raw, responder)
+                    if size_bytes <= self._unmeasured_bytes:
+                        reply = self.handle(self.runtime, raw, responder)
+                    else:
+                        reply = await self._translate(raw, responder)
                 del body, raw  # While it waits, it holds only what it was charged for.
                 await reply
         except Exception as raised:
@@ -254,10 +263,8 @@ class InferenceEndpoint:
     async def _translate(self, raw: RawRequest, responder: Responder) -> Awaitable[None]:
         """Translate it, off the event loop if it is large, and charge it for what it then holds."""
         try:
-            if raw.size_bytes <= MEASURED_BYTES and not large_bytes.get():
-                return self.handle(self.runtime, raw, responder)
             return await self._measured(raw, responder)
-        except TooLargeForTheLoop:
+        except TooLargeForTheLoop:  # It is now known to be large.
             return await self._measured(raw, responder)
 
     async def _measured(self, raw: RawRequest, responder: Responder) -> Awaitable[None]:

@@ -1,17 +1,25 @@
 """The OpenAPI document, with schemas made from the very types that validate and encode."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
+from fastapi import APIRouter, Response
+from fastapi.openapi.utils import get_openapi
+from starlette.routing import BaseRoute
 
 from engines.spec import Task
 from gateway.api import headers
+from gateway.api.bodies import json_response
 from gateway.api.errors import OllamaError, OpenAIError
 from gateway.api.models import ModelCard, ModelList
 from gateway.api.ollama.reply import JSON_LINES
 from gateway.api.ollama.routes import BODIES
 from gateway.api.operations import OPERATIONS, OllamaOperation, Operation
+from gateway.runtime.runtime import Runtime
+from gateway.runtime.tasks import in_thread
 from gateway.scheduling.types import Priority
 
 Json = dict[str, Any]
@@ -41,7 +49,29 @@ _KEYS = {
 }
 
 
-def complete_document(document: Json) -> Json:
+def openapi_router(runtime: Runtime, documented: Sequence[BaseRoute]) -> APIRouter:
+    routes = APIRouter()
+
+    def make(version: str) -> Json:
+        return _completed(get_openapi(title="Gearshift", version=version, routes=documented))
+
+    @cache
+    def making(version: str) -> asyncio.Future[Json]:
+        """It takes about 0.1 s, so it is done once, in a thread."""
+        return asyncio.ensure_future(in_thread(make, version))
+
+    @routes.get("/openapi.json", include_in_schema=False)
+    async def document() -> Response:
+        status = await runtime.status_in_slices()
+        made = await asyncio.shield(making(status.version))
+        # The document is open to all, so it names real models only where there are no keys.
+        models = [] if runtime.config.server.api_keys else status.models
+        return json_response(_with_examples(made, {m.task: m.name for m in reversed(models)}))
+
+    return routes
+
+
+def _completed(document: Json) -> Json:
     """Add what FastAPI cannot see to the document that it made."""
     types: list[type] = [ModelList, ModelCard, OpenAIError]
     for operation in OPERATIONS:
@@ -75,7 +105,7 @@ def complete_document(document: Json) -> Json:
     return document
 
 
-def with_examples(document: Json, models: Mapping[Task, str]) -> Json:
+def _with_examples(document: Json, models: Mapping[Task, str]) -> Json:
     """Give each route a request that works as it stands, if there is a model for it."""
     for operation in OPERATIONS:
         body = document["paths"][operation.path]["post"]["requestBody"]

@@ -1,3 +1,4 @@
+import asyncio
 import json
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -154,7 +155,9 @@ async def test_a_file_name_that_is_not_utf8_does_not_hide_the_status():
     snapshot = statuses.status(statuses.model(statuses.variant(detail="No file caf\udce9.gguf")))
     app = FastAPI()
     app.include_router(
-        admin.admin_router(SimpleNamespace(events=EventBus(), status=lambda: snapshot))
+        admin.admin_router(
+            SimpleNamespace(events=EventBus(), status_in_slices=lambda: asyncio.sleep(0, snapshot))
+        )
     )
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
         status = (await client.get("http://127.0.0.1/admin/status")).json()

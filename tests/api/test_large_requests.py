@@ -169,3 +169,10 @@ async def test_a_large_schema_is_checked_by_the_child():
     offload.large_bytes.set(len(LARGE))
     with pytest.raises(Refused, match="field_0"):
         _ = [event async for event in checked(generate, request, lambda: None)]
+
+
+async def test_a_small_request_is_charged_for_the_history_that_it_refers_to(api):
+    history = LARGE[: offload.LARGE_BYTES // 2]
+    first = (await alone(api.post("responses", input=history))).json()
+    await alone(api.post("responses", input="More", previous_response_id=first["id"]))
+    assert api.runtime.job.size_bytes > 2 * len(history)

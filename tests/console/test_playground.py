@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.console import MARKUP, button, say, set_up
-from tests.support.gateway import running_gateway, sim_events, sim_variant, words
+from tests.support.gateway import one_model, running_gateway, sim_events, sim_variant, words
 from tests.support.quirky_engine import quirky_variant
 
 pytestmark = pytest.mark.full
@@ -175,3 +175,20 @@ def test_an_image_goes_to_a_model_that_can_see(page, gateway):
     assert text["text"] == "What is it?"
     page.get_by_label("Model", exact=True).select_option("m")
     expect(button(page, "Attach an image")).to_have_count(0)
+
+
+@pytest.mark.parametrize("page", ["desktop"], indirect=True)
+def test_a_conversation_goes_on_past_the_limit_of_a_body_and_a_cut_names_the_budget(page, serve):
+    key = {"key": "admin-secret", "admin": True, "tokens": "700/day"}
+    config = one_model({"max_body": 2000}, {"api_keys": [key]}, v=sim_variant())
+    page.goto(f"{serve(config).url}/#/playground/m")
+    page.get_by_label("Admin key").fill(key["key"])
+    page.keyboard.press("Enter")
+    for letter in "ab":
+        exchange = say(page, letter * 1200)
+        expect(exchange.locator(".answer")).to_have_text(words(16))
+    expect(exchange.locator(".notice")).to_contain_text("not shown the oldest 1 exchange")
+
+    button(page, "New chat").click()
+    set_up(page, max_tokens="5000")
+    expect(say(page, "Go on").locator(".notice")).to_contain_text("used its budget")

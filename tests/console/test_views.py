@@ -70,6 +70,7 @@ def test_requests_show_their_key_and_cause_and_keys_their_use(page, team):
     expect(rows.nth(0)).to_contain_text("Insufficient quota")
     expect(rows.nth(1).locator(".output")).to_have_text(re.compile(r"^49\d$"))
     expect(rows.nth(1).locator(".outcome")).to_contain_text("only variant")
+    expect(rows.nth(1).locator(".outcome")).to_contain_text("cut short")
     expect(rows.nth(2)).to_contain_text("attn_q.weight' is missing")
     assert "private" not in page.content()
     page.get_by_role("searchbox").fill("nightly")

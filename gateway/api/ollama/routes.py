@@ -2,14 +2,14 @@
 
 from typing import Annotated, TypeVar
 
-import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
+from gateway.api.bodies import json_response, read_body
 from gateway.api.endpoint import await_if_new
 from gateway.api.guards import names_for
 from gateway.api.ollama import library, models
-from gateway.api.validation import NULL, invalid, parse, read_json
+from gateway.api.validation import invalid
 from gateway.errors import Code, GatewayError
 from gateway.runtime.runtime import Runtime
 
@@ -61,8 +61,7 @@ def ollama_router(runtime: Runtime) -> APIRouter:
     routes = APIRouter(prefix="/api", tags=["ollama"])
 
     async def read(kind: type[N], request: Request) -> N:
-        fields, _ = await read_json(request.scope, request.receive, runtime.config.limits)
-        named = parse(kind, {name: value for name, value in fields.items() if value != NULL})
+        named = await read_body(kind, request, runtime.config.limits)
         named.model = named.model or named.name
         if not named.model:
             raise invalid("model", "This field is required.")
@@ -72,19 +71,21 @@ def ollama_router(runtime: Runtime) -> APIRouter:
     @routes.get("/version")
     async def version() -> Response:
         """The release of Ollama whose API this is."""
-        return _json(Version())
+        return json_response(Version())
 
     @routes.head("/tags", include_in_schema=False)
     @routes.get("/tags")
     async def tags(request: Request) -> Response:
         """Every name that a request may use."""
         await models.until_read(runtime)
-        return _json(await models.list_tags(runtime, names_for(request.scope, runtime.config)))
+        names = names_for(request.scope, runtime.config)
+        return json_response(await models.list_tags(runtime, names))
 
     @routes.get("/ps")
     async def ps(request: Request) -> Response:
         """The models that are loaded."""
-        return _json(await models.list_loaded(runtime, names_for(request.scope, runtime.config)))
+        names = names_for(request.scope, runtime.config)
+        return json_response(await models.list_loaded(runtime, names))
 
     @routes.post("/show")
     async def show(request: Request) -> Response:
@@ -92,7 +93,7 @@ def ollama_router(runtime: Runtime) -> APIRouter:
         named = await read(NamedModel, request)
         await await_if_new(runtime, named.model)
         names = names_for(request.scope, runtime.config)
-        return _json(await models.show(runtime, named.model, names))
+        return json_response(await models.show(runtime, named.model, names))
 
     @routes.post("/pull")
     async def pull(request: Request) -> Response:
@@ -113,7 +114,3 @@ def ollama_router(runtime: Runtime) -> APIRouter:
     for path in ("/blobs/{digest}", *(f"/{name}" for name in _ABSENT)):
         routes.add_api_route(path, absent, methods=["POST", "HEAD"], include_in_schema=False)
     return routes
-
-
-def _json(body: Struct) -> Response:
-    return Response(msgspec.json.encode(body), media_type="application/json")

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
@@ -78,6 +78,8 @@ class SameInChat(ModelRequest, kw_only=True):
 
 class ResponsesRequest(SameInChat, kw_only=True):
     """`conversation` and `prompt` are refused. Other fields that are not listed are ignored."""
+
+    refers_to_stored: ClassVar[bool] = True
 
     input: str | Items = field(default_factory=list)
     instructions: str | None = None

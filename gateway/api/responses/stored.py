@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
 from engines.offload import expect, offload
+from gateway.api.bodies import json_response
 from gateway.api.chat.prompt import MAX_MESSAGES
 from gateway.api.responses.output import Response
 from gateway.api.validation import decode, invalid
@@ -109,7 +110,7 @@ def stored_router(runtime: Runtime) -> APIRouter:
         """Forget a response. Later responses of its conversation can still be continued."""
         find(request, id)
         runtime.responses.delete(request.scope["gearshift.key"], id)
-        return _json({"id": id, "object": "response.deleted", "deleted": True})
+        return json_response({"id": id, "object": "response.deleted", "deleted": True})
 
     @routes.get("/input_items")
     async def input_items(
@@ -127,7 +128,7 @@ def stored_router(runtime: Runtime) -> APIRouter:
 
 def _whole(found: StoredResponse) -> HttpResponse:
     shared, own = (decode(dict[str, Raw], fields) for fields in found.fields())
-    return _json({**own, "output": [Raw(item) for item in found.output], **shared})
+    return json_response({**own, "output": [Raw(item) for item in found.output], **shared})
 
 
 def _page(found: StoredResponse, after: str | None, limit: int, order: str) -> HttpResponse:
@@ -141,7 +142,7 @@ def _page(found: StoredResponse, after: str | None, limit: int, order: str) -> H
     page = list(map(_as_listed, ids[start : start + limit], items[start : start + limit]))
     first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
     bounds = {"first_id": first, "last_id": last, "has_more": start + limit < len(ids)}
-    return _json({"object": "list", "data": page, **bounds})
+    return json_response({"object": "list", "data": page, **bounds})
 
 
 def _as_listed(id: str, source: bytes) -> dict[str, Any]:
@@ -153,7 +154,3 @@ def _as_listed(id: str, source: bytes) -> dict[str, Any]:
         said = {"type": "input_text", "text": text}
         item["content"] = [written if item["role"] == "assistant" else said]
     return item
-
-
-def _json(body: object) -> HttpResponse:
-    return HttpResponse(msgspec.json.encode(body), media_type="application/json")

@@ -9,6 +9,8 @@ import { Refusal, events, inTurn, request } from "./gateway.js";
 const STORED_PREFIX = "gearshift-chat ";
 // Engines stop a token or two short of the context's end.
 const CONTEXT_MARGIN_TOKENS = 8;
+// A long conversation may outgrow the context, the memory for a longer one, or a request's limit.
+const TOO_LONG = ["context_length_exceeded", "insufficient_memory", "request_too_large"];
 
 const conversations = new Map();
 
@@ -130,7 +132,7 @@ class Conversation {
         answer.leftOut = lane.start = trial.start;
         return await read(response, answer, this.#model);
       } catch (error) {
-        const isFull = error.code === "context_length_exceeded" && !answer.variants.length;
+        const isFull = TOO_LONG.includes(error.code) && !answer.variants.length;
         if (!(isFull && halve(trial, turns))) throw error;
       }
     }

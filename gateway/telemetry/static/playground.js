@@ -241,7 +241,8 @@ function reply(model, answer) {
     leftOut > 0 &&
       `The context is full, so the model was not shown the oldest ${plural(leftOut, "exchange")}.`,
     replaced && `The model was shown a note or a repair in place of: ${replaced}.`,
-    CUTS[end],
+    // The gateway has a cause for a cut that a key's budget made.
+    (end === "length" && recordOf(answer)?.cause) || CUTS[end],
   ];
   const authors = variants.map((name, index) => [
     index > 0 && " then ",

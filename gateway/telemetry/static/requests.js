@@ -135,7 +135,7 @@ function row(request) {
 function outcome(request) {
   const isOk = request.outcome === "ok";
   const label = isOk ? "Answered" : sentence(request.outcome.replaceAll("_", " "));
-  const cause = hasFailed(request) && (request.cause || CAUSES[request.outcome]);
+  const cause = request.cause || CAUSES[request.outcome];
   return [
     h("span", { class: hasFailed(request) && "bad" },
       label, request.tools_dropped && ", without its tools",
