@@ -16,7 +16,8 @@ from engines.headers.comparison import other_shape
 from engines.model_info import ModelInfo
 from engines.sizing import counted, format_bytes
 from engines.weights import Weights, locate
-from engines.weights.search import Published, quantisations_of
+from engines.weights.reference import Reference
+from engines.weights.search import Published, base_of, quantisations_of
 from gateway.cli.planning import dry_run
 from gateway.cli.tables import cell, new_table, print_notes, print_parts
 from gateway.config.errors import ConfigError
@@ -25,6 +26,7 @@ from gateway.library.scan import model_config
 from gateway.memory.variant import ResolvedVariant
 
 _USUAL = "Q4_K_M"
+_UNQUANTISED = ("bfloat16", "float16", "float32")
 _READERS = 8
 
 
@@ -36,13 +38,30 @@ class Choice:
     fit: Fit
 
 
+def original_of(reference: Reference) -> str:
+    """The repository whose forms are wanted.
+
+    The hub calls a fine-tune a quantisation of its base as soon as it also holds an ONNX or a GGUF.
+    So one that has unquantised weights stands for itself.
+    """
+    with suppress(BadWeights):
+        weights = locate(str(replace(reference, quant=None)))
+        if not weights.is_gguf and read_model_info(weights).precision in _UNQUANTISED:
+            return reference.repo
+    return base_of(reference)
+
+
 def pick_forms(base: str, vram_bytes: Sequence[int] | None) -> list[str]:
     """List the choices, and return the references of those picked on standard input."""
     original = None
     with suppress(BadWeights):  # It may be gated, though its quantisations are not.
         read_model_info(weights := locate(base))
         original = weights
-    groups = quantisations_of(base)
+    try:
+        groups = quantisations_of(base)
+    except BadWeights as error:
+        advice = "A mirror may have no search: pull each form by its name, with one --name."
+        raise BadWeights(f"The search for forms of {base} failed. {advice} {error}") from error
     if original and not any(form.quant for group in groups for form in group):
         with suppress(BadWeights):  # Nobody has published a GGUF, but one can be made.
             made = f"{base}:{_USUAL}"

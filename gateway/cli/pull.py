@@ -14,8 +14,7 @@ from engines.errors import EngineError
 from engines.sizing import format_bytes
 from engines.spec import Task
 from engines.weights.reference import Reference
-from engines.weights.search import base_of
-from gateway.cli.forms import pick_forms
+from gateway.cli.forms import original_of, pick_forms
 from gateway.cli.plan import card_sizes, plan_lines, print_lines
 from gateway.cli.planning import dry_run
 from gateway.cli.progress import Bars
@@ -111,6 +110,6 @@ def _picked(
     reference = Reference.parse(weights[0])
     if len(weights) > 1 or reference is None:
         raise ConfigError("--forms takes one repository on the hub, such as Qwen/Qwen3-8B.")
-    base = base_of(reference)
+    base = original_of(reference)
     picks = pick_forms(base, vram_bytes)
     return {name or base: picks} if picks else {}

@@ -9,8 +9,10 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from engines.weights.reference import Reference
 from gateway.cli import app
 from gateway.cli.chat import Chat
+from gateway.cli.forms import original_of
 from gateway.cli.list import list_models
 from gateway.cli.pull import pull
 from gateway.cli.rm import rm
@@ -164,6 +166,12 @@ def test_forms_that_suit_the_card_are_listed_and_the_picks_are_one_model(
     monkeypatch.setattr("sys.stdin", io.StringIO("1 9"))
     with pytest.raises(ConfigError, match="`9` is not a number from 1 to 5"):
         pull("acme/tiny", forms=True, vram=["24GiB"])
+
+
+def test_a_fine_tune_is_not_taken_for_a_quantisation_of_its_base(published, hub):
+    hub.tags["acme/tiny"] = ["onnx", "base_model:quantized:acme/untuned"]
+    for named in ("acme/tiny", "acme/tiny:Q4_K_M", "cy/tiny-AWQ", "di/tiny-exl2", REPO):
+        assert original_of(Reference.parse(named)) == "acme/tiny"
 
 
 def gearshift(*arguments, stdin=""):
