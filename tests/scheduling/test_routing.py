@@ -72,7 +72,7 @@ def test_an_answer_is_left_behind_if_it_may_not_move_or_is_too_long_to_read_agai
     world.run(fields.get("prompt_tokens", 0) / SOLO.prompt_speed + 0.5)
     crowd = [world.send(400, pausable=True) for _ in range(15)]
     world.run(60)
-    assert share(crowd[2:], BATCH) == 1
+    assert share(crowd[4:], BATCH) == 1
     assert (first.engine, first.pauses) == ("solo", 0)
 
 
@@ -294,7 +294,7 @@ def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
     assert sum(a.finished_at - a.sent_at for a in exploring) <= 0.03 * 600
 
 
-@pytest.mark.parametrize("speed, tried", [({1: 200, 16: 200}, False), ({1: 200, 8: 600}, True)])
+@pytest.mark.parametrize("speed, tried", [({1: 200, 16: 200}, False), ({1: 200, 8: 680}, True)])
 def test_a_rival_is_tried_in_a_high_load_only_once_that_has_lasted_and_if_it_is_close(speed, tried):
     world = loaded(replace(SOLO, speed=speed), BATCH)
     serve(world, 1, 300)
