@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from engines.errors import Refused, Unavailable
 from engines.fit import Budget, Device, Fit, NoFit
@@ -26,8 +26,10 @@ from engines.messages import (
 )
 from engines.model_info import Format, ModelInfo
 from engines.progress import Progress
-from engines.saved_prompts import SavedPrompts
 from engines.spec import Feature, Spec, Task
+
+if TYPE_CHECKING:  # The worker imports this module, and has no use for the cache folder.
+    from engines.saved_prompts import SavedPrompts
 
 _HELLO = Generation("chat", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
 
@@ -77,7 +79,7 @@ class Launch:
     timeout_seconds: float = 600.0
     withheld: frozenset[str] = frozenset()
     """Environment variables of the gateway that hold its secrets."""
-    saved_prompts: SavedPrompts | None = None
+    saved_prompts: "SavedPrompts | None" = None
     """Where its prompt cache may wait between runs. An engine that can restores it as it starts."""
 
 

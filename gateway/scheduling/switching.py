@@ -33,16 +33,19 @@ STOP_SECONDS = 1.5
 
 # A smaller gain could be an error of prediction, and would never repay a start.
 MIN_GAIN = 0.05
-# Going back to an engine that starts slowly is dear. So a rival that starts sooner must win even
+# Going back to an engine that starts slowly is dear. So a rival that starts much sooner must win
 # with this much more traffic, and if it batches this many standard deviations worse than predicted.
+MUCH_SOONER = 2.0
 HEADROOM = 1.4
 CAUTION_STDDEVS = 0.5
 # Requests come in spells. Unless none has come for half as long as a swap takes, expect this many.
 SPELL_REQUESTS = 2
 # The first requests are judged by their prompts only this soon, while little of them has been read.
 FIRST_SECONDS = 3.0
+# Below this share of the load that caused a regret, the crowd has gone and a switch is too late.
+GONE_SHARE = 0.5
 # The range of `Regret.patience`, from the simulator's mixed day.
-MIN_PATIENCE, MAX_PATIENCE = 0.25, 8.0
+MIN_PATIENCE, MAX_PATIENCE = 0.25, 16.0
 
 
 Rivals: TypeAlias = dict[ReplicaState, Fit]
@@ -58,6 +61,8 @@ class Regret:
     """The whole latency of the requests since then."""
     load: float = 1.0
     """How many were in flight, on average."""
+    latest_ratio: float = 1.0
+    """Its time for the latest requests, over the time that they took."""
     patience: float = 1.0
     """The share of a switch's cost to wait for. It falls while switches to this variant pay."""
 
@@ -65,7 +70,7 @@ class Regret:
         """Between these times, requests took `spent` seconds that would have taken `otherwise`."""
         if not self.request_seconds:
             self.since, self.spent_seconds = first_at, 0.0
-        lost = spent - otherwise
+        lost, self.latest_ratio = spent - otherwise, otherwise / spent
         lost -= MIN_GAIN * spent if lost < MIN_GAIN * spent else 0.0
         self.request_seconds = max(0.0, self.request_seconds + lost)
         self.spent_seconds += spent
@@ -99,7 +104,7 @@ class SwitchOutcome:
     def judge(self, following: "SwitchOutcome", name: str) -> None:
         """If `name` is what it replaced, then having to switch back is part of its cost."""
         lost = self.answers_lost + (following.answers_lost if name == self.replaced else 0.0)
-        patience = self.regret.patience * (0.5 if self.answers_gained > lost else 2.0)
+        patience = self.regret.patience * (0.5 if self.answers_gained > lost else 4.0)
         self.regret.patience = min(MAX_PATIENCE, max(MIN_PATIENCE, patience))
 
 
@@ -149,7 +154,7 @@ class Switcher:
             return min(seconds(gear.alone(traffic.denser(headroom))) for gear in gears)
 
         for rival, fit in rivals.items():
-            hard_to_undo = group.replicas[0].restart_seconds > rival.startup_seconds
+            hard_to_undo = group.replicas[0].restart_seconds > MUCH_SOONER * rival.startup_seconds
             headroom, stddevs = (HEADROOM, CAUTION_STDDEVS) if hard_to_undo else (1.0, 0.0)
             speeds = Speeds(rival.forecast_with(fit, typical), partial(_caution, rival, stddevs))
             otherwise = seconds(best_limit(traffic.denser(headroom), speeds)[1])
@@ -159,8 +164,10 @@ class Switcher:
 
     def _switch_if_due(self, current: ReplicaState, rivals: Rivals, load: int, now: float) -> None:
         """Only the best that can be had: a lesser rival must not get in by starting sooner."""
-        for rival in sorted(rivals, key=lambda r: -self._regrets[r.name].request_seconds):
+        for rival in sorted(rivals, key=lambda r: self._regrets[r.name].latest_ratio):
             if (regret := self._regrets[rival.name]).gain < MIN_GAIN:
+                return
+            if load + 1 < GONE_SHARE * regret.load:
                 return
             text = f"{1 / (1 - regret.gain):.1f} times as fast as {current.name} for this traffic"
             start = _start_request(max(load, round(regret.load)), text, now)
@@ -194,7 +201,8 @@ class Switcher:
         rival.request_start(start)
         if not rival.prepared:
             return
-        answers_lost = cost / rival.forecast.delay(start.load)
+        waited = self._regrets[rival.name].request_seconds
+        answers_lost = (cost + waited) / rival.forecast.delay(start.load)
         outcome = SwitchOutcome(self._regrets[rival.name], replaced, answers_lost)
         if self._last_switch:
             self._last_switch.judge(outcome, rival.name)

@@ -68,11 +68,12 @@ def test_a_burst_ends_up_on_the_batching_engine_whole():
 )
 def test_an_answer_is_left_behind_if_it_may_not_move_or_is_too_long_to_read_again(fields):
     world = loaded(SOLO, BATCH)
+    serve(world, 1, 5)
     first = world.send(400, **{"pausable": True, "max_tokens": 400} | fields)
     world.run(fields.get("prompt_tokens", 0) / SOLO.prompt_speed + 0.5)
     crowd = [world.send(400, pausable=True) for _ in range(15)]
     world.run(60)
-    assert share(crowd[4:], BATCH) == 1
+    assert share(crowd[2:], BATCH) == 1
     assert (first.engine, first.pauses) == ("solo", 0)
 
 
@@ -298,7 +299,7 @@ def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
 def test_a_rival_is_tried_in_a_high_load_only_once_that_has_lasted_and_if_it_is_close(speed, tried):
     world = loaded(replace(SOLO, speed=speed), BATCH)
     serve(world, 1, 300)
-    assert share(serve(world, 8, 30)[8:-8], BATCH) > 0.95
+    assert share(serve(world, 8, 30)[24:-8], BATCH) == 1
     assert (share(serve(world, 8, 600)[8:-8], SOLO) > 0) == tried
 
 
