@@ -9,6 +9,6 @@ scrape_configs:
   - job_name: gearshift
     static_configs:
       - targets: [gateway:8000]
-    # Any of server.api_keys will do. Remove this if the server has none, or sets open_metrics.
+    # Any key without `models` will do. Remove this if the server has no keys, or sets open_metrics.
     authorization:
       credentials_file: /run/secrets/gearshift_metrics_key

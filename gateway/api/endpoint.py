@@ -125,7 +125,7 @@ class RawRequest(Struct, frozen=True, kw_only=True):
             size_bytes=size_bytes,
             client=client,
             key=scope.get("gearshift.key", ""),
-            pin=unquote(sent.get(headers.VARIANT, b"")) or None,
+            pin=unquote(pin) if (pin := sent.get(headers.VARIANT)) else None,
             conversation=sent.get(headers.CONVERSATION),
             side_task=side_task,
             priority=_priority(

@@ -84,8 +84,12 @@ class ModelEntry:
 
         return max(self.usable or self.replicas, key=rank)
 
-    def known_as(self, name: str) -> Model:
-        """The model under its own name, an alias, or the name of a preset or an adapter."""
+    @cached_property
+    def by_name(self) -> Mapping[str, Model]:
+        """The model under its own name, and those of its aliases, presets and adapters."""
+        return {name: self._known_as(name) for name in (self.name, *self.config.other_names)}
+
+    def _known_as(self, name: str) -> Model:
         preset = self.config.presets.get(name)
         adapter = name if name in self.config.adapters else None
         return Model(
@@ -170,7 +174,7 @@ class ModelRegistry:
             raise GatewayError(Code.MODEL_NOT_FOUND, message, param="model")
         if owner not in self.entries:
             await asyncio.shield(self._opening[owner])
-        return self.entries[owner].known_as(name)
+        return self.entries[owner].by_name[name]
 
     async def change_models(self, models: Mapping[str, ModelConfig], gone: Collection[str]) -> None:
         """Add or replace some models and drop others, and leave the rest as they are."""
