@@ -94,9 +94,9 @@ class Traffic:
 
     def arrival_rate(self, now: float) -> float:
         """Requests a second that would come even if none were being answered."""
-        if len(self.unprompted) < 2:
+        if not self.unprompted:
             return 0.0
-        return (len(self.unprompted) - 1) / max(now - self.unprompted[0][0], REACTION_SECONDS)
+        return len(self.unprompted) / max(now - self.unprompted[0][0], REACTION_SECONDS)
 
     def cache_seconds(self, speeds: "Speeds", now: float) -> float:
         """How long it takes, at these speeds, to read the live conversations' prompts again."""

@@ -35,7 +35,6 @@ STOP_SECONDS = 1.5
 MIN_GAIN = 0.05
 # Going back to an engine that starts slowly is dear. So a rival that starts much sooner must win
 # with this much more traffic, and if it batches this many standard deviations worse than predicted.
-MUCH_SOONER = 2.0
 HEADROOM = 1.4
 CAUTION_STDDEVS = 0.5
 # Requests come in spells. Unless none has come for half as long as a swap takes, expect this many.
@@ -61,8 +60,7 @@ class Regret:
     """The whole latency of the requests since then."""
     load: float = 1.0
     """How many were in flight, on average."""
-    latest_ratio: float = 1.0
-    """Its time for the latest requests, over the time that they took."""
+    growing: bool = False
     patience: float = 1.0
     """The share of a switch's cost to wait for. It falls while switches to this variant pay."""
 
@@ -70,7 +68,7 @@ class Regret:
         """Between these times, requests took `spent` seconds that would have taken `otherwise`."""
         if not self.request_seconds:
             self.since, self.spent_seconds = first_at, 0.0
-        lost, self.latest_ratio = spent - otherwise, otherwise / spent
+        lost, self.growing = spent - otherwise, otherwise < spent
         lost -= MIN_GAIN * spent if lost < MIN_GAIN * spent else 0.0
         self.request_seconds = max(0.0, self.request_seconds + lost)
         self.spent_seconds += spent
@@ -154,20 +152,22 @@ class Switcher:
             return min(seconds(gear.alone(traffic.denser(headroom))) for gear in gears)
 
         for rival, fit in rivals.items():
-            hard_to_undo = group.replicas[0].restart_seconds > MUCH_SOONER * rival.startup_seconds
+            hard_to_undo = _starts_much_sooner(rival, group.replicas[0])
             headroom, stddevs = (HEADROOM, CAUTION_STDDEVS) if hard_to_undo else (1.0, 0.0)
             speeds = Speeds(rival.forecast_with(fit, typical), partial(_caution, rival, stddevs))
-            otherwise = seconds(best_limit(traffic.denser(headroom), speeds)[1])
-            self._regrets[rival.name].add(spent(headroom), otherwise, first_at, traffic.ended_at)
+            ratio = seconds(best_limit(traffic.denser(headroom), speeds)[1]) / spent(headroom)
+            actual, otherwise = spent(1.0), spent(1.0) * ratio
+            self._regrets[rival.name].add(actual, otherwise, first_at, traffic.ended_at)
             if self._last_switch and self._last_switch.replaced == rival.name:
-                self._last_switch.add(spent(headroom), otherwise, len(new))
+                self._last_switch.add(actual, otherwise, len(new))
 
     def _switch_if_due(self, current: ReplicaState, rivals: Rivals, load: int, now: float) -> None:
         """Only the best that can be had: a lesser rival must not get in by starting sooner."""
-        for rival in sorted(rivals, key=lambda r: self._regrets[r.name].latest_ratio):
+        for rival in sorted(rivals, key=lambda r: -self._regrets[r.name].request_seconds):
             if (regret := self._regrets[rival.name]).gain < MIN_GAIN:
                 return
-            if load + 1 < GONE_SHARE * regret.load:
+            gone = load + 1 < GONE_SHARE * regret.load and not _starts_much_sooner(rival, current)
+            if gone or not regret.growing:
                 return
             text = f"{1 / (1 - regret.gain):.1f} times as fast as {current.name} for this traffic"
             start = _start_request(max(load, round(regret.load)), text, now)
@@ -243,13 +243,14 @@ class Switcher:
         model, demand = self._model, self._model.demand
         traffic, cost = model.gearbox.group_of[current].traffic, rival.startup_seconds
         if current is rival or current in plan.victims:
-            # Everyone waits for a swap, and so do those who come during it. The load that caused
-            # the regret counts too, or the tail of a burst would make a swap look cheap.
+            # Everyone waits for a swap, and so do those who come during it.
             outage = drain_seconds(model, current, now) / 2 + STOP_SECONDS + rival.startup_seconds
             lull = not demand.in_flight and now - demand.quiet_since >= outage / 2
-            present = 0 if lull else demand.in_flight + SPELL_REQUESTS
-            coming = traffic.arrival_rate(now) * outage
-            cost = outage * (max(present, self._regrets[rival.name].load) + coming / 2)
+            waiting = 0.0 if lull else demand.in_flight + SPELL_REQUESTS
+            if not _starts_much_sooner(rival, current):
+                # Or the quiet after one burst would make a long swap look cheap.
+                waiting = max(waiting, self._regrets[rival.name].load)
+            cost = outage * (waiting + traffic.arrival_rate(now) * outage / 2)
         if not (current is rival and rival.spec.saves_prompts):
             cost += traffic.cache_seconds(Speeds(rival.forecast), now)
         for victim in plan.victims:
@@ -293,6 +294,10 @@ def first_to_preload(replicas: Sequence[ReplicaState], room: Mapping[str, int]) 
         {name: free - fit.footprint.get(name, 0) for name, free in room.items()}
     )
     return lone if isinstance(beside, Fit) and not beside.spilled_bytes else rival
+
+
+def _starts_much_sooner(rival: ReplicaState, current: ReplicaState) -> bool:
+    return 2 * rival.startup_seconds < current.restart_seconds
 
 
 def _start_request(load: int, text: str, now: float) -> StartRequest:

@@ -295,12 +295,12 @@ def test_a_wrong_prior_is_found_out_within_the_budget_for_exploring():
     assert sum(a.finished_at - a.sent_at for a in exploring) <= 0.03 * 600
 
 
-@pytest.mark.parametrize("speed, tried", [({1: 200, 16: 200}, False), ({1: 200, 8: 680}, True)])
-def test_a_rival_is_tried_in_a_high_load_only_once_that_has_lasted_and_if_it_is_close(speed, tried):
+@pytest.mark.parametrize("speed, tried", [({1: 200, 16: 200}, False), ({1: 200, 8: 720}, True)])
+def test_a_rival_is_tried_now_and_then_in_a_high_load_if_it_is_close(speed, tried):
     world = loaded(replace(SOLO, speed=speed), BATCH)
-    serve(world, 1, 300)
-    assert share(serve(world, 8, 30)[24:-8], BATCH) == 1
-    assert (share(serve(world, 8, 600)[8:-8], SOLO) > 0) == tried
+    serve(world, 8, 60)
+    on_rival = share(serve(world, 8, 600)[24:-8], SOLO)
+    assert on_rival < 0.25 and (on_rival > 0) == tried
 
 
 # Measured with SmolLM2-135M on one thread, where the priors are an RTX 4090's.
