@@ -24,7 +24,7 @@ CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=gears.REPORT_SEEDS[0], help="the first seed")
-    parser.add_argument("--count", type=int, default=100, help="how many seeds")
+    parser.add_argument("--count", type=int, default=20, help="how many seeds")
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     options = parser.parse_args()
     seeds, targets = range(options.first, options.first + options.count), Targets()

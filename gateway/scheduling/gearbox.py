@@ -19,7 +19,8 @@ from gateway.scheduling.types import Reason, Role, Shift, State, Why
 # A replay covers this many requests, or this many rounds at a high load, up to a bound on its cost.
 WINDOW, WINDOW_ROUNDS, MAX_WINDOW = 400, 4, 640
 # It is repeated once this share of them or of their time is new, and takes under 1% of a core.
-NEW_SHARE = 0.08
+# A model with one replica has only its batch limit to choose, and the second share will do.
+NEW_SHARE, LONE_REPLICA_SHARE = 0.08, 0.3
 RECORDS_PER_SECOND = 50
 # The replay has this much more traffic. An engine that only just keeps up is a risk.
 HEADROOM = 1.1
@@ -114,13 +115,14 @@ class DeviceGroup:
         self.reason = EXPLORE if self._exploring else usual
         return wanted
 
-    def begin_planning(self, now: float) -> bool:
+    def begin_planning(self, now: float, *, has_rivals: bool) -> bool:
         """Begin to choose the batch limits and the policy again, if due. True while it is."""
         if self._planning is None:
             count = min(len(self._records), max(WINDOW, WINDOW_ROUNDS * self._peak_load))
+            share = NEW_SHARE if has_rivals else LONE_REPLICA_SHARE
             # A new leader may owe its place to optimism, so it is checked again soon.
-            due = self._new_records > min(NEW_SHARE * count, self._led_for / 2)
-            due |= self._new_seconds > NEW_SHARE * self.traffic.seconds
+            due = self._new_records > min(share * count, self._led_for / 2)
+            due |= self._new_seconds > share * self.traffic.seconds
             if due and now - self._replayed_at >= count / RECORDS_PER_SECOND:
                 self._new_records = self._peak_load = 0
                 self._new_seconds, self._replayed_at = 0.0, now

@@ -192,7 +192,18 @@ class ModelState:
         switched = replica.last_start and replica.last_start.trigger is Trigger.SWITCH
         arrived_at = ticket.arrived_at if switched else max(ticket.arrived_at, replica.ready_at)
         movable = request.pausable and not (request.seeded or request.begins_again)
-        record = Record(arrived_at, now, prompt, cached, output, request.conversation, movable)
+        plain = not request.resumed and ticket.arrived_at >= replica.ready_at
+        plain &= replica.occupancy.limit == math.inf
+        record = Record(
+            arrived_at,
+            now,
+            prompt,
+            cached,
+            output,
+            request.conversation,
+            movable,
+            replica.name if plain else None,
+        )
         group.record(record, self.demand.in_flight)
 
     def yield_turns(self, request: Request) -> int:
@@ -259,8 +270,9 @@ class ModelState:
         self.refresh()
         groups = self.gearbox.groups
         # One group at a time, so that a tick stays short however many replicas there are.
-        planner = next((group for group in groups if group.begin_planning(now)), None)
-        if planner and planner.plan() and len(groups) == 1:
+        has_rivals = len(self.replicas) > 1
+        planner = next((g for g in groups if g.begin_planning(now, has_rivals=has_rivals)), None)
+        if planner and planner.plan() and has_rivals and len(groups) == 1:
             self.savings.add(planner.traffic, self.replicas)
         if planner or any(group.is_settling for group in groups):
             self._rank()

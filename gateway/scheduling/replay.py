@@ -47,6 +47,8 @@ class Record(Struct, frozen=True):
     output_tokens: int
     conversation: int | None
     pausable: bool
+    variant: str | None = None
+    """Which one served it, if that was all: with no batch limit, no pause and no wait for it."""
 
 
 class Traffic:

@@ -30,7 +30,7 @@ class Savings:
 
     def add(self, traffic: Traffic, replicas: Sequence[ReplicaState]) -> None:
         rivals = {
-            replica.name: replica.forecast
+            replica.name: replica
             for replica in replicas
             if replica.spec.role is Role.AUTO and replica.settings
             if not (replica.retired or replica.unavailable or replica.latency_model.unknown)
@@ -43,11 +43,21 @@ class Savings:
         new, latest = traffic.since(self._final_until), {}
         if len(new) > PROVISIONAL_REQUESTS:
             self._final_until = sorted(r.finished_at for r in new.values())[-PROVISIONAL_REQUESTS]
-        for name, forecast in rivals.items():
-            latest[name] = 0.0
-            latencies = Gear(Speeds(forecast), math.inf).alone(traffic, in_order=True).latencies
+        for name, replica in rivals.items():
+            latest[name], saved = 0.0, _seconds_saved(traffic, replica)
             for index, record in new.items():
                 sums = self._final if record.finished_at <= self._final_until else latest
-                sums[name] += latencies[index] - (record.finished_at - record.arrived_at)
+                sums[name] += saved[index]
         totals = (Saving(name, self._final[name] + latest[name]) for name in rivals)
         self.over_the_best = min(totals, key=attrgetter("seconds"))
+
+
+def _seconds_saved(traffic: Traffic, replica: ReplicaState) -> list[float]:
+    """By record. One that the replica served as it would have alone saved nothing."""
+    alone = Gear(Speeds(replica.forecast), math.inf).alone(traffic, in_order=True).latencies
+    return [
+        0.0
+        if record.variant == replica.name
+        else seconds - (record.finished_at - record.arrived_at)
+        for record, seconds in zip(traffic.records, alone, strict=True)
+    ]

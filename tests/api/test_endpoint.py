@@ -22,6 +22,19 @@ async def test_a_named_conversation_is_known_by_its_name_alone(api):
     assert await conversation(api, HELLO, "b") != first
 
 
+async def test_conversations_with_one_long_system_prompt_share_its_prefixes(api):
+    async def prefixes(system, question):
+        await api.chat(messages=[{"role": "system", "content": system}, *question])
+        return api.runtime.job.prefixes
+
+    manual = "A line of the manual. " * 500
+    first, second = await prefixes(manual, HELLO), await prefixes(manual, LATER[1:])
+    assert [key for key, _ in first] == [key for key, _ in second]
+    assert 1900 < first[-1][1] < 2200, "8 kB of text, in tokens"
+    assert not set(first) & set(await prefixes("B" + manual, HELLO))
+    assert await prefixes("Be brief.", HELLO) == ()
+
+
 async def test_a_pin_may_be_spelled_as_the_reply_header_spells_it(api):
     await api.chat(headers={"x-gearshift-variant": "r%C3%A1pido"})
     assert api.runtime.job.pin == "rápido"
