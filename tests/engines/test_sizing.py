@@ -1,4 +1,4 @@
-"""The arithmetic, against load logs that others have published, as docs/estimates.md says."""
+"""The arithmetic, against load logs that others have published. docs/memory.md cites them."""
 
 from dataclasses import replace
 
