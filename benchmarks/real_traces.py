@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from benchmarks import chart
 from benchmarks.gears import REPORT_SEEDS
 from benchmarks.replay import Comparison, compare
 from benchmarks.simulator import recordings
@@ -20,6 +21,7 @@ LOADS = {
     "mooncake-chat": (0.015, 0.03, 0.045),
 }
 AGENTS = {"coding-agents": (0.05, 0.1)}
+WAYS = ("together", "one_fits")
 
 
 class Case(NamedTuple):
@@ -48,6 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the traces are")
     parser.add_argument("--seed", type=int, default=REPORT_SEEDS[0])
+    parser.add_argument("--chart", action="store_true", help="redraw the README's chart")
     options = parser.parse_args()
     runs, agents = (measure(options.folder, loads, options.seed) for loads in (LOADS, AGENTS))
     print("Over the best single engine (simulated): together, one fits, first token's p95")
@@ -55,6 +58,9 @@ def main() -> None:
         ratios = f"{found.together:5.2f} {found.one_fits:5.2f} {first_token_ratio(found):5.2f}"
         best = f"{found.best_engine}, {found.runs[found.best_engine].mean_seconds:.1f} s"
         print(f"{case.trace:14} {case.keep:5} {case.set} {ratios}  {best}")
+
+    if options.chart:
+        chart.draw(*({case: getattr(found, way) for case, found in runs.items()} for way in WAYS))
 
     targets, together = Targets(), [found.together for found in runs.values()]
     targets.at_most("together, geometric mean", geometric_mean(together), 0.98, ".3f")
