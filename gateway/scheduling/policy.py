@@ -99,6 +99,8 @@ def leader(
     ):
         peak = alone[stay].peak_load
         lower = [n for n in LOADS if n < peak and choice(Policy(stay), n) is not stay]
+        if choice(Policy(stay), peak) is stay:
+            lower = []  # Leaving it on the way up would only mean coming back.
         policies += [Policy(stay, up_to) for up_to in (peak, *reversed(lower))]
 
     best, least = FOLLOW_THE_LOAD, math.inf

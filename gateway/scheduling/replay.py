@@ -26,6 +26,8 @@ REACTION_SECONDS = 0.1
 TOKENS_PER_TURN = 256
 # A rise in load can end a busy engine's turn at once. A fall must last this long.
 SETTLE_SECONDS = 10.0
+# A load is expected to last this many rounds more, since others come while it is served.
+ROUNDS_AHEAD = 2
 # A conversation is taken to be over after this long. Providers keep cached prompts as long.
 LIVE_SECONDS = 300.0
 # How many of the latest answers a request is matched with. More seldom end in the same instant.
@@ -165,7 +167,7 @@ class Gear:
     ) -> bool:
         """True if it should take over now, having been the better gear for this long.
 
-        Rent or buy: what it would have saved by the end of the next round must repay moving or
+        Rent or buy: what it would have saved by a few rounds from now must repay moving or
         finishing the running answers, and reading the live conversations again.
         """
         if not running and (not self.cache_seconds or wanted_seconds >= LIVE_SECONDS):
@@ -174,7 +176,7 @@ class Gear:
             return False
         typical, before = self.speeds.forecast.typical, old.delay(load)
         reading = self.speeds.read_seconds(typical.prompt + typical.output / 2, 0, 1)
-        saved = (1 - self.delay(load) / before) * (wanted_seconds + before)
+        saved = (1 - self.delay(load) / before) * (wanted_seconds + ROUNDS_AHEAD * before)
         # The longest of several answers is longer than most by about the logarithm of their number.
         finishing = (
             typical.output * old.speeds[running][3] * (1 + math.log(running)) if running else 0
