@@ -11,7 +11,14 @@ from functools import partial
 from itertools import islice
 
 from gateway.scheduling.exploration import Optimism
-from gateway.scheduling.policy import FOLLOW_THE_LOAD, SHIFT_MARGIN, Gears, best_limit, leader
+from gateway.scheduling.policy import (
+    CACHE_MARGIN,
+    FOLLOW_THE_LOAD,
+    SHIFT_MARGIN,
+    Gears,
+    best_limit,
+    leader,
+)
 from gateway.scheduling.replay import Gear, Record, Speeds, Traffic
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.types import Reason, Role, Shift, State, Why
@@ -168,10 +175,13 @@ class DeviceGroup:
         if self._known_gears is None:
             incumbent, hoped, expected = self._policy.stay or self._gear, {}, {}
             for replica in self._contenders():
-                speeds, limit = Speeds(replica.forecast), replica.occupancy.limit
+                forecast, limit = replica.forecast, replica.occupancy.limit
+                if replica is not self._gear:
+                    forecast = forecast.slower(1 / (1 - CACHE_MARGIN * self.traffic.reuse**2))
+                speeds = Speeds(forecast)
                 caches = self.traffic.cache_seconds(speeds, self.traffic.ended_at)
                 bias = partial(self._optimism.bias, replica, incumbent=replica is incumbent)
-                hoped[replica] = Gear(Speeds(replica.forecast, bias), limit, caches)
+                hoped[replica] = Gear(Speeds(forecast, bias), limit, caches)
                 expected[replica] = Gear(speeds, limit, caches)
             self._known_gears = hoped, expected
         return self._known_gears

@@ -336,3 +336,6 @@ class Forecast:
 
     def terms(self, concurrency: int) -> list[float]:
         return [term / self.pace for term in self._fitted.terms(concurrency)]
+
+    def slower(self, factor: float) -> "Forecast":
+        return Forecast(self._fitted, self.typical, self.slots, self.pace / factor)

@@ -17,6 +17,9 @@ SHIFT_MARGIN = 0.04
 # The gain that a replay must show for a new policy, and for a lower batch limit. Less is noise.
 POLICY_MARGIN = 0.02
 LIMIT_MARGIN = 0.03
+# A replay knows nothing of prompts that fall out of a full cache, and they blur what is measured of
+# batches. So a change must gain up to this much more, as more of the prompts are reused.
+CACHE_MARGIN = 0.5
 # Optimism may prove wrong, and a queue builds up before that shows. So a policy's cost is this far
 # from the optimistic one towards the expected one.
 RISK_SHARE = 0.3
@@ -50,12 +53,12 @@ FOLLOW_THE_LOAD = Policy()
 
 def best_limit(traffic: Traffic, speeds: Speeds) -> tuple[int, Outcome]:
     """The highest batch limit that no lower one clearly beats, and the outcome with it."""
-    slots = speeds.forecast.slots
+    slots, margin = speeds.forecast.slots, LIMIT_MARGIN + CACHE_MARGIN * traffic.reuse**2
     best = slots, (unlimited := Gear(speeds, slots).alone(traffic))
     for limit in reversed(LOADS):
         if limit < min(slots, unlimited.peak_load):
             limited = Gear(speeds, limit).alone(traffic)
-            if limited.cost < best[1].cost * (1 - LIMIT_MARGIN):
+            if limited.cost < best[1].cost * (1 - margin):
                 best = limit, limited
             elif limited.cost > best[1].cost * (1 + LIMIT_MARGIN):
                 break

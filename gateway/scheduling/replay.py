@@ -110,14 +110,18 @@ class Traffic:
         return conversations * speeds.read_seconds(tokens, 0, 1)
 
     @cached_property
-    def _live(self) -> tuple[float, float]:
-        """How many of the recent conversations are expected to go on, and their mean length."""
+    def reuse(self) -> float:
+        """The share of prompt tokens that had been seen before, after the first answer."""
         first_end = min((record.finished_at for record in self.records), default=math.inf)
         later = [record for record in self.records if record.arrived_at >= first_end]
-        reuse = sum(r.cached_tokens for r in later) / (sum(r.prompt_tokens for r in later) or 1)
+        return sum(r.cached_tokens for r in later) / (sum(r.prompt_tokens for r in later) or 1)
+
+    @cached_property
+    def _live(self) -> tuple[float, float]:
+        """How many of the recent conversations are expected to go on, and their mean length."""
         recent = self.since(self.ended_at - LIVE_SECONDS).values()
         lengths = {record.conversation: record.prompt_tokens for record in recent}
-        return reuse * len(lengths), sum(lengths.values()) / (len(lengths) or 1)
+        return self.reuse * len(lengths), sum(lengths.values()) / (len(lengths) or 1)
 
     def _follows(self, index: int, at: float, within: float = REACTION_SECONDS) -> bool:
         return index not in self.followers and 0 <= at - self.records[index].finished_at < within
