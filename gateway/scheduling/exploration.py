@@ -23,8 +23,8 @@ HALVINGS_PER_ROUND = 4
 MIN_STDDEV, MAX_STDDEV = 0.06, 0.9
 # A few answers may all have been of a kind that it writes slowly, such as prose if it speculates.
 ONE_ANSWER_STDDEV = 0.4
-# The engine in use can be measured at the next loads without a shift, so it has this much there.
-INCUMBENT_STDDEVS = 0.5
+# The engine in use can be measured at a higher load without a shift, so it starts with this much.
+INCUMBENT_STDDEVS = 0.4
 # An engine with no prior starts with this much, so it takes a load until it proves slower there.
 NO_PRIOR_STDDEVS = 0.9
 # A measurement says something about concurrencies up to this many times as high.
@@ -64,7 +64,7 @@ class Optimism:
         floor = max(MIN_STDDEV, luck / math.sqrt(running + fitted.evidence(running)))
         gain = stddevs * min(MAX_STDDEV, max(floor, fitted.stddev(running)))
         known = fitted.max_concurrency
-        if incumbent and running <= MAX_EXTRAPOLATION * max(2, known):
+        if incumbent:
             gain = max(gain, INCUMBENT_STDDEVS * batching_stddev(replica, running))
         bias = math.exp(-gain)
         if running == 1:
