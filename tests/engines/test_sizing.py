@@ -1,4 +1,4 @@
-"""The arithmetic, against load logs that others have published. docs/memory.md cites them."""
+"""The arithmetic, against load logs that others have published. docs/benchmarks.md cites them."""
 
 from dataclasses import replace
 
