@@ -19,7 +19,7 @@ from gateway.scheduling.policy import (
     best_limit,
     leader,
 )
-from gateway.scheduling.replay import Gear, Record, Speeds, Traffic
+from gateway.scheduling.replay import REACTION_SECONDS, Gear, Record, Speeds, Traffic
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.types import Reason, Role, Shift, State, Why
 
@@ -33,6 +33,8 @@ RECORDS_PER_SECOND = 50
 HEADROOM = 1.1
 # When no two requests have met for this long, a lone one gets the engine that is fastest for it.
 LONE_SECONDS = 30.0
+# So it does once one client has had this many answers in a row to itself, with no pause.
+LONE_ANSWERS = 2
 
 EXPLORE = Reason(Why.EXPLORE, "checking whether this variant is faster")
 LEADER = Reason(Why.FASTEST, "fastest for the recent traffic")
@@ -64,7 +66,7 @@ class DeviceGroup:
         self._exploring = False
         self._load = self._shifted_at_load = 1
         self._records = deque[Record](maxlen=MAX_WINDOW)
-        self._new_records = self._peak_load = 0
+        self._new_records = self._peak_load = self._lone_answers = 0
         self._new_seconds = 0.0
         self._led_for = 0
         """How many requests have been answered since the policy's replica last changed."""
@@ -73,6 +75,10 @@ class DeviceGroup:
         self._known_gears: tuple[Gears, Gears] | None = None
 
     def record(self, record: Record, load: int) -> None:
+        pause = record.arrived_at - self._records[-1].finished_at if self._records else math.inf
+        self._lone_answers = (
+            self._lone_answers + 1 if load == 1 and 0 <= pause < REACTION_SECONDS else 0
+        )
         self._records.append(record)
         self._new_records, self._led_for = self._new_records + 1, self._led_for + 1
         self._new_seconds += record.finished_at - record.arrived_at
@@ -102,8 +108,8 @@ class DeviceGroup:
 
     def _choose(self, now: float) -> ReplicaState:
         old, load, (hoped, expected) = self._gear, self._load, self._gears()
-        lone = load == 1 and now - self._crowded_at >= LONE_SECONDS
-        policy = FOLLOW_THE_LOAD if lone else self._policy
+        quiet = now - self._crowded_at >= LONE_SECONDS or self._lone_answers >= LONE_ANSWERS
+        policy = FOLLOW_THE_LOAD if load == 1 and quiet else self._policy
         wanted = policy.choice(load, hoped, expected, old)
         if old and old in hoped and old is not wanted:
             since = self._leaving_since = (

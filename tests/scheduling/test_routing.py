@@ -106,6 +106,15 @@ def test_a_load_that_keeps_coming_back_stays_on_the_batching_engine_until_it_set
     assert share(serve(world, 1, 120)[-20:], SOLO) > 0.9
 
 
+def test_a_client_that_is_left_alone_after_many_bursts_is_soon_back_on_its_engine():
+    world = loaded(SOLO, BATCH)
+    for _ in range(6):
+        burst = [world.send() for _ in range(8)]
+        world.run(5)
+    assert share(burst, BATCH) == 1
+    assert share(serve(world, 1, 10)[4:], SOLO) == 1
+
+
 def test_on_one_device_a_request_waits_for_the_chosen_engine():
     world = loaded(replace(SOLO, slots=2), replace(BATCH, speed={1: 20, 16: 100}))
     answers = [world.send() for _ in range(6)]
