@@ -109,15 +109,16 @@ class DeviceGroup:
     def _choose(self, now: float) -> ReplicaState:
         old, load, (hoped, expected) = self._gear, self._load, self._gears()
         quiet = now - self._crowded_at >= LONE_SECONDS or self._lone_answers >= LONE_ANSWERS
-        policy = FOLLOW_THE_LOAD if load == 1 and quiet else self._policy
+        lone = load == 1 and quiet
+        policy = FOLLOW_THE_LOAD if lone else self._policy
         wanted = policy.choice(load, hoped, expected, old)
         if old and old in hoped and old is not wanted:
             since = self._leaving_since = (
                 now if self._leaving_since is None else self._leaving_since
             )
-            rose = load > self._shifted_at_load or self._exploring
+            sure = load > self._shifted_at_load or lone or self._exploring
             running = old.occupancy.running
-            if not hoped[wanted].takes_over(hoped[old], load, running, now - since, rose=rose):
+            if not hoped[wanted].takes_over(hoped[old], load, running, now - since, sure=sure):
                 self.is_settling = True
                 return old
         self.is_settling, self._leaving_since = load == 1 and policy.stay is not None, None

@@ -189,8 +189,8 @@ class Occupancy:
         self.cache_full = False
         self.limit = math.inf
         """How many requests should run at once, if that is fewer than it has slots for."""
-        self.overdue = False
-        """No request has started for so long that one may start beyond the limit."""
+        self.overdue = 0
+        """How many may start beyond the limit, because none has started for so long."""
         self.used_at = self.entered_at = 0.0
         self._device = ShareClock()
         self._device_offset = 0.0
@@ -214,7 +214,7 @@ class Occupancy:
         self.running += 1
         self._peak = max(self._peak, self.running)
         self.used_at = self.entered_at = now
-        self.overdue = False
+        self.overdue = max(0, self.overdue - 1)
         device_clock = self._device.change(self.running == 1, now) + self._device_offset
         engine_clock = self._engine.change(1, device_clock)
         prefill_clock = self.prefill.advance(self.running - 1, device_clock)

@@ -259,7 +259,7 @@ class ModelState:
         return bool(busy) or any(group.is_busy for group in self.gearbox.groups)
 
     def tick(self, now: float) -> None:
-        self._ticked_at = now
+        seconds, self._ticked_at = now - self._ticked_at, now
         self.demand.tick(now)
         if now - self._learned_at >= LEARN_EVERY_SECONDS:
             self._learned_at = now
@@ -280,7 +280,10 @@ class ModelState:
             occupancy = replica.occupancy
             if occupancy.running >= occupancy.limit:
                 patience = replica.forecast.latency(int(occupancy.limit))
-                occupancy.overdue = now - occupancy.entered_at >= patience
+                waited = min(now - occupancy.entered_at, max(patience, seconds))
+                occupancy.overdue = int(waited / patience)
+            else:
+                occupancy.overdue = 0
         end_shifts(self, now)
         self.serve(now)
 

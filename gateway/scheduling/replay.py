@@ -167,16 +167,17 @@ class Gear:
         return replay(traffic, lambda _: self, in_order=in_order)
 
     def takes_over(
-        self, old: "Gear", load: int, running: int, wanted_seconds: float, *, rose: bool
+        self, old: "Gear", load: int, running: int, wanted_seconds: float, *, sure: bool
     ) -> bool:
         """True if it should take over now, having been the better gear for this long.
 
+        Unless the load is `sure`, as a rise is, it may be only a dip and must last first.
         Rent or buy: what it would have saved by a few rounds from now must repay moving or
         finishing the running answers, and reading the live conversations again.
         """
         if not running and (not self.cache_seconds or wanted_seconds >= LIVE_SECONDS):
             return True
-        if running and not rose and wanted_seconds < SETTLE_SECONDS:
+        if running and not sure and wanted_seconds < SETTLE_SECONDS:
             return False
         typical, before = self.speeds.forecast.typical, old.delay(load)
         reading = self.speeds.read_seconds(typical.prompt + typical.output / 2, 0, 1)
@@ -232,7 +233,7 @@ def replay(traffic: Traffic, gear_for: Callable[[int], Gear], *, in_order: bool 
         if (wanted := gear_for(load)) is gear:
             wanted_at = now
         elif wanted.takes_over(
-            gear, load, len(writing), now - wanted_at, rose=load > shifted_at_load
+            gear, load, len(writing), now - wanted_at, sure=load > shifted_at_load
         ):
             step = gear.speeds[len(writing) or 1][3]
             gear, shifted_at_load, wanted_at = wanted, load, now

@@ -135,7 +135,7 @@ def has_slot(replica: ReplicaState, *, unlimited: bool) -> bool:
         return False
     if unlimited or not running:
         return True
-    return not occupancy.cache_full and (running < occupancy.limit or occupancy.overdue)
+    return not occupancy.cache_full and (running < occupancy.limit or occupancy.overdue > 0)
 
 
 def soonest(gears: Sequence[ReplicaState], waiting: int, *, unlimited: bool) -> ReplicaState | None:

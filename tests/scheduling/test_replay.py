@@ -88,6 +88,19 @@ def test_the_batch_limit_holds_nobody_for_long_and_high_priority_not_at_all():
     assert short.finished_at < world.now < min(answer.finished_at for answer in long)
 
 
+def test_a_limit_that_was_learnt_on_instant_answers_does_not_hold_up_long_ones():
+    engine = Engine("quick", {1: 5000}, prompt_speed=1e5, slots=64, start_seconds=1)
+    world = scenarios.together([engine], prior=lambda e: Prior(speed=e.speed, stated=True))
+    for _ in range(10):
+        for _ in range(32):
+            world.send(1, prompt_tokens=200)
+        world.run(2)
+    streams = [world.send(10_000) for _ in range(64)]
+    assert not streams[-1].engine
+    world.run(1)
+    assert all(answer.engine for answer in streams)
+
+
 def test_the_time_saved_is_estimated_within_half():
     recording, world = in_bursts(15, 20), scenarios.together(SETS["A"])
     ours, alone = run(world, recording), run(baselines.only(EXLLAMA, 0), recording)

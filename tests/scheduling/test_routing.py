@@ -112,7 +112,7 @@ def test_a_client_that_is_left_alone_after_many_bursts_is_soon_back_on_its_engin
         burst = [world.send() for _ in range(8)]
         world.run(5)
     assert share(burst, BATCH) == 1
-    assert share(serve(world, 1, 10)[4:], SOLO) == 1
+    assert share(serve(world, 1, 30)[4:], SOLO) == 1
 
 
 def test_on_one_device_a_request_waits_for_the_chosen_engine():
