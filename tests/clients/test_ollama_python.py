@@ -159,7 +159,8 @@ def test_a_model_is_pulled_from_the_hub_and_deleted(client):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        *((name, "--models-dir") for name in ("llama3.2:1b", "/models/a.gguf", "./a/b")),
+        ("llama3.2:1b", "--models-dir"),
+        *((path, "`gearshift pull` on the server") for path in ("/models/a.gguf", "./a/b")),
         ("hf.co/acme/absent", "acme/absent"),
     ],
 )
