@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 
 from gateway.config.schema import ApiKey, Config
 from gateway.errors import Code, GatewayError, suggest
+from gateway.library.records import untagged
 from gateway.runtime.events import Event, EventBus, Served
 from gateway.runtime.key_store import Counts, KeyStore, KeyUsage, Spent
 from gateway.runtime.quota import Quota
@@ -191,7 +192,7 @@ def _quota_status(quota: Quota) -> QuotaStatus:
 
 def _pattern(models: Iterable[str]) -> re.Pattern[str]:
     """Only `*` is a wildcard. As in a request, `:latest` makes no difference."""
-    names = (re.escape(name.removesuffix(":latest")) for name in models)
+    names = (re.escape(untagged(name)) for name in models)
     either = "|".join(names).replace(r"\*", ".*")
     return re.compile(f"(?:{either})(?::latest)?")
 

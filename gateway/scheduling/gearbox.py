@@ -219,7 +219,8 @@ class Gearbox:
         self.groups = []
         self.group_of = {r: group for r, group in self.group_of.items() if r in replicas}
         for devices, members in found:
-            group = self._by_device.setdefault(min(devices), DeviceGroup(self.optimism))
+            if (group := self._by_device.get(device := min(devices))) is None:
+                group = self._by_device[device] = DeviceGroup(self.optimism)
             group.replicas = members
             group.refresh()
             self.groups.append(group)

@@ -8,6 +8,7 @@ from engines.fit import Fit, NoFit
 from gateway.scheduling.latency_model import Work, pace_of
 from gateway.scheduling.ledger import plus_held
 from gateway.scheduling.lifecycle import COMING_UP, DOWN, Preemption, StartRequest
+from gateway.scheduling.pausing import replica_of
 from gateway.scheduling.replica import ReplicaState
 from gateway.scheduling.sizing import devices_of
 from gateway.scheduling.state import SchedulerState
@@ -248,7 +249,7 @@ def _turn_ends_at(
     # A start time that is only a prior is no reason to keep anyone waiting.
     there = back if newcomer.start_time.measured_seconds is None else newcomer.startup_seconds
     tickets = state.models[victim.model].running.values()
-    running = [ticket.request for ticket in tickets if ticket.slot and ticket.slot[0] is victim]
+    running = [ticket.request for ticket in tickets if replica_of(ticket) is victim]
     if start.patient:
         reading = sum(
             victim.forecast.first_token_seconds(Work(r.prompt_tokens, 0)) for r in running

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from gateway.api.errors import in_ollama_shape
 from gateway.api.ollama.reply import JSON_LINES, line
 from gateway.errors import GatewayError
+from gateway.library.records import untagged
 from gateway.runtime.runtime import Runtime
 from gateway.runtime.status import PullStatus
 
@@ -43,7 +44,7 @@ def _meant(asked: str, names: Collection[str]) -> str:
 
 
 def _plain(name: str) -> str:
-    return name.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
+    return untagged(name).removeprefix("hf.co/").removeprefix("huggingface.co/")
 
 
 async def _progress(statuses: AsyncIterator[PullStatus]) -> AsyncIterator[bytes]:
